@@ -1,0 +1,34 @@
+"""The operations that decoding spends its time in: arrays in, arrays out.
+
+Each has one specification, in `reference`, and faster implementations that tests hold to it.
+This package serves `specjax` and is not part of its stable interface.
+"""
+
+from pallas_kernels.implementations import Implementation, default_implementation, row_cost
+from pallas_kernels.matrix import Matrix, prepare_matrix
+from pallas_kernels.ops import (
+    append_rows,
+    linear,
+    rotary_heads,
+    score_cutoff,
+    take_rows,
+    tree_attention,
+)
+from pallas_kernels.records import KeyValues, Norm, Visibility
+
+__all__ = [
+    "Implementation",
+    "KeyValues",
+    "Matrix",
+    "Norm",
+    "Visibility",
+    "append_rows",
+    "default_implementation",
+    "linear",
+    "prepare_matrix",
+    "rotary_heads",
+    "row_cost",
+    "score_cutoff",
+    "take_rows",
+    "tree_attention",
+]

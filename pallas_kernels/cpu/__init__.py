@@ -1,0 +1,1 @@
+"""Threaded vector kernels in C++ behind `jax.ffi`, compiled on first use."""

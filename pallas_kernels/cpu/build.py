@@ -1,0 +1,149 @@
+"""Choose a variant of the C++ kernels for this processor, compile it once and load it."""
+
+import ctypes
+import functools
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import filelock
+import jax
+import jaxlib
+import platformdirs
+
+logger = logging.getLogger(__name__)
+
+VariantName = Literal["avx512bf16", "avx512", "avx2", "portable"]
+
+
+class Variant(NamedTuple):
+    features: tuple[str, ...]  # as /proc/cpuinfo names them
+    macros: tuple[str, ...]
+
+
+# Fastest first.
+VARIANTS: dict[VariantName, Variant] = {
+    "avx512bf16": Variant(("fma", "avx512f", "avx512bw", "avx512_bf16"), ("LANES=16", "PAIRS=1")),
+    "avx512": Variant(("fma", "avx512f"), ("LANES=16", "PAIRS=0")),
+    "avx2": Variant(("fma", "avx2"), ("LANES=8", "PAIRS=0")),
+    "portable": Variant((), ("LANES=4", "PAIRS=0")),
+}
+
+_SOURCES = Path(__file__).parent / "src"
+_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w")
+_HANDLERS = ("linear", "rotary_heads", "tree_attention", "append_rows", "score_cutoff")
+
+
+class BuildError(ValueError):
+    """The kernels could not be compiled or loaded."""
+
+
+@functools.cache
+def supported_variants() -> tuple[VariantName, ...]:
+    """The variants that this processor can run, fastest first."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        lines = []
+    features = next((set(line.split()) for line in lines if line.startswith("flags")), set())
+    return tuple(name for name, variant in VARIANTS.items() if features >= set(variant.features))
+
+
+@functools.cache
+def try_load(name: VariantName) -> bool:
+    """Load a variant, or log why that failed. Either happens once in a process."""
+    try:
+        load(name)
+    except BuildError as error:
+        logger.warning("%s Decoding falls back to plain XLA, which is several times slower.", error)
+        return False
+    return True
+
+
+@functools.cache
+def load(name: VariantName) -> ctypes.CDLL:
+    """Register a variant's handlers with JAX as `specjax_<variant>_<handler>`.
+
+    A variant that this processor cannot run is built with the instructions it has instead. Its
+    vector width and tiles stay the same, so that tests reach every variant's logic anywhere.
+    """
+    native = name if name in supported_variants() else supported_variants()[0]
+    try:
+        library = ctypes.CDLL(str(build(name, instructions=native)))
+    except OSError as error:
+        raise BuildError(f"The CPU kernels could not be built or loaded: {error}.") from error
+    for handler in _HANDLERS:
+        capsule = jax.ffi.pycapsule(getattr(library, f"specjax_{handler}"))
+        jax.ffi.register_ffi_target(f"specjax_{name}_{handler}", capsule, platform="cpu")
+    return library
+
+
+def build(name: VariantName, instructions: VariantName) -> Path:
+    """The shared library of a variant, compiled now unless the cache holds it whole."""
+    flags = [*_FLAGS, *(f"-DSPECJAX_{macro}" for macro in VARIANTS[name].macros)]
+    flags += [f"-m{feature.replace('_', '')}" for feature in VARIANTS[instructions].features]
+    recipe = [*flags, jaxlib.__version__, platform.system(), platform.machine(), *platform.libc_ver()]
+    recipe += [path.read_text() for path in sorted(_SOURCES.iterdir())]
+    library = _cache_folder() / f"{name}-{_digest(repr(recipe).encode())}.so"
+    if _is_whole(library):
+        return library
+
+    command = [*_compiler(), *flags, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "handlers.cc")]
+    with filelock.FileLock(library.with_suffix(".lock")):
+        if _is_whole(library):  # Another process built it while this one waited.
+            return library
+        logger.info("Compiling the CPU kernels for %s (first use only)", name)
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            output = Path(scratch) / library.name
+            run = subprocess.run([*command, "-o", output], capture_output=True, errors="replace")
+            if run.returncode or not output.exists():
+                lines = run.stderr.splitlines()
+                cause = next((line for line in lines if "error" in line), f"status {run.returncode}")
+                raise BuildError(f"{command[0]} could not compile the CPU kernels ({cause}).")
+            library.with_suffix(".sha256").write_text(_digest(output.read_bytes()))
+            output.replace(library)
+    return library
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a cut library would crash the process, so each has its checksum beside it."""
+    try:
+        return library.with_suffix(".sha256").read_bytes().decode() == _digest(library.read_bytes())
+    except (OSError, UnicodeDecodeError):
+        return False
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX={chosen[0]} was not found" if chosen else "no C++ compiler was found"
+    raise BuildError(f"The CPU kernels cannot be built: {missing}. Install g++ or clang++.")
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="specjax-")
+
+
+def _cache_folder() -> Path:
+    root = os.environ.get("SPECJAX_CACHE") or platformdirs.user_cache_path("specjax")
+    folder = Path(root).absolute() / "kernels"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        logger.warning("The CPU kernels cannot be cached (%s). Set SPECJAX_CACHE.", error)
+        return Path(_private_folder().name)
+    return folder

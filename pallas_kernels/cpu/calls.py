@@ -1,0 +1,128 @@
+"""The calls from JAX into the C++ handlers. The contracts are in `ops`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.cpu import build, packing
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.records import KeyValues, Norm, Visibility
+
+
+def linear(
+    x: Float[Array, "batch nodes inputs"],
+    matrix: Matrix,
+    size: Int[Array, " batch"] | None,
+    norm: Norm | None,
+    bias: Float[Array, " rows"] | None,
+    gated: bool,
+    residual: Float[Array, "batch nodes outputs"] | None,
+    first_part: int,
+) -> Float[Array, "batch nodes outputs"]:
+    parts = matrix.parts[first_part:]
+    result = jax.ShapeDtypeStruct((*x.shape[:2], parts[0] if gated else sum(parts)), jnp.float32)
+    return _handler("linear", matrix.implementation, result)(
+        _floats(x),
+        matrix.data,
+        _integers(jnp.full(len(x), x.shape[1]) if size is None else size),
+        _floats(norm and norm.weight),
+        _floats(bias),
+        _floats(residual),
+        parts=np.array(parts, np.int64),
+        first_panel=sum(map(packing.panels, matrix.parts[:first_part])),
+        eps=np.float32(norm.eps if norm else 0),
+        gated=gated,
+        round_inputs=bool(matrix.dtype == jnp.bfloat16),
+    )
+
+
+def rotary_heads(
+    projected: Float[Array, "batch nodes width"],
+    cos: Float[Array, "batch nodes pairs"],
+    sin: Float[Array, "batch nodes pairs"],
+    query_norm: Norm | None,
+    key_norm: Norm | None,
+    kv_heads: int,
+    head_size: int,
+    dtype: DTypeLike,
+    variant: str,
+) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
+    batch, nodes, width = projected.shape
+    heads = width // head_size - 2 * kv_heads
+    queries = jax.ShapeDtypeStruct((batch, nodes, heads, head_size), dtype)
+    rows = jax.ShapeDtypeStruct((batch, kv_heads, nodes, head_size), dtype)
+    queries, keys, values = _handler("rotary_heads", variant, (queries, rows, rows))(
+        _floats(projected),
+        _floats(cos),
+        _floats(sin),
+        _floats(query_norm and query_norm.weight),
+        _floats(key_norm and key_norm.weight),
+        query_eps=np.float32(query_norm.eps if query_norm else 0),
+        key_eps=np.float32(key_norm.eps if key_norm else 0),
+    )
+    return queries, KeyValues(keys, values)
+
+
+def tree_attention(
+    queries: Float[Array, "batch nodes heads head_size"],
+    new: KeyValues,
+    cache: KeyValues,
+    visibility: Visibility,
+    scale: float,
+    window: int | None,
+    variant: str,
+) -> Float[Array, "batch nodes heads head_size"]:
+    return _handler("tree_attention", variant, jax.ShapeDtypeStruct(queries.shape, jnp.float32))(
+        queries,
+        *new,
+        *cache,
+        visibility.mask,
+        _integers(visibility.depths),
+        _integers(visibility.size),
+        _integers(visibility.length),
+        scale=np.float32(scale),
+        window=window or 0,
+    )
+
+
+def append_rows(
+    cache: KeyValues,
+    new: KeyValues,
+    start: Int[Array, " batch"],
+    rows: Int[Array, "batch path"],
+    count: Int[Array, " batch"],
+    variant: str,
+) -> KeyValues:
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
+    call = _handler("append_rows", variant, results, input_output_aliases={0: 0, 1: 1})
+    return KeyValues(*call(*cache, *new, _integers(start), _integers(rows), _integers(count)))
+
+
+def score_cutoff(
+    scores: Float[Array, "rows vocabulary"],
+    top_k: Int[Array, " rows"],
+    top_p: Float[Array, " rows"],
+    variant: str,
+) -> Float[Array, " rows"]:
+    call = _handler("score_cutoff", variant, jax.ShapeDtypeStruct((len(scores),), jnp.float32))
+    return call(_floats(scores), _integers(top_k), _floats(top_p))
+
+
+def _handler(name: str, variant: Any, results: Any, **options: Any) -> Callable[..., Any]:
+    build.load(variant)
+    target = f"specjax_{variant}_{name}"
+    return jax.ffi.ffi_call(target, results, vmap_method="sequential", **options)
+
+
+def _floats(array: Array | None) -> Array | np.ndarray:
+    """An empty array stands for an operand that is left out."""
+    return np.zeros(0, np.float32) if array is None else array.astype(jnp.float32)
+
+
+def _integers(array: Array) -> Array:
+    return array.astype(jnp.int32)

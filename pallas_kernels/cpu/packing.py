@@ -1,0 +1,67 @@
+"""The weight layout of the CPU kernels.
+
+A matrix is cut into panels of 16 rows, each part padded with zeros to whole panels. Within a
+panel the 16 rows' entries for one column lie together, so a kernel reads memory front to back:
+
+- float32: `[panels, columns, 16]`.
+- bfloat16: `[panels, columns / 2, 16]` of uint32, each holding two neighbouring columns, the even
+  one in the low half. A shift or a mask widens either to float32 exactly, so float32 arithmetic on
+  a bfloat16 checkpoint reads half the bytes. XLA never sees a bfloat16 array that it might convert.
+"""
+
+import contextlib
+import mmap
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+PANEL = 16
+_HUGE_PAGE = 2 << 20
+
+
+def panels(rows: int) -> int:
+    return -(-rows // PANEL)
+
+
+def pack(
+    parts: Sequence[Float[np.ndarray, "_ columns"]], dtype: np.dtype
+) -> Shaped[np.ndarray, "panels words 16"]:
+    """Pack the parts of a matrix for arithmetic in `dtype`."""
+    narrow = dtype == jnp.bfloat16 or all(part.dtype == jnp.bfloat16 for part in parts)
+    stored, word = (jnp.bfloat16, np.uint32) if narrow else (np.float32, np.float32)
+    columns = parts[0].shape[1]
+    words = -(-columns // 2) if narrow else columns
+    packed = _allocate((sum(panels(len(part)) for part in parts), words, PANEL), word)
+    start = 0
+    for part in parts:
+        padding = ((0, -len(part) % PANEL), (0, columns % 2 if narrow else 0))
+        whole = np.pad(part, padding) if np.any(padding) else part
+        whole = np.ascontiguousarray(whole, stored).view(word).reshape(-1, PANEL, words)
+        packed[start : start + len(whole)] = whole.swapaxes(1, 2)
+        start += len(whole)
+    return packed
+
+
+def take_rows(
+    packed: Shaped[Array, "panels words 16"], ids: Int[Array, "*ids"], columns: int
+) -> Float[Array, "*ids columns"]:
+    """Unpack the rows `ids` to float32."""
+    words = packed.at[ids // PANEL, :, ids % PANEL].get(mode="clip")
+    if words.dtype == jnp.float32:
+        return words
+    halves = jnp.stack([words << 16, words >> 16 << 16], axis=-1)
+    return lax.bitcast_convert_type(halves, jnp.float32).reshape(*ids.shape, -1)[..., :columns]
+
+
+def _allocate(shape: tuple[int, ...], word: type) -> np.ndarray:
+    """Page-aligned memory, which JAX adopts without a copy, on huge pages where they fit."""
+    size = 4 * int(np.prod(shape))
+    memory = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)
+    raw = np.frombuffer(memory, np.uint8)
+    start = -raw.ctypes.data % _HUGE_PAGE
+    with contextlib.suppress(AttributeError, OSError):  # Only some Linux kernels take the advice.
+        memory.madvise(mmap.MADV_HUGEPAGE, start, size)
+    return raw[start : start + size].view(word).reshape(shape)

@@ -1,0 +1,1 @@
+"""Pallas kernels for NVIDIA GPUs. Nothing outside this package knows their backend."""

@@ -1,0 +1,56 @@
+"""The names of the implementations, and the choice between them."""
+
+import os
+from typing import Literal, get_args
+
+import jax
+
+from pallas_kernels.cpu import build
+
+Implementation = Literal["xla", "pallas", "interpret", "avx512bf16", "avx512", "avx2", "portable"]
+"""Plain XLA; the GPU kernels, compiled or interpreted; or one variant of the CPU kernels."""
+
+# The time that one more live node adds to a pass, as a share of a one-node pass.
+_ROW_COSTS = {"avx512bf16": 0.03, "avx512": 0.05, "avx2": 0.1, "portable": 0.4}
+
+
+def default_implementation() -> Implementation:
+    """The fastest implementation for JAX's default device, unless `SPECJAX_KERNELS` names one.
+
+    Builds the CPU kernels if they are needed and not yet cached. If that fails, it logs why,
+    once, and answers "xla". An implementation that was asked for by name raises `ValueError`
+    when it cannot run.
+    """
+    device = jax.config.jax_default_device
+    platform = getattr(device, "platform", device) or jax.default_backend()
+    available: list[Implementation] = ["xla", "interpret"]
+    if platform == "cpu":
+        available = [*build.supported_variants(), *available]
+    elif platform == "gpu" and _runs_triton(jax.devices("gpu")[0]):
+        available = ["pallas", *available]
+
+    wanted = os.environ.get("SPECJAX_KERNELS")
+    if not wanted:
+        best = available[0]
+        return best if best not in build.VARIANTS or build.try_load(best) else "xla"
+    for name in available:
+        if name == wanted:
+            if name in build.VARIANTS:
+                build.load(name)
+            return name
+    problem = "cannot run on this device" if wanted in get_args(Implementation) else "is unknown"
+    raise ValueError(f"SPECJAX_KERNELS={wanted} {problem}. Choose from {', '.join(available)}.")
+
+
+def row_cost(implementation: Implementation) -> float:
+    """What a live node costs beyond a padding node, as a rough share of a one-node pass.
+
+    The CPU kernels skip padding, so a drafter gains by leaving out nodes less likely than this.
+    """
+    return _ROW_COSTS.get(implementation, 0.0)
+
+
+def _runs_triton(device: object) -> bool:
+    """Whether this is an NVIDIA card from Ampere on."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return capability.replace(".", "").isdigit() and float(capability) >= 8

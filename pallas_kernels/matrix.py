@@ -1,0 +1,44 @@
+"""A weight matrix in the layout that its implementation reads fastest."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from pallas_kernels.cpu import build, packing
+from pallas_kernels.implementations import Implementation
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """Matrices that share an input, stacked by rows so that one product serves them all.
+
+    `data` is `[sum(parts), columns]`, or panels (see `cpu.packing`) for the CPU kernels.
+    Inputs are rounded to `dtype` before they are multiplied; sums are always float32.
+    """
+
+    data: Array
+    parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    columns: int = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    implementation: Implementation = dataclasses.field(metadata={"static": True})
+
+
+def prepare_matrix(
+    parts: Sequence[Float[np.ndarray, "_ columns"]],
+    dtype: DTypeLike,
+    implementation: Implementation,
+) -> Matrix:
+    """Stack host matrices, each `[outputs, inputs]`, and put them on the default device."""
+    dtype = jnp.dtype(dtype)
+    if implementation in build.VARIANTS:
+        data = packing.pack(parts, dtype)
+    else:
+        data = np.concatenate([part.astype(dtype, copy=False) for part in parts])
+    rows = tuple(len(part) for part in parts)
+    return Matrix(jax.device_put(data, may_alias=True), rows, parts[0].shape[1], dtype, implementation)

@@ -1,0 +1,141 @@
+"""The operations' contracts, and the dispatch to an implementation.
+
+Activations are float32 between operations. Whatever an operation returns for a padding node (one
+from `size` on) is finite and otherwise unspecified, which lets a kernel skip it.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import reference
+from pallas_kernels.cpu import calls, packing
+from pallas_kernels.cpu.build import VARIANTS
+from pallas_kernels.implementations import Implementation
+from pallas_kernels.matrix import Matrix
+from pallas_kernels.records import KeyValues, Norm, Visibility
+
+_PALLAS = ("pallas", "interpret")
+
+
+def linear(
+    x: Float[Array, "batch nodes inputs"],
+    matrix: Matrix,
+    size: Int[Array, " batch"] | None = None,
+    *,
+    norm: Norm | None = None,
+    bias: Float[Array, " rows"] | None = None,
+    gated: bool = False,
+    residual: Float[Array, "batch nodes outputs"] | None = None,
+    first_part: int = 0,
+) -> Float[Array, "batch nodes outputs"]:
+    """`residual + activation(norm(x) @ matrix.T + bias)`, by the matrix's own implementation.
+
+    When `gated`, the matrix has two parts and the activation is `silu(first) * second`. Parts
+    before `first_part` are left out, with their share of the bias.
+    """
+    skipped = sum(matrix.parts[:first_part])
+    bias = None if bias is None else bias[skipped:]
+    if matrix.implementation in VARIANTS:
+        return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part)
+    return reference.linear(x, matrix.data[skipped:], norm, bias, gated, residual)
+
+
+def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:
+    """Rows of a one-part matrix, in float32, so that a tied embedding is stored once."""
+    if matrix.implementation in VARIANTS:
+        return packing.take_rows(matrix.data, ids, matrix.columns)
+    return matrix.data.at[ids].get(mode="clip").astype(jnp.float32)
+
+
+def rotary_heads(
+    projected: Float[Array, "batch nodes width"],
+    cos: Float[Array, "batch nodes pairs"],
+    sin: Float[Array, "batch nodes pairs"],
+    *,
+    query_norm: Norm | None = None,
+    key_norm: Norm | None = None,
+    kv_heads: int,
+    head_size: int,
+    dtype: DTypeLike,
+    implementation: Implementation,
+) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
+    """Split `[queries; keys; values]` into heads of `dtype`; norm and rotate queries and keys.
+
+    Channel `j < pairs` turns with channel `j + pairs`; later channels stay as they are. There may
+    be no query heads.
+    """
+    arguments = (projected, cos, sin, query_norm, key_norm, kv_heads, head_size, dtype)
+    if implementation in VARIANTS:
+        return calls.rotary_heads(*arguments, implementation)
+    return reference.rotary_heads(*arguments)
+
+
+def tree_attention(
+    queries: Float[Array, "batch nodes heads head_size"],
+    new: KeyValues,
+    cache: KeyValues,
+    visibility: Visibility,
+    *,
+    scale: float,
+    window: int | None = None,
+    implementation: Implementation,
+) -> Float[Array, "batch nodes heads head_size"]:
+    """Grouped-query attention over the cache and the visible nodes, returned in float32.
+
+    With a `window`, a key is visible only if it stands fewer than `window` positions before the
+    query. The cache is read, never written. Its rows past the length must be finite.
+    """
+    arguments = (queries, new, cache, visibility, scale, window)
+    if implementation in VARIANTS:
+        return calls.tree_attention(*arguments, implementation)
+    if implementation in _PALLAS:
+        from pallas_kernels.gpu import attention  # Importing Pallas takes time a CPU can save.
+
+        return attention.tree_attention(*arguments, interpret=implementation == "interpret")
+    return reference.tree_attention(*arguments)
+
+
+def append_rows(
+    cache: KeyValues,
+    new: KeyValues,
+    start: Int[Array, " batch"],
+    rows: Int[Array, "batch path"],
+    count: Int[Array, " batch"],
+    *,
+    implementation: Implementation,
+) -> KeyValues:
+    """Write `new`'s rows `rows[:count]` to the cache from slot `start` on, in place if donated.
+
+    Nothing else changes. Rows that would land past the cache's end are dropped.
+    """
+    if implementation in VARIANTS:
+        return calls.append_rows(cache, new, start, rows, count, implementation)
+    return reference.append_rows(cache, new, start, rows, count)
+
+
+def score_cutoff(
+    scores: Float[Array, "rows vocabulary"],
+    top_k: Int[Array, " rows"],
+    top_p: Float[Array, " rows"],
+    *,
+    implementation: Implementation,
+) -> Float[Array, " rows"]:
+    """The lowest score that survives top-k and then top-p; minus infinity when both are off.
+
+    Scores are finite or minus infinity. Top-k (0 is off) keeps the `k` best. Top-p (1 is off)
+    keeps a score if the better ones hold less than `p` of what top-k left. Equal scores stay or
+    go together, and the best always stays. With both filters off this costs next to nothing.
+    """
+    if implementation in VARIANTS:
+        return calls.score_cutoff(scores, top_k, top_p, implementation)
+    if implementation in _PALLAS:
+        from pallas_kernels.gpu import cutoff
+
+        return cutoff.score_cutoff(scores, top_k, top_p, interpret=implementation == "interpret")
+    return lax.cond(
+        jnp.any((top_k > 0) | (top_p < 1)),
+        lambda: reference.score_cutoff(scores, top_k, top_p),
+        lambda: jnp.full(len(scores), -jnp.inf, jnp.float32),
+    )

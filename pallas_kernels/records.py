@@ -1,0 +1,32 @@
+"""The groups of arrays that the operations pass around."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Bool, Float, Int
+
+
+class KeyValues(NamedTuple):
+    """Keys and values: those of a cache, or those of the nodes in one pass."""
+
+    keys: Float[Array, "batch kv_heads rows head_size"]
+    values: Float[Array, "batch kv_heads rows head_size"]
+
+
+class Visibility(NamedTuple):
+    """What each node of a pass attends to.
+
+    Node `i` stands at position `length + depths[i]`. It sees the first `length` cached rows, and
+    node `j` where `mask[i, j]`. Nodes from `size` on are padding: no live node sees one.
+    """
+
+    mask: Bool[Array, "batch nodes nodes"]
+    depths: Int[Array, "batch nodes"]
+    size: Int[Array, " batch"]
+    length: Int[Array, " batch"]
+
+
+class Norm(NamedTuple):
+    """An RMS norm over the last axis. `eps` is a Python number."""
+
+    weight: Float[Array, " width"]
+    eps: float
