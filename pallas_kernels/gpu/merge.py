@@ -1,0 +1,52 @@
+"""Joins the softmaxes that the splits of an attention call computed apart."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+from jaxtyping import Array, Float
+
+from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.memory import Ref
+
+_ELEMENTS_PER_PROGRAM = 4096
+
+
+def merge_splits(
+    partial: Float[Array, "splits rows head_size"],
+    log_totals: Float[Array, "splits rows"],
+    *,
+    interpret: bool,
+) -> Float[Array, "rows head_size"]:
+    """The mean of `partial` over splits, weighted by `2 ** log_totals`, which must be finite."""
+    splits, rows, head_size = partial.shape
+    per_row = pl.next_power_of_2(splits) * pl.next_power_of_2(head_size)
+    row_tile = max(1, _ELEMENTS_PER_PROGRAM // per_row)
+    return pl.pallas_call(
+        functools.partial(_kernel, row_tile=row_tile),
+        out_shape=jax.ShapeDtypeStruct((rows, head_size), jnp.float32),
+        grid=(pl.cdiv(rows, row_tile),),
+        compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
+        interpret=interpret,
+        name="merge_splits",
+    )(partial, log_totals)
+
+
+def _kernel(partial: Ref, log_totals: Ref, out: Ref, *, row_tile: int) -> None:
+    splits, rows, head_size = partial.shape
+    split = jnp.arange(pl.next_power_of_2(splits))[:, None]
+    row = pl.program_id(0) * row_tile + jnp.arange(row_tile)
+    channel = jnp.arange(pl.next_power_of_2(head_size))
+
+    live = (split < splits) & (row < rows)[None, :]
+    logs = memory.load(log_totals, (split, row[None, :]), live, -float("inf"))
+    weights = jnp.exp2(logs - jnp.max(logs, axis=0)[None, :])
+    weights /= jnp.sum(weights, axis=0)[None, :]
+
+    index = (split[:, :, None], row[None, :, None], channel[None, None, :])
+    parts = memory.load(partial, index, live[:, :, None] & (channel < head_size)[None, None, :])
+    merged = jnp.sum(parts * weights[:, :, None], axis=0)
+    wanted = (row < rows)[:, None] & (channel < head_size)[None, :]
+    memory.store(out, (row[:, None], channel[None, :]), wanted, merged)

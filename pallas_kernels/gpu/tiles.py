@@ -1,0 +1,72 @@
+"""How attention is cut into programs, for each card, head size and precision.
+
+The sizes come from the compiler's reports of shared memory and spills, not from timings.
+"""
+
+import re
+from typing import NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+
+
+class Card(NamedTuple):
+    """What the tiling needs to know of a GPU."""
+
+    processors: int
+    shared_kib: int
+
+
+class Tiles(NamedTuple):
+    """A program takes `rows` queries through its share, one of `splits`, `keys` keys at a time."""
+
+    rows: int
+    keys: int
+    channels: int
+    splits: int
+    warps: int
+    stages: int
+
+
+_CARDS = {
+    r"A[18]00": Card(108, 163),
+    r"G?H[128]00": Card(132, 227),
+    r"RTX 4090": Card(128, 99),
+    r"RTX PRO 6000": Card(188, 99),
+}
+# No card from Ampere on gives a program less shared memory.
+_UNKNOWN_CARD = Card(80, 99)
+_MOST_SPLITS = 32
+
+
+def identify_card(device_kind: str) -> Card:
+    """The card of that name, or figures that are safe on any."""
+    known = (card for name, card in _CARDS.items() if re.search(rf"\b{name}\b", device_kind))
+    return next(known, _UNKNOWN_CARD)
+
+
+def current_card() -> Card:
+    """The card being compiled for: that of the mesh in context, or else the default device."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+    return identify_card(device.device_kind)
+
+
+def choose_tiles(
+    card: Card, *, streams: int, rows: int, keys: int, head_size: int, itemsize: int
+) -> Tiles:
+    """Tiles for `streams` independent problems of `rows` queries and at most `keys` keys."""
+    channels = max(16, pl.next_power_of_2(head_size))
+    if itemsize == 4:
+        # True float32 products run outside the tensor cores, with their operands in registers.
+        most_rows, key_tile, stages = 16, 16 if channels > 64 else 32, 2
+    else:
+        most_rows = 64 if channels <= 128 else 32
+        key_tile = 64 if channels <= 128 else 32
+        stages = 3 if card.shared_kib > 160 else 2
+    row_tile = min(most_rows, max(16, pl.next_power_of_2(rows)))
+
+    # Two programs on each processor let one compute while the other waits for memory.
+    wanted = 2 * card.processors // (streams * pl.cdiv(rows, row_tile))
+    # With under two steps each, splits would write more partial sums than they read keys.
+    splits = max(1, min(wanted, keys // (2 * key_tile), _MOST_SPLITS))
+    return Tiles(row_tile, key_tile, channels, splits, 4, stages)

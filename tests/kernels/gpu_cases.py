@@ -1,0 +1,118 @@
+"""Inputs and checks that the GPU kernels' tests share."""
+
+import contextlib
+from collections import defaultdict
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import KeyValues, Visibility
+from pallas_kernels.gpu import attention, memory
+
+
+def ancestry(parents):
+    """The mask and the depths of a tree in which parents come first."""
+    mask = np.eye(len(parents), dtype=bool)
+    for node, parent in enumerate(parents[1:], start=1):
+        mask[node] |= mask[parent]
+    return mask, mask.sum(axis=1) - 1
+
+
+def attention_inputs(
+    lengths,
+    nodes,
+    *,
+    shape="tree",
+    sizes=None,
+    kv_heads=2,
+    group=2,
+    head_size=16,
+    capacity=100,
+    dtype=jnp.float32,
+    seed=0,
+):
+    """Random `(queries, new, cache, visibility)`. `shape` is "tree", "chain" or "block"."""
+    random = np.random.default_rng(seed)
+    batch = len(lengths)
+    sizes = np.array([nodes] * batch if sizes is None else sizes)
+
+    def normal(*axes):
+        return jnp.asarray(random.standard_normal((batch, *axes, head_size)).astype(dtype))
+
+    def parents():
+        return (
+            random.integers(0, np.arange(nodes).clip(1))
+            if shape == "tree"
+            else range(-1, nodes - 1)
+        )
+
+    masks, depths = map(np.stack, zip(*(ancestry(parents()) for _ in lengths), strict=True))
+    if shape == "block":
+        masks |= np.arange(nodes) < sizes[:, None, None]
+    counts = (jnp.asarray(np.array(x, np.int32)) for x in (depths, sizes, lengths))
+    return (
+        normal(nodes, kv_heads * group),
+        KeyValues(normal(kv_heads, nodes), normal(kv_heads, nodes)),
+        KeyValues(normal(kv_heads, capacity), normal(kv_heads, capacity)),
+        Visibility(jnp.asarray(masks), *counts),
+    )
+
+
+def equations(jaxpr):
+    """Every equation, nested ones included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from equations(inner)
+
+
+class Accesses:
+    """The live elements of each load and store, grouped by the array's shape."""
+
+    def __init__(self):
+        self.loads = defaultdict(list)
+        self.stores = defaultdict(list)
+
+    def out_of_bounds(self):
+        """The shapes of the arrays that were missed."""
+        return [
+            shape
+            for shape, indices in [*self.loads.items(), *self.stores.items()]
+            if any(((index < 0) | (index >= shape)).any() for index in indices)
+        ]
+
+    def times_stored(self, shape):
+        counts = np.zeros(shape, int)
+        np.add.at(counts, tuple(np.concatenate(self.stores[shape]).T), 1)
+        return counts
+
+
+@contextlib.contextmanager
+def watch_memory():
+    """Record what interpreted kernels access. The interpreter itself clamps a bad index."""
+    accesses = Accesses()
+
+    def watched(function, log):
+        def wrapper(ref, index, live, *rest):
+            shape = ref.shape
+
+            def record(*arrays):
+                live, *axes = np.broadcast_arrays(*arrays)
+                log[shape].append(np.stack([axis[live] for axis in axes], axis=-1))
+
+            jax.debug.callback(record, True if live is None else live, *index)
+            return function(ref, index, live, *rest)
+
+        return wrapper
+
+    load, store = watched(memory.load, accesses.loads), watched(memory.store, accesses.stores)
+    attention.attend_in_tiles.clear_cache()
+    try:
+        with mock.patch.multiple(memory, load=load, store=store):
+            yield accesses
+            jax.effects_barrier()
+    finally:
+        attention.attend_in_tiles.clear_cache()
