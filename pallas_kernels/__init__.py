@@ -4,7 +4,12 @@ Each has one specification, in `reference`, and faster implementations that test
 This package serves `specjax` and is not part of its stable interface.
 """
 
-from pallas_kernels.implementations import Implementation, default_implementation, row_cost
+from pallas_kernels.implementations import (
+    Implementation,
+    branches_are_cheap,
+    default_implementation,
+    row_cost,
+)
 from pallas_kernels.matrix import Matrix, prepare_matrix
 from pallas_kernels.ops import (
     append_rows,
@@ -23,6 +28,7 @@ __all__ = [
     "Norm",
     "Visibility",
     "append_rows",
+    "branches_are_cheap",
     "default_implementation",
     "linear",
     "prepare_matrix",

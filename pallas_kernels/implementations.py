@@ -50,6 +50,11 @@ def row_cost(implementation: Implementation) -> float:
     return _ROW_COSTS.get(implementation, 0.0)
 
 
+def branches_are_cheap(implementation: Implementation) -> bool:
+    """Whether to skip work with `lax.cond` and `lax.while_loop`. On a GPU each stalls the host."""
+    return implementation not in ("pallas", "interpret")
+
+
 def _runs_triton(device: object) -> bool:
     """Whether this is an NVIDIA card from Ampere on."""
     capability = str(getattr(device, "compute_capability", ""))

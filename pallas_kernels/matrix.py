@@ -30,15 +30,19 @@ class Matrix:
 
 
 def prepare_matrix(
-    parts: Sequence[Float[np.ndarray, "_ columns"]],
+    parts: Sequence[Float[np.ndarray, "_ columns"] | Float[Array, "_ columns"]],
     dtype: DTypeLike,
     implementation: Implementation,
 ) -> Matrix:
-    """Stack host matrices, each `[outputs, inputs]`, and put them on the default device."""
+    """Stack matrices, each `[outputs, inputs]`, on the default device.
+
+    The CPU kernels' layout is made on the host, so for them the parts cannot be traced.
+    """
     dtype = jnp.dtype(dtype)
     if implementation in build.VARIANTS:
-        data = packing.pack(parts, dtype)
+        data = packing.pack([np.asarray(part) for part in parts], dtype)
     else:
-        data = np.concatenate([part.astype(dtype, copy=False) for part in parts])
+        join = np.concatenate if isinstance(parts[0], np.ndarray) else jnp.concatenate
+        data = join([part.astype(dtype) for part in parts])
     rows = tuple(len(part) for part in parts)
-    return Matrix(jax.device_put(data, may_alias=True), rows, parts[0].shape[1], dtype, implementation)
+    return Matrix(jax.device_put(data), rows, parts[0].shape[1], dtype, implementation)

@@ -89,7 +89,13 @@ def build(name: VariantName, instructions: VariantName) -> Path:
     """The shared library of a variant, compiled now unless the cache holds it whole."""
     flags = [*_FLAGS, *(f"-DSPECJAX_{macro}" for macro in VARIANTS[name].macros)]
     flags += [f"-m{feature.replace('_', '')}" for feature in VARIANTS[instructions].features]
-    recipe = [*flags, jaxlib.__version__, platform.system(), platform.machine(), *platform.libc_ver()]
+    recipe = [
+        *flags,
+        jaxlib.__version__,
+        platform.system(),
+        platform.machine(),
+        *platform.libc_ver(),
+    ]
     recipe += [path.read_text() for path in sorted(_SOURCES.iterdir())]
     library = _cache_folder() / f"{name}-{_digest(repr(recipe).encode())}.so"
     if _is_whole(library):
@@ -105,7 +111,9 @@ def build(name: VariantName, instructions: VariantName) -> Path:
             run = subprocess.run([*command, "-o", output], capture_output=True, errors="replace")
             if run.returncode or not output.exists():
                 lines = run.stderr.splitlines()
-                cause = next((line for line in lines if "error" in line), f"status {run.returncode}")
+                cause = next(
+                    (line for line in lines if "error" in line), f"status {run.returncode}"
+                )
                 raise BuildError(f"{command[0]} could not compile the CPU kernels ({cause}).")
             library.with_suffix(".sha256").write_text(_digest(output.read_bytes()))
             output.replace(library)

@@ -1,0 +1,1 @@
+"""Layers that targets and drafters share. Attributes carry the checkpoints' names."""

@@ -1,0 +1,92 @@
+"""Full and sliding attention over a tree, with its cache."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import KeyValues, Norm, Visibility, append_rows, rotary_heads, tree_attention
+from specjax.layers.basic import Linear, RMSNorm
+from specjax.layers.rope import Rope, Rotation
+from specjax.tree import Path
+from specjax.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope: Rope
+    window: int | None
+    head_norms: bool
+    bias: bool
+
+
+class Attention(nnx.Module):
+    def __init__(self, weights: Weights, config: AttentionConfig, hidden: int, eps: float) -> None:
+        self.config = config
+        self.precision = weights.precision
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.qkv_proj = Linear(weights, parts, hidden, bias=config.bias)
+        self.o_proj = Linear(weights, {"o_proj": hidden}, queries, bias=config.bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm(weights.at(name), config.head_size, eps) if config.head_norms else None
+            for name in ("q_norm", "k_norm")
+        )
+
+    def init_cache(self, batch: int, capacity: int) -> KeyValues:
+        shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
+        return KeyValues(*(jnp.zeros(shape, self.precision.dtype) for _ in range(2)))
+
+    def __call__(
+        self,
+        x: Float[Array, "batch nodes hidden"],
+        norm: Norm,
+        cache: KeyValues,
+        visibility: Visibility,
+        rotation: Rotation,
+    ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
+        """`x + attention(norm(x))`, and the nodes' keys and values for `commit`."""
+        queries, new = self._heads(self.qkv_proj(x, visibility.size, norm=norm), rotation)
+        mixed = tree_attention(
+            queries,
+            new,
+            cache,
+            visibility,
+            scale=self.config.head_size**-0.5,
+            window=self.config.window,
+            implementation=self.precision.implementation,
+        )
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1), visibility.size, residual=x), new
+
+    def keys_and_values(
+        self,
+        x: Float[Array, "batch nodes hidden"],
+        norm: Norm,
+        size: Int[Array, " batch"],
+        rotation: Rotation,
+    ) -> KeyValues:
+        """The keys and values of `norm(x)`, for rows that are attended to and never attend."""
+        return self._heads(self.qkv_proj(x, size, norm=norm, first_part=1), rotation)[1]
+
+    def commit(
+        self, cache: KeyValues, new: KeyValues, length: Int[Array, " batch"], path: Path
+    ) -> KeyValues:
+        return append_rows(cache, new, length, *path, implementation=self.precision.implementation)
+
+    def _heads(
+        self, projected: Float[Array, "batch nodes width"], rotation: Rotation
+    ) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
+        return rotary_heads(
+            projected,
+            *rotation,
+            query_norm=self.q_norm and self.q_norm.operand,
+            key_norm=self.k_norm and self.k_norm.operand,
+            kv_heads=self.config.kv_heads,
+            head_size=self.config.head_size,
+            dtype=self.precision.dtype,
+            implementation=self.precision.implementation,
+        )

@@ -1,0 +1,74 @@
+"""Projections, norms and the gated MLP."""
+
+from collections.abc import Mapping
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Norm, linear, take_rows
+from specjax.weights import Weights
+
+
+class RMSNorm(nnx.Module):
+    """Holds a norm's weight. The operation that follows it applies it."""
+
+    def __init__(self, weights: Weights, width: int, eps: float) -> None:
+        self.weight = nnx.Param(weights.vector("weight", width))
+        self.eps = eps
+
+    @property
+    def operand(self) -> Norm:
+        return Norm(self.weight.get_value(), self.eps)
+
+
+class Linear(nnx.Module):
+    """Projections of one input, given by name with their widths, computed as one product."""
+
+    def __init__(
+        self, weights: Weights, parts: Mapping[str, int], inputs: int, *, bias: bool = False
+    ) -> None:
+        matrices = {f"{name}.weight": rows for name, rows in parts.items()}
+        self.weight = nnx.Param(weights.matrix(matrices, inputs))
+        biases = [weights.vector(f"{name}.bias", rows) for name, rows in parts.items() if bias]
+        self.bias = nnx.Param(jnp.concatenate(biases)) if bias else None
+
+    def __call__(
+        self,
+        x: Float[Array, "batch nodes inputs"],
+        size: Int[Array, " batch"] | None = None,
+        *,
+        norm: Norm | None = None,
+        gated: bool = False,
+        residual: Float[Array, "batch nodes outputs"] | None = None,
+        first_part: int = 0,
+    ) -> Float[Array, "batch nodes outputs"]:
+        """See `pallas_kernels.linear`."""
+        return linear(
+            x,
+            self.weight.get_value(),
+            size,
+            norm=norm,
+            bias=None if self.bias is None else self.bias.get_value(),
+            gated=gated,
+            residual=residual,
+            first_part=first_part,
+        )
+
+    def rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+        """The matrix as an embedding table."""
+        return take_rows(self.weight.get_value(), ids)
+
+
+class MLP(nnx.Module):
+    def __init__(self, weights: Weights, hidden: int, width: int, *, bias: bool) -> None:
+        self.gate_up_proj = Linear(
+            weights, {"gate_proj": width, "up_proj": width}, hidden, bias=bias
+        )
+        self.down_proj = Linear(weights, {"down_proj": hidden}, width, bias=bias)
+
+    def __call__(
+        self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
+    ) -> Float[Array, "batch nodes hidden"]:
+        """`x + mlp(norm(x))`."""
+        return self.down_proj(self.gate_up_proj(x, size, norm=norm, gated=True), size, residual=x)

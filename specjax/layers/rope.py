@@ -1,0 +1,116 @@
+"""Rotary position embeddings: the variants, and the ways that configurations spell them."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.settings import Settings
+
+_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_STRETCH_KEYS = {"factor", "original_max_position_embeddings"}
+_KEYS = {
+    "default": set(),
+    "linear": {"factor"},
+    "llama3": {*_STRETCH_KEYS, "low_freq_factor", "high_freq_factor"},
+    "yarn": {
+        *_STRETCH_KEYS,
+        *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    },
+}
+
+
+class Rotation(NamedTuple):
+    cos: Float[Array, "batch nodes pairs"]
+    sin: Float[Array, "batch nodes pairs"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """The angle per position of each channel pair, and the positions that the model can reach."""
+
+    frequencies: tuple[float, ...]
+    amplitude: float
+    max_positions: int
+
+    def __call__(self, positions: Int[Array, "batch nodes"]) -> Rotation:
+        angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return Rotation(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
+
+
+def read_rope(config: Settings, layer_type: str, head_size: int, max_positions: int) -> Rope:
+    """The rope of one type of layer, from the layout of either transformers 4 or 5."""
+    settings = _gather(config, layer_type)
+    kind = settings.get("rope_type", settings.get("type", "default"))
+    if not isinstance(kind, str) or kind not in _KEYS:
+        raise config.error(f"rope type {kind!r} is not supported, only {', '.join(_KEYS)}.")
+    settings.require("type", kind)
+    settings.require("partial_rotary_factor", 1)
+    config.require("rope_interleaved", False)
+    present = {key for key in settings.values if key in settings}
+    if unknown := present - _COMMON_KEYS - _KEYS[kind]:
+        raise config.error(f"rope type {kind!r} has no setting {', '.join(sorted(unknown))}.")
+
+    # Checkpoints were trained with frequencies computed in float32, and far positions feel it.
+    theta = settings.number("rope_theta", 10_000.0)
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
+    trained = settings.integer("original_max_position_embeddings", max_positions)
+    factor, amplitude, kept = 1.0, 1.0, np.zeros_like(frequencies)
+    if kind == "linear":
+        factor = settings.number("factor")
+    elif kind == "llama3":
+        factor = settings.number("factor")
+        low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+        turns = trained * frequencies / (2 * math.pi)
+        kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+    elif kind == "yarn":
+        factor = settings.number("factor", max_positions / trained)
+        kept = _yarn_kept(settings, theta, head_size, trained)
+        amplitude = settings.number("attention_factor", _yarn_amplitude(settings, factor))
+        max_positions = max(max_positions, int(trained * factor))
+    # Each pair keeps a share of its frequency, and the rest is slowed down by the factor.
+    frequencies = frequencies / factor * (1 - kept) + frequencies * kept
+    return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
+
+
+def _gather(config: Settings, layer_type: str) -> Settings:
+    flat = ("rope_theta", "partial_rotary_factor")
+    gathered = Settings({key: config.get(key) for key in flat}, config.source)
+    sections = [config.section("rope_parameters"), config.section("rope_scaling")]
+    if sections[1].values and sections[0].get("rope_type") == "default":
+        # Model cards tell users to add `rope_scaling` to a configuration that has none.
+        sections[0] = Settings({**sections[0].values, "rope_type": None}, config.source)
+    for section in sections:
+        if any(isinstance(value, dict) for value in section.values.values()):
+            if layer_type not in section:
+                raise config.error(f"the rope settings have no entry for {layer_type} layers.")
+            section = section.section(layer_type)
+        gathered = gathered.merged(section)
+    return gathered
+
+
+def _yarn_kept(settings: Settings, theta: float, head_size: int, trained: int) -> np.ndarray:
+    """Pairs that turn often in the trained context keep their frequency; slow ones keep none."""
+
+    def pair_that_turns(times: float) -> float:
+        return head_size / 2 * math.log(trained / (2 * math.pi * times), theta)
+
+    first = pair_that_turns(settings.number("beta_fast", 32.0))
+    last = pair_that_turns(settings.number("beta_slow", 1.0))
+    if settings.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_size - 1)
+    pairs = np.arange(head_size // 2, dtype=np.float32)
+    return 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
+
+
+def _yarn_amplitude(settings: Settings, factor: float) -> float:
+    growth = 0.1 * math.log(max(factor, 1))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        rotated, whole = settings.number("mscale"), settings.number("mscale_all_dim")
+        return (1 + growth * rotated) / (1 + growth * whole)
+    return 1 + growth

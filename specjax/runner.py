@@ -1,0 +1,187 @@
+"""Compiles the loop for bucketed shapes and drives it from the host, one request at a time."""
+
+import functools
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import branches_are_cheap
+from specjax import loop
+from specjax.interfaces import Cache, Drafter, Target
+from specjax.sampling import Sampler, Stop
+from specjax.tree import Path, Tree
+
+logger = logging.getLogger(__name__)
+
+FIRST_BUCKET = 1024
+# A request starts with room for this many new tokens, and the cache grows if it needs more.
+_FIRST_ROOM = 512
+
+
+class Progress(NamedTuple):
+    """A request so far."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    rounds: list[int]
+    compile_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+
+@jax.tree_util.register_pytree_node_class
+class Flat:
+    """Modules flattened once: flattening them on every call would cost more than a small round."""
+
+    def __init__(self, structure: Any, leaves: Sequence[Any]) -> None:
+        self.structure, self.leaves = structure, leaves
+
+    @staticmethod
+    def of(modules: Any) -> "Flat":
+        leaves, structure = jax.tree.flatten(modules)
+        return Flat(structure, leaves)
+
+    def modules(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
+        return self.leaves, self.structure
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, leaves: Sequence[Any]) -> "Flat":
+        return cls(structure, leaves)
+
+
+def prefill_chunk(target: Target) -> int:
+    """A GPU needs many rows to be busy; a CPU wants them to stay in its caches."""
+    return 64 if branches_are_cheap(target.precision.implementation) else 256
+
+
+@jax.jit
+def prefill_program(
+    models: Flat,
+    sampler: Sampler,
+    stop: Stop,
+    prompts: Int[Array, "batch capacity"],
+    lengths: Int[Array, " batch"],
+) -> loop.State:
+    """`models` is the target and the drafter. The prompts' padded width is the capacity."""
+    target, drafter = models.modules()
+    state = loop.start(target, drafter, prompts, lengths, prompts.shape[1])
+    return loop.prefill(target, drafter, sampler, stop, state, prefill_chunk(target))
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def decode_program(
+    models: Flat, sampler: Sampler, stop: Stop, state: loop.State, max_rounds: Int[Array, ""]
+) -> loop.State:
+    return loop.generate(*models.modules(), sampler, stop, state, max_rounds)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _grow_program(models: Flat, state: loop.State, capacity: int) -> loop.State:
+    def pad(old: Array, new: Array) -> Array:
+        return jnp.pad(old, [(0, b - a) for a, b in zip(old.shape, new.shape, strict=True)])
+
+    larger = loop.start(*models.modules(), state.tokens, state.prompt_length, capacity)
+    return jax.tree.map(pad, state, larger)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _empty_cache(models: Flat, capacity: int) -> Cache:
+    return models.modules()[0].init_cache(1, capacity)
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _logits_program(
+    models: Flat, cache: Cache, tokens: Int[Array, "1 chunk"], size: Int[Array, " 1"]
+) -> tuple[Float[Array, "1 chunk vocabulary"], Cache]:
+    target, _ = models.modules()
+    tree = Tree.chain(tokens, size)
+    features, pending = target(tree, cache)
+    cache = target.commit(cache, pending, Path(tree.parents + 1, size))
+    return target.logits(features.hidden, size), cache
+
+
+class Runner:
+    """The cache holds `limit` tokens if `fixed`, and otherwise doubles up to that."""
+
+    def __init__(self, target: Target, drafter: Drafter, limit: int, *, fixed: bool) -> None:
+        self._models = Flat.of((target, drafter))
+        self._chunk = prefill_chunk(target)
+        self._limit = limit
+        self._smallest = limit if fixed else min(FIRST_BUCKET, limit)
+        self._compiled: dict[tuple[str, int], Any] = {}
+
+    def run(
+        self, prompt: Sequence[int], sampler: Sampler, stop: Stop, rounds_per_call: int
+    ) -> Iterator[Progress]:
+        """Report after prefill and then every few rounds, until the request ends.
+
+        The request must fit the limit. Each has its own state, so one can be abandoned at any time.
+        """
+        room = min(int(np.asarray(stop.max_new_tokens)[0]), _FIRST_ROOM)
+        capacity = self._capacity(len(prompt) + room)
+        seconds = {"compile": 0.0, "prefill": 0.0, "decode": 0.0}
+
+        def call(phase: str, program: Any, *arguments: Any) -> loop.State:
+            began = time.perf_counter()
+            if (phase, capacity) not in self._compiled:
+                logger.info("Compiling %s for up to %d tokens", phase, capacity)
+                lowered = program.lower(self._models, sampler, stop, *arguments)
+                self._compiled[phase, capacity] = lowered.compile()
+                seconds["compile"] += time.perf_counter() - began
+                began = time.perf_counter()
+            state = self._compiled[phase, capacity](self._models, sampler, stop, *arguments)
+            state.done.block_until_ready()
+            seconds[phase] += time.perf_counter() - began
+            return state
+
+        prompts, lengths = _padded(prompt, capacity)
+        state = call("prefill", prefill_program, prompts, lengths)
+        max_rounds = jax.device_put(np.int32(rounds_per_call))
+        while True:
+            # Copies, because a view of a buffer would keep the next call from reusing it.
+            end, count = (
+                int(np.array(state.cache.length)[0]) + 1,
+                int(np.array(state.round_count)[0]),
+            )
+            yield Progress(
+                np.array(state.tokens)[0, len(prompt) : end].tolist(),
+                np.array(state.logprobs)[0, len(prompt) : end].tolist(),
+                np.array(state.rounds)[0, :count].tolist(),
+                *seconds.values(),
+            )
+            if np.array(state.done)[0] or end == self._limit:
+                return
+            if end == capacity:
+                began, capacity = time.perf_counter(), self._capacity(capacity + 1)
+                state = jax.block_until_ready(_grow_program(self._models, state, capacity))
+                seconds["compile"] += time.perf_counter() - began
+            state = call("decode", decode_program, state, max_rounds)
+
+    def logits(self, tokens: Sequence[int]) -> Float[np.ndarray, "length vocabulary"]:
+        cache, pieces = _empty_cache(self._models, self._capacity(len(tokens))), []
+        for start in range(0, len(tokens), self._chunk):
+            piece = tokens[start : start + self._chunk]
+            logits, cache = _logits_program(self._models, cache, *_padded(piece, self._chunk))
+            pieces.append(np.asarray(logits)[0, : len(piece)])
+        return np.concatenate(pieces)
+
+    def _capacity(self, tokens: int) -> int:
+        """The smallest compiled capacity that holds this many tokens, or else their bucket."""
+        bucket = min(max(self._smallest, 1 << (tokens - 1).bit_length()), self._limit)
+        ready = [size for phase, size in self._compiled if phase == "prefill" and size >= tokens]
+        return min(ready, default=bucket)
+
+
+def _padded(tokens: Sequence[int], width: int) -> tuple[Int[Array, "1 width"], Int[Array, " 1"]]:
+    padded = np.zeros((1, width), np.int32)
+    padded[0, : len(tokens)] = tokens
+    return jax.device_put((padded, np.array([len(tokens)], np.int32)))

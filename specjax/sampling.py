@@ -1,0 +1,236 @@
+"""How the target chooses a token at a node.
+
+A sample is the best score after adding Gumbel noise that depends only on the seed, the position
+and the token. So the text is a function of the seed alone, whatever trees were proposed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.random import threefry_2x32
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from pallas_kernels import Implementation, branches_are_cheap, score_cutoff
+from specjax.tree import Tree, pick
+
+
+class Sampler(NamedTuple):
+    """The sampling options of each row. All are traced, so changing one compiles nothing."""
+
+    seed: UInt32[Array, "batch 2"]
+    temperature: Float[Array, " batch"]
+    top_k: Int[Array, " batch"]
+    top_p: Float[Array, " batch"]
+    min_p: Float[Array, " batch"]
+    repetition_penalty: Float[Array, " batch"]
+    presence_penalty: Float[Array, " batch"]
+    logprobs: Bool[Array, " batch"]
+
+    @staticmethod
+    def create(
+        seeds: Sequence[int] = (0,),
+        *,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        logprobs: bool = False,
+    ) -> "Sampler":
+        """One row for each seed, all with the same options. The defaults are greedy."""
+
+        def rows(value: float, dtype: type = np.float32) -> Array:
+            return jax.device_put(np.full(len(seeds), value, dtype))
+
+        words = np.array([divmod(seed % 2**64, 2**32) for seed in seeds], np.uint32)
+        return Sampler(
+            jax.device_put(words),
+            rows(temperature),
+            rows(top_k, np.int32),
+            rows(top_p),
+            rows(min_p),
+            rows(repetition_penalty),
+            rows(presence_penalty),
+            rows(logprobs, np.bool_),
+        )
+
+
+class Stop(NamedTuple):
+    """When each row ends: at a token marked in `ends`, or at `max_new_tokens`."""
+
+    ends: Bool[Array, "batch vocabulary"]
+    min_new_tokens: Int[Array, " batch"]
+    max_new_tokens: Int[Array, " batch"]
+
+    @staticmethod
+    def create(
+        vocab_size: int,
+        max_new_tokens: int,
+        *,
+        eos_token_id: Sequence[int] = (),
+        min_new_tokens: int = 0,
+        batch: int = 1,
+    ) -> "Stop":
+        ends = np.zeros((batch, vocab_size), bool)
+        ends[:, list(eos_token_id)] = True
+        limits = (np.full(batch, limit, np.int32) for limit in (min_new_tokens, max_new_tokens))
+        return jax.device_put(Stop(ends, *limits))
+
+
+class History(NamedTuple):
+    """The text above a tree: `length` tokens, of which the last is the anchor."""
+
+    tokens: Int[Array, "batch capacity"]
+    prompt_length: Int[Array, " batch"]
+    length: Int[Array, " batch"]
+
+
+class Choices(NamedTuple):
+    tokens: Int[Array, "batch nodes"]
+    logprobs: Float[Array, "batch nodes"]
+
+
+def choose(
+    sampler: Sampler,
+    stop: Stop,
+    history: History,
+    tree: Tree,
+    logits: Float[Array, "batch nodes vocabulary"],
+    implementation: Implementation,
+) -> Choices:
+    """The target's choice at every node that `accept` will visit; at others it is unspecified.
+
+    Where branches are cheap, this follows the walk and works only on the nodes that it reaches.
+    """
+    batch, nodes, vocabulary = logits.shape
+    depths = tree.depths()
+    is_draft = tree.ancestors() & (jnp.arange(nodes) > 0)
+    drafts = jnp.where(is_draft, tree.tokens[:, None], vocabulary)
+    if nodes == 1 or not branches_are_cheap(implementation):
+        return _choose_at(sampler, stop, history, drafts, depths, logits, implementation)
+
+    def visit(walk: tuple[Array, Array, Choices]) -> tuple[Array, Array, Choices]:
+        node, walking, found = walk
+        at_node = (pick(array, node) for array in (drafts, depths, logits))
+        chosen = _choose_at(sampler, stop, history, *at_node, implementation)
+        here = walking & (jnp.arange(nodes) == node)
+        found = Choices(
+            *(jnp.where(here, new, old) for new, old in zip(chosen, found, strict=True))
+        )
+        child = tree.live() & (tree.parents == node) & (tree.tokens == chosen.tokens)
+        child &= jnp.arange(nodes) > node  # Even a malformed tree cannot make the walk circle.
+        below = jnp.argmax(child, axis=1, keepdims=True).astype(jnp.int32)
+        return below, walking & child.any(axis=1, keepdims=True), found
+
+    nothing = Choices(jnp.full((batch, nodes), -1, jnp.int32), jnp.zeros_like(logits[..., 0]))
+    walk = jnp.zeros((batch, 1), jnp.int32), tree.size[:, None] > 0, nothing
+    return lax.while_loop(lambda walk: walk[1].any(), visit, walk)[2]
+
+
+def gumbel_noise(
+    seed: UInt32[Array, "batch 2"], positions: Int[Array, "batch nodes"], vocabulary: int
+) -> Float[Array, "batch nodes vocabulary"]:
+    """The noise for every token at these positions."""
+
+    def draw(seed: Array, positions: Array) -> Array:
+        counters = jnp.broadcast_arrays(positions[:, None], jnp.arange(vocabulary))
+        return threefry_2x32((seed[0], seed[1]), jnp.stack(counters).astype(jnp.uint32))[0]
+
+    # Small draws give the large noise that lets a rare token win, and keep all their 32 bits.
+    uniform = (jax.vmap(draw)(seed, positions).astype(jnp.float32) + 0.5) * 2.0**-32
+    return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))
+
+
+def _choose_at(
+    sampler: Sampler,
+    stop: Stop,
+    history: History,
+    drafts: Int[Array, "batch rows nodes"],
+    depths: Int[Array, "batch rows"],
+    logits: Float[Array, "batch rows vocabulary"],
+    implementation: Implementation,
+) -> Choices:
+    """Choose at some nodes, given the draft tokens on each one's path, padded out of range."""
+
+    def when(needed: Array, stage: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        # Every stage leaves the rows that do not need it as they are.
+        if branches_are_cheap(implementation):
+            return lax.cond(needed.any(), stage, otherwise)
+        return stage()
+
+    positions = history.length[:, None] + depths
+    too_early = positions - history.prompt_length[:, None] < stop.min_new_tokens[:, None]
+
+    def processed() -> Array:
+        scores = _penalise(sampler, history, drafts, logits)
+        return jnp.where(too_early[..., None] & stop.ends[:, None], -jnp.inf, scores)
+
+    penalised = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
+    scores = when(penalised | too_early.any(axis=1), processed, lambda: logits)
+    tokens = when(
+        sampler.temperature > 0,
+        lambda: _best(_perturb(sampler, positions, scores, implementation)),
+        lambda: _best(scores),
+    )
+
+    def logprobs() -> Array:
+        chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
+        return jnp.where(sampler.logprobs[:, None], chosen - jax.nn.logsumexp(logits, axis=-1), 0)
+
+    return Choices(tokens, when(sampler.logprobs, logprobs, lambda: jnp.zeros_like(logits[..., 0])))
+
+
+def _penalise(
+    sampler: Sampler,
+    history: History,
+    drafts: Int[Array, "batch rows nodes"],
+    logits: Float[Array, "batch rows vocabulary"],
+) -> Float[Array, "batch rows vocabulary"]:
+    """Repetition counts the prompt too, as in transformers; presence only the new tokens."""
+    vocabulary = logits.shape[-1]
+
+    def marks(tokens: Array) -> Array:
+        empty = jnp.zeros((*tokens.shape[:-1], vocabulary), bool)
+        return jnp.put_along_axis(empty, tokens, True, axis=-1, inplace=False, mode="drop")
+
+    slots = jnp.arange(history.tokens.shape[1])
+    text = jnp.where(slots < history.length[:, None], history.tokens, vocabulary)
+    is_prompt = slots < history.prompt_length[:, None]
+    generated = marks(jnp.where(is_prompt, vocabulary, text))[:, None] | marks(drafts)
+    seen = generated | marks(text)[:, None]
+    repetition = sampler.repetition_penalty[:, None, None]
+    scores = jnp.where(
+        seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
+    )
+    return scores - generated * sampler.presence_penalty[:, None, None]
+
+
+def _perturb(
+    sampler: Sampler,
+    positions: Int[Array, "batch rows"],
+    scores: Float[Array, "batch rows vocabulary"],
+    implementation: Implementation,
+) -> Float[Array, "batch rows vocabulary"]:
+    """Temperature, top-k, top-p and min-p, in transformers' order, and then the noise."""
+    batch, rows, vocabulary = scores.shape
+    samples = sampler.temperature > 0
+    temperature = jnp.where(samples, sampler.temperature, 1)[:, None, None]
+    scores = (scores - scores.max(axis=-1, keepdims=True)) / temperature
+    cutoff = score_cutoff(
+        scores.reshape(-1, vocabulary),
+        jnp.repeat(jnp.where(samples, sampler.top_k, 0), rows),
+        jnp.repeat(jnp.where(samples, sampler.top_p, 1), rows),
+        implementation=implementation,
+    )
+    cutoff = jnp.maximum(cutoff.reshape(batch, rows), jnp.log(sampler.min_p)[:, None])
+    noise = gumbel_noise(sampler.seed, positions, vocabulary) * samples[:, None, None]
+    return jnp.where(scores >= cutoff[..., None], scores + noise, -jnp.inf)
+
+
+def _best(scores: Float[Array, "batch rows vocabulary"]) -> Int[Array, "batch rows"]:
+    return jnp.argmax(scores, axis=-1).astype(jnp.int32)

@@ -1,0 +1,88 @@
+"""Checked access to the JSON settings of a checkpoint."""
+
+import dataclasses
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.errors import SpecjaxError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """A JSON object and the name of its file. A key set to null counts as absent.
+
+    A getter without a default demands its key.
+    """
+
+    values: Mapping[str, Any]
+    source: str
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values[key] if key in self else default
+
+    def error(self, problem: str) -> SpecjaxError:
+        return SpecjaxError(f"{self.source}: {problem}")
+
+    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self._present(key, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value < 2**31:
+            raise self._wrong(key, f"a whole number, at least {least}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._present(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._wrong(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.get(key, default)
+        if type(value) is not bool:
+            raise self._wrong(key, "true or false")
+        return value
+
+    def sequence(self, key: str, of: type) -> tuple[Any, ...]:
+        """A list whose entries all have the type `of`; empty if the key is absent."""
+        value = self.get(key, [])
+        if not isinstance(value, list | tuple) or any(type(entry) is not of for entry in value):
+            raise self._wrong(key, f"a list of {of.__name__}")
+        return tuple(value)
+
+    def section(self, key: str) -> "Settings":
+        """A nested object; empty if the key is absent."""
+        value = self.get(key, {})
+        if not isinstance(value, Mapping):
+            raise self._wrong(key, "an object")
+        return Settings(value, self.source)
+
+    def merged(self, other: "Settings") -> "Settings":
+        """The keys of both. Two copies of a key must agree."""
+        present = {key: value for key, value in other.values.items() if value is not None}
+        for key, value in present.items():
+            if key in self and self.values[key] != value:
+                raise self.error(
+                    f"{key} is given twice, as {self.values[key]!r} and {value!r}. Remove one."
+                )
+        return Settings({**self.values, **present}, self.source)
+
+    def require(self, key: str, *supported: Any) -> None:
+        """Refuse a setting that would change the arithmetic in a way that is not implemented."""
+        if key in self and self.values[key] not in supported:
+            choices = " or ".join(map(repr, supported))
+            found = reprlib.repr(self.values[key])
+            raise self.error(f"{key} = {found} is not supported, only {choices}.")
+
+    def _present(self, key: str, default: Any) -> Any:
+        if key not in self and default is None:
+            raise self.error(f"{key} is missing. Restore the file from the original checkpoint.")
+        return self.get(key, default)
+
+    def _wrong(self, key: str, expected: str) -> SpecjaxError:
+        return self.error(f"{key} must be {expected}, not {reprlib.repr(self.get(key))}.")

@@ -1,0 +1,77 @@
+"""Where modules get their weights: each asks a source for tensors by their checkpoint names."""
+
+import abc
+import copy
+import dataclasses
+import zlib
+from collections.abc import Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from pallas_kernels import Implementation, Matrix, prepare_matrix
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """The type of matrix operands and caches, and the kernels. Modules only pass these on."""
+
+    dtype: str
+    implementation: Implementation
+
+
+class Weights(abc.ABC):
+    """A source of tensors, seen from one module. Every weight reaches the device through here."""
+
+    def __init__(self, precision: Precision) -> None:
+        self.precision = precision
+        self._prefix = ""
+
+    def at(self, module: str) -> "Weights":
+        """The same source, seen from a submodule."""
+        inner = copy.copy(self)
+        inner._prefix = f"{self._prefix}{module}."
+        return inner
+
+    def vector(self, name: str, size: int) -> Float[Array, " size"]:
+        return jax.device_put(self.read(self._prefix + name, (size,)).astype(np.float32))
+
+    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
+        """The named matrices, each with its number of rows, stacked into one."""
+        tensors = [self.read(self._prefix + name, (rows, inputs)) for name, rows in parts.items()]
+        return prepare_matrix(tensors, self.precision.dtype, self.precision.implementation)
+
+    @abc.abstractmethod
+    def read(self, name: str, shape: Shape) -> np.ndarray | Array:
+        """The tensor with this full name."""
+
+
+class RandomWeights(Weights):
+    """Seeded weights of a sensible size, for benchmarks and, under `jax.eval_shape`, for shapes."""
+
+    def __init__(self, precision: Precision, seed: int = 0) -> None:
+        super().__init__(precision)
+        self._seed = seed
+
+    def read(self, name: str, shape: Shape) -> Array:
+        key = jax.random.fold_in(jax.random.key(self._seed), zlib.crc32(name.encode()))
+        noise = jax.random.normal(key, shape, jnp.float32)
+        if len(shape) == 1:
+            return 0.1 * noise + name.endswith("weight")
+        return (noise * shape[-1] ** -0.5).astype(self.precision.dtype)
+
+
+class Inventory(Weights):
+    """Reads nothing, and notes in `shapes` what a module asks for."""
+
+    def __init__(self) -> None:
+        super().__init__(Precision("float32", "xla"))
+        self.shapes: dict[str, Shape] = {}
+
+    def read(self, name: str, shape: Shape) -> np.ndarray:
+        self.shapes[name] = shape
+        return np.zeros((0,) * len(shape), np.float32)
