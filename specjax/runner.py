@@ -3,7 +3,7 @@
 import functools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,6 +30,7 @@ class Progress(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     rounds: list[int]
+    done: bool
     compile_seconds: float
     prefill_seconds: float
     decode_seconds: float
@@ -121,7 +122,7 @@ class Runner:
 
     def run(
         self, prompt: Sequence[int], sampler: Sampler, stop: Stop, rounds_per_call: int
-    ) -> Iterator[Progress]:
+    ) -> Generator[Progress, None, None]:
         """Report after prefill and then every few rounds, until the request ends.
 
         The request must fit the limit. Each has its own state, so one can be abandoned at any time.
@@ -152,13 +153,15 @@ class Runner:
                 int(np.array(state.cache.length)[0]) + 1,
                 int(np.array(state.round_count)[0]),
             )
+            done = bool(np.array(state.done)[0]) or end == self._limit
             yield Progress(
                 np.array(state.tokens)[0, len(prompt) : end].tolist(),
                 np.array(state.logprobs)[0, len(prompt) : end].tolist(),
                 np.array(state.rounds)[0, :count].tolist(),
+                done,
                 *seconds.values(),
             )
-            if np.array(state.done)[0] or end == self._limit:
+            if done:
                 return
             if end == capacity:
                 began, capacity = time.perf_counter(), self._capacity(capacity + 1)

@@ -18,6 +18,8 @@ import jax
 import jaxlib
 import platformdirs
 
+from pallas_kernels.cpu.threads import thread_count
+
 logger = logging.getLogger(__name__)
 
 VariantName = Literal["avx512bf16", "avx512", "avx2", "portable"]
@@ -37,7 +39,10 @@ VARIANTS: dict[VariantName, Variant] = {
 }
 
 _SOURCES = Path(__file__).parent / "src"
-_FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-w")
+_FLAGS = (
+    *("-std=c++17", "-O3", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-w"),
+    *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
+)
 _HANDLERS = ("linear", "rotary_heads", "tree_attention", "append_rows", "score_cutoff")
 
 
@@ -79,6 +84,7 @@ def load(name: VariantName) -> ctypes.CDLL:
         library = ctypes.CDLL(str(build(name, instructions=native)))
     except OSError as error:
         raise BuildError(f"The CPU kernels could not be built or loaded: {error}.") from error
+    library.specjax_start_threads(thread_count())
     for handler in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, f"specjax_{handler}"))
         jax.ffi.register_ffi_target(f"specjax_{name}_{handler}", capsule, platform="cpu")

@@ -34,7 +34,7 @@ def pack(
     stored, word = (jnp.bfloat16, np.uint32) if narrow else (np.float32, np.float32)
     columns = parts[0].shape[1]
     words = -(-columns // 2) if narrow else columns
-    packed = _allocate((sum(panels(len(part)) for part in parts), words, PANEL), word)
+    packed = allocate((sum(panels(len(part)) for part in parts), words, PANEL), word)
     start = 0
     for part in parts:
         padding = ((0, -len(part) % PANEL), (0, columns % 2 if narrow else 0))
@@ -56,7 +56,7 @@ def take_rows(
     return lax.bitcast_convert_type(halves, jnp.float32).reshape(*ids.shape, -1)[..., :columns]
 
 
-def _allocate(shape: tuple[int, ...], word: type) -> np.ndarray:
+def allocate(shape: tuple[int, ...], word: type) -> np.ndarray:
     """Page-aligned memory, which JAX adopts without a copy, on huge pages where they fit."""
     size = 4 * int(np.prod(shape))
     memory = mmap.mmap(-1, size + _HUGE_PAGE, access=mmap.ACCESS_COPY)

@@ -27,7 +27,8 @@ class Lookup(nnx.Module):
 
     At each node, the matches that agree with the path so far vote for their next tokens with their
     odds, against odds of 1 for a token that none of them holds. Paths less likely than
-    `min_probability` are left out, so text that does not repeat costs about what plain decoding does.
+    `min_probability` are left out, so text that does not repeat costs about as much as plain
+    decoding.
     """
 
     taps: tuple[int, ...] = ()

@@ -25,7 +25,7 @@ def best_tree(
     fewer nodes only if the beam held fewer.
     """
     logits = logits[:, :nodes]
-    batch, depth, vocabulary = logits.shape
+    batch, _, vocabulary = logits.shape
     width = min(width or nodes, nodes)
     top, tokens = top_tokens(logits, min(width, vocabulary))
     log_probs = jnp.minimum(top - jax.nn.logsumexp(logits, axis=-1, keepdims=True), 0)

@@ -41,7 +41,7 @@ class Decoder(nnx.Module):
         self.config = config
         self.precision = weights.precision
         vocabulary, hidden = config.vocab_size, config.hidden_size
-        # The largest tensors load first, while their passing second copy still fits under the total.
+        # The largest tensors load first, while a passing second copy still fits under the total.
         self.embed_tokens = Linear(weights, {EMBEDDING: vocabulary}, hidden)
         self.lm_head = None if config.tied_head else Linear(weights, {HEAD: vocabulary}, hidden)
         self.layers = nnx.List(

@@ -1,0 +1,124 @@
+"""Whole decoding steps on a CPU, against the machine's limits as measured in the same run.
+
+A step's roofline is the longer of two times: reading the weights and the cache once at the best
+bandwidth that any probe or step shows, and doing its products at the peak rate. Every step verifies
+a chain that is accepted whole, so a token is chosen and committed at each row.
+"""
+
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tyro
+from jaxtyping import Array, Int
+
+import specjax
+from pallas_kernels.cpu import build
+from pallas_kernels.cpu.limits import Probes
+from pallas_kernels.cpu.threads import thread_count
+from specjax import core, runner
+from specjax.drafters import Plain
+from specjax.evaluation.machine import device_name
+from specjax.tree import pick
+
+TOKENS = 64  # decoded in each timed call
+
+
+@jax.tree_util.register_static
+class Rows(int):
+    """A number that stays static inside a pytree."""
+
+
+class KnownText(NamedTuple):
+    """A drafter that proposes the text which the target is going to write."""
+
+    text: Int[Array, "1 length"]
+    rows: Rows
+    taps: tuple[int, ...] = ()
+
+    def init_state(self, batch: int, capacity: int) -> None:
+        return None
+
+    def observe(self, state: None, target: core.Target, accepted: core.Accepted) -> None:
+        return None
+
+    def propose(self, state: None, target: Any, cache: core.Cache, anchor: Array) -> core.Tree:
+        return core.Tree.chain(pick(self.text, cache.length[:, None] + jnp.arange(int(self.rows))))
+
+
+def work(engine: specjax.Engine, rows: int, cached: float) -> tuple[float, float]:
+    """The bytes that a step must read, and its multiplications and additions."""
+    target, config = engine.target, engine.target.config
+    unread = 0 if config.tied_head else target.embed_tokens.weight.get_value().data.nbytes
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(target)) - unread
+    products = config.vocab_size * config.hidden_size
+    for block in config.blocks:
+        attention = block.attention
+        queries, keys = (n * attention.head_size for n in (attention.heads, attention.kv_heads))
+        products += config.hidden_size * (2 * queries + 2 * keys + 3 * block.mlp_width)
+        products += 2 * queries * (cached + (rows + 1) / 2)
+        size += 2 * keys * cached * jnp.dtype(engine.dtype).itemsize
+    return size, 2.0 * rows * products
+
+
+def main(
+    target: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    dtype: str = "bfloat16",
+    cached: int = 512,
+    rows: tuple[int, ...] = (1, 2, 4, 8, 16, 32),
+    repeats: int = 9,
+    temperature: float = 0.0,
+) -> None:
+    engine = specjax.load(target, None, dtype=dtype)
+    if engine.kernels not in build.VARIANTS:
+        raise SystemExit(f"This benchmark needs the CPU kernels, not {engine.kernels}.")
+    prompt = np.random.default_rng(0).integers(engine.vocab_size, size=cached).tolist()
+    options = {"temperature": temperature, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
+    reply = engine.generate(prompt, max_new_tokens=TOKENS + 1, eos_token_id=[], seed=0, **options)
+    text = jnp.array([prompt + reply.tokens])
+    sampler = core.Sampler.create(temperature=temperature)
+    stop = core.Stop.create(engine.vocab_size, TOKENS + 1)
+    padded = jnp.pad(text[:, :cached], ((0, 0), (0, 2 * TOKENS)))
+    plain = runner.Flat.of((engine.target, Plain()))
+    prefilled = runner.prefill_program(plain, sampler, stop, padded, jnp.array([cached]))
+    models = {n: runner.Flat.of((engine.target, KnownText(text, Rows(n)))) for n in rows}
+
+    def time_step(count: int) -> float:
+        state = jax.block_until_ready(jax.tree.map(jnp.copy, prefilled))
+        limit, began = jnp.int32(TOKENS), time.perf_counter()
+        state = runner.decode_program(models[count], sampler, stop, state, limit)
+        steps = int(state.round_count[0])
+        seconds = time.perf_counter() - began
+        if steps != -(-TOKENS // count):
+            raise SystemExit(f"A chain of {count} rows was not accepted whole.")
+        return seconds / steps
+
+    probes = Probes(engine.kernels)
+    times: dict[int, list[float]] = {count: [] for count in rows}
+    bandwidth = peak = 0.0
+    for repeat in range(repeats + 1):
+        for count in rows:
+            bandwidth = max(bandwidth, probes.bytes_per_second())
+            peak = max(peak, probes.operations_per_second())
+            seconds = time_step(count)
+            times[count] += [seconds] if repeat else []  # The first call compiles.
+    needs = {count: work(engine, count, cached + (TOKENS - count) / 2) for count in rows}
+    bandwidth = max(bandwidth, *(needs[count][0] / min(times[count]) for count in rows))
+
+    print(f"{device_name()}, {thread_count()} threads, {engine.kernels} kernels, {dtype}")
+    print(f"Bandwidth {bandwidth / 1e9:.1f} GB/s, peak arithmetic {peak / 1e9:.0f} GFLOP/s")
+    print("rows  median ms  memory ms  arithmetic ms  share of roofline")
+    for count in rows:
+        took = statistics.median(times[count])
+        memory, arithmetic = needs[count][0] / bandwidth, needs[count][1] / peak
+        print(
+            f"{count:4}  {took * 1e3:9.2f}  {memory * 1e3:9.2f}  {arithmetic * 1e3:13.2f}"
+            f"  {max(memory, arithmetic) / took:17.0%}"
+        )
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

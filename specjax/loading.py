@@ -1,0 +1,145 @@
+"""From a name to a target or a drafter. Everything is checked before any weight is read."""
+
+import dataclasses
+import logging
+import os
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import branches_are_cheap, default_implementation, row_cost
+from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
+from specjax.drafters import DFlash, Lookup, Plain, read_dflash_config
+from specjax.errors import SpecjaxError
+from specjax.options import is_whole, read_defaults
+from specjax.targets import Decoder, DecoderConfig, read_target_config
+from specjax.targets.decoder import EMBEDDING, HEAD
+from specjax.text import Tokenizer, tokenizer
+from specjax.weights import Inventory, Precision
+
+logger = logging.getLogger(__name__)
+
+MAX_NODES = 1024
+_DTYPES = ("float32", "bfloat16")
+
+AnyDrafter = DFlash | Lookup | Plain
+
+
+class TargetFiles:
+    """A target's checkpoint, of which so far only the settings have been read."""
+
+    def __init__(self, name: Any) -> None:
+        self.checkpoint = checkpoint = Checkpoint(name)
+        self.config = read_target_config(checkpoint.config)
+        generation = checkpoint.settings("generation_config.json")
+        self.defaults = read_defaults(generation, checkpoint.config, self.config.vocab_size)
+
+    def tokenizer(self) -> Tokenizer:
+        found = {filename: self.checkpoint.find(filename) for filename in tokenizer.FILES}
+        for filename in () if found["tokenizer.json"] else tokenizer.OLDER_FILES:
+            self.checkpoint.find(filename)
+        return Tokenizer(self.checkpoint.name, self.checkpoint.folder, self.config.vocab_size)
+
+    def plan(self, dtype: str) -> Callable[[], Decoder]:
+        """Check the weight files, and return the function that reads them."""
+        tensors = self.checkpoint.tensors()
+        config = self._settle_head(tensors)
+        for name in [name for name in tensors if name.endswith("rotary_emb.inv_freq")]:
+            del tensors[name]  # Older exports stored these, and they follow from the settings.
+        wanted = Inventory()
+        Decoder(wanted, config)
+        check_tensors(self.checkpoint.name, tensors, wanted.shapes)
+        if dtype == "auto":
+            # float16 is not a type to compute in, and only float32 holds it exactly.
+            dtype = "bfloat16" if tensors[f"{EMBEDDING}.weight"].dtype == "BF16" else "float32"
+
+        def read() -> Decoder:
+            try:
+                precision = Precision(dtype, default_implementation())
+            except ValueError as error:
+                raise SpecjaxError(str(error)) from None
+            logger.info("Loading %s in %s", self.checkpoint.name, dtype)
+            return Decoder(StoredWeights(precision, tensors), config)
+
+        return read
+
+    def _settle_head(self, tensors: dict[str, Tensor]) -> DecoderConfig:
+        """A tied table may be stored under either name or both. Two that differ are not tied."""
+        table, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
+        if self.config.tied_head and head in tensors:
+            if table in tensors and not _are_equal(tensors[table], tensors[head]):
+                return dataclasses.replace(self.config, tied_head=False)
+            tensors.setdefault(table, tensors.pop(head))
+        return self.config
+
+
+def check_dtype(dtype: Any) -> str:
+    try:
+        name = dtype if isinstance(dtype, str) or dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name is None or name not in ("auto", *_DTYPES):
+        raise SpecjaxError(f"dtype must be auto, {' or '.join(_DTYPES)}, not {dtype!r}.")
+    return name
+
+
+def plan_drafter(
+    name: Any, target: DecoderConfig, nodes: Any, width: Any
+) -> Callable[[Precision], AnyDrafter]:
+    """Check a drafter against its target, and return the function that builds it."""
+    automatic = isinstance(nodes, str) and nodes == "auto"
+    if not automatic and not is_whole(nodes, 1, MAX_NODES):
+        raise SpecjaxError(
+            f"nodes must be auto or a whole number from 1 to {MAX_NODES}, not {nodes!r}. "
+            "For plain decoding, choose no drafter."
+        )
+    if width is not None and not is_whole(width, 1, MAX_NODES):
+        raise SpecjaxError(f"width must be a whole number from 1 to {MAX_NODES}, not {width!r}.")
+    width = None if width is None else int(width)
+
+    def budget(precision: Precision) -> int:
+        # With the anchor, a tree fills 16 rows on a CPU and 64 on a GPU.
+        return (
+            int(nodes)
+            if not automatic
+            else 15
+            if branches_are_cheap(precision.implementation)
+            else 63
+        )
+
+    if isinstance(name, list | tuple) and len(name) == 1:
+        name = name[0]
+    if name is None:
+        if not automatic or width:
+            logger.warning("Plain decoding drafts nothing, so nodes and width have no effect.")
+        return lambda precision: Plain()
+    if not isinstance(name, str | os.PathLike) or name == "mtp":
+        raise SpecjaxError(
+            f"The drafter {reprlib.repr(name)} is not supported. Choose auto, lookup, "
+            "one DFlash checkpoint, or none."
+        )
+    if name in ("auto", "lookup"):
+        return lambda precision: Lookup(
+            budget(precision), width, row_cost(precision.implementation) if automatic else 0.0
+        )
+
+    checkpoint = Checkpoint(name)
+    config = read_dflash_config(
+        checkpoint.config,
+        hidden_size=target.hidden_size,
+        vocab_size=target.vocab_size,
+        target_layers=len(target.blocks),
+    )
+    tensors, wanted = checkpoint.tensors(), Inventory()
+    DFlash(wanted, config, 1)
+    check_tensors(checkpoint.name, tensors, wanted.shapes)
+    return lambda precision: DFlash(
+        StoredWeights(precision, tensors), config, budget(precision), width
+    )
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and np.array_equal(first.read(), second.read())

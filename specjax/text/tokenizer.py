@@ -1,0 +1,173 @@
+"""Prompts to token ids and ids to text, through the checkpoint's tokenizer and chat template."""
+
+import logging
+import reprlib
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.errors import SpecjaxError
+
+logger = logging.getLogger(__name__)
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray | jax.Array
+
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+OLDER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
+
+_TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template"}
+_TOKENIZING_ARGUMENTS = {
+    *("conversation", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
+
+
+class Tokenizer:
+    """A checkpoint without tokenizer files gets one that handles token ids only."""
+
+    def __init__(self, name: str, folder: Path, vocab_size: int) -> None:
+        self._name, self._vocab_size = name, vocab_size
+        vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model")
+        self.present = any((folder / filename).is_file() for filename in vocabularies)
+        self._backend: Any = None
+        if self.present:
+            self._backend = _load(name, folder)
+        elif (folder / "tokenizer_config.json").is_file():
+            raise SpecjaxError(f"{name} lacks tokenizer.json. Copy it from the original model.")
+        else:
+            logger.warning(
+                "%s has no tokenizer.json: prompts are ids and replies have no text.", name
+            )
+
+    def require(self, purpose: str) -> None:
+        if not self.present:
+            raise SpecjaxError(
+                f"{self._name} has no tokenizer.json, which {purpose} needs. "
+                "Copy the tokenizer's files from the original model."
+            )
+
+    def encode(self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]) -> list[int]:
+        """The ids of any kind of `Prompt`, checked against the vocabulary and the length limit."""
+        if isinstance(prompt, np.ndarray | jax.Array):
+            prompt = prompt.tolist()
+        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
+            raise SpecjaxError(
+                "A prompt must be a string, a list of messages or a list of token ids, "
+                f"not {reprlib.repr(prompt)}."
+            )
+        if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
+            ids = self._encode_text(prompt, limit, template_kwargs)
+        elif template_kwargs:
+            raise SpecjaxError("chat_template_kwargs cannot apply to token ids. Pass messages.")
+        else:
+            ids = prompt
+        if not ids:
+            raise SpecjaxError("The prompt is empty. It needs at least one token.")
+        if len(ids) > limit:
+            raise _too_long(f"{len(ids)} tokens", limit)
+        for token in ids:
+            if isinstance(token, bool) or not isinstance(token, Integral):
+                raise SpecjaxError(
+                    f"The prompt holds {reprlib.repr(token)}, which is not a token id. "
+                    "For several prompts, use generate_many."
+                )
+            if not 0 <= int(token) < self._vocab_size:
+                raise SpecjaxError(
+                    f"The prompt holds token id {token}, but the model's ids go from 0 to "
+                    f"{self._vocab_size - 1}. Use the model's own tokenizer."
+                )
+        return [int(token) for token in ids]  # pyright: ignore[reportArgumentType]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Leaves out special tokens, and ids of embedding rows that the tokenizer does not have."""
+        if not self.present:
+            return ""
+        return self._backend.decode(
+            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """The special tokens that are spelled like one of these texts."""
+        added = self._backend.added_tokens_decoder if texts else {}
+        return {id_ for id_, token in added.items() if token.special and token.content in texts}
+
+    def _encode_text(
+        self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]
+    ) -> list[int]:
+        self.require("a text prompt")
+        templated = bool(template_kwargs.get("chat_template") or self._backend.chat_template)
+        if templated:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = self._render(messages, template_kwargs)
+        elif isinstance(prompt, str) and not template_kwargs:
+            text = prompt
+        else:
+            raise SpecjaxError(
+                f"{self._name} has no chat template, so it takes neither messages nor "
+                "chat_template_kwargs. Pass plain text."
+            )
+        # Tokenizing megabytes takes long, and no token is longer than the longest.
+        if len(text) > 16 * limit and len(text) > limit * max(map(len, self._backend.get_vocab())):
+            raise _too_long(f"{len(text)} characters", limit)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SpecjaxError(f"The prompt is not valid Unicode ({error}). Use UTF-8.") from None
+        return self._backend.encode(text, add_special_tokens=not templated, verbose=False)
+
+    def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
+        for number, message in enumerate(messages, 1):
+            has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
+            if not has_role or not (
+                isinstance(message.get("content"), str) or "tool_calls" in message
+            ):
+                raise SpecjaxError(
+                    f'Message {number} must have a "role" and a "content", both strings, '
+                    f"but is {reprlib.repr(message)}."
+                )
+        if refused := _TOKENIZING_ARGUMENTS & template_kwargs.keys():
+            raise SpecjaxError(f"chat_template_kwargs cannot set {min(refused)}. Leave it out.")
+        template = str(template_kwargs.get("chat_template") or self._backend.chat_template)
+        for key in template_kwargs.keys() - _TEMPLATE_ARGUMENTS:
+            if key not in template:
+                logger.warning("The chat template of %s does not use %r.", self._name, key)
+        opens_reply = not template_kwargs.get("continue_final_message")
+        arguments = {"add_generation_prompt": opens_reply, **template_kwargs, "tokenize": False}
+        try:
+            return self._backend.apply_chat_template([dict(m) for m in messages], **arguments)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise SpecjaxError(f"The chat template refused these messages: {error}") from None
+
+
+def _too_long(size: str, limit: int) -> SpecjaxError:
+    return SpecjaxError(
+        f"The prompt has {size}, past the limit of {limit} tokens. Shorten it, or raise "
+        "max_length as far as the model allows."
+    )
+
+
+def _load(name: str, folder: Path) -> Any:
+    def not_about_pytorch(record: logging.LogRecord) -> bool:
+        return "PyTorch was not found" not in record.getMessage()
+
+    logging.getLogger("transformers").addFilter(not_about_pytorch)
+    try:
+        from transformers import AutoTokenizer  # Takes seconds, so only when it is needed.
+    finally:
+        logging.getLogger("transformers").removeFilter(not_about_pytorch)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # tokenizers reports a damaged file as a bare Exception.
+        raise SpecjaxError(
+            f"The tokenizer of {name} cannot be read ({error}). Download tokenizer.json and "
+            "tokenizer_config.json again."
+        ) from None
