@@ -39,7 +39,7 @@ def linear(
     bias = None if bias is None else bias[skipped:]
     if matrix.implementation in VARIANTS:
         return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part)
-    return reference.linear(x, matrix.data[skipped:], norm, bias, gated, residual)
+    return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped)
 
 
 def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:

@@ -20,13 +20,15 @@ def linear(
     x: Float[Array, "batch nodes inputs"],
     weight: Float[Array, "rows inputs"],
     norm: Norm | None,
-    bias: Float[Array, " rows"] | None,
+    bias: Float[Array, " kept"] | None,
     gated: bool,
     residual: Float[Array, "batch nodes outputs"] | None,
+    skipped: int = 0,
 ) -> Float[Array, "batch nodes outputs"]:
     if norm is not None:
         x = rms_norm(x, norm)
-    y = _product(x.astype(weight.dtype), weight)
+    # Skipped rows are dropped from the result, because XLA would copy a slice of the weight.
+    y = _product(x.astype(weight.dtype), weight)[..., skipped:]
     if bias is not None:
         y += bias
     if gated:
