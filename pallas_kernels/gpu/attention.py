@@ -17,15 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels import reference
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.memory import Ref
-from pallas_kernels.gpu.merge import merge_splits
-from pallas_kernels.gpu.tiles import Tiles, choose_tiles, current_card
+from pallas_kernels.gpu.merge import EMPTY, merge_splits
+from pallas_kernels.gpu.tiles import LARGEST_HEAD, Tiles, choose_tiles, current_card
 from pallas_kernels.records import KeyValues, Visibility
 
 _WORD = 32
-# The running maximum starts finite, so that a row that sees nothing never computes inf - inf.
-_LOWEST = -1e30
 
 
 class _Operands(NamedTuple):
@@ -61,9 +60,11 @@ def tree_attention(
     *,
     interpret: bool,
 ) -> Float[Array, "batch nodes heads head_size"]:
-    """See `ops.tree_attention`. Cached rows past the length are never read."""
+    """See `ops.tree_attention`. Heads too large for any tile go to the reference."""
     batch, nodes, heads, head_size = queries.shape
     _, kv_heads, capacity, _ = cache.keys.shape
+    if head_size > LARGEST_HEAD:
+        return reference.tree_attention(queries, new, cache, visibility, scale, window)
     tiles = choose_tiles(
         current_card(),
         streams=batch * kv_heads,
@@ -87,7 +88,7 @@ def attend_in_tiles(
     tiles: Tiles,
     interpret: bool,
 ) -> Float[Array, "batch nodes heads head_size"]:
-    """`tree_attention` with the tiles given. They change nothing but rounding and speed."""
+    """`tree_attention` with the tiles given. Rows past the length or the size are never read."""
     batch, nodes, heads, head_size = queries.shape
     kv_heads = cache.keys.shape[1]
     mask, depths, size, length = visibility
@@ -98,21 +99,26 @@ def attend_in_tiles(
     reach = jnp.max(jnp.where(mask, jnp.arange(1, nodes + 1), 0), axis=-1)
     operands = _Operands(queries, *new, *cache, _pack_bits(mask), reach, depths, size, length)
 
-    shapes = [(tiles.splits, *queries.shape), (tiles.splits, batch, nodes, heads)]
+    # The result is rounded to the queries' type and widened again. The next product would round
+    # it anyway, and XLA cancels the two casts, which saves a launch in every layer.
+    partial_type = queries.dtype if tiles.splits == 1 else jnp.float32
     partial, log_totals = pl.pallas_call(
         functools.partial(_kernel, scale=scale, window=window, tiles=tiles),
-        out_shape=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
+        out_shape=[
+            jax.ShapeDtypeStruct((tiles.splits, *queries.shape), partial_type),
+            jax.ShapeDtypeStruct((tiles.splits, batch, nodes, heads), jnp.float32),
+        ],
         # Row tiles vary fastest: programs that read the same keys run together and share the L2.
         grid=(pl.cdiv(nodes * heads // kv_heads, tiles.rows), tiles.splits, batch * kv_heads),
         compiler_params=triton.CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
         interpret=interpret,
         name="tree_attention",
     )(operands)
-    if tiles.splits == 1:
-        return partial[0]
-    partial = partial.reshape(tiles.splits, -1, head_size)
-    merged = merge_splits(partial, log_totals.reshape(tiles.splits, -1), interpret=interpret)
-    return merged.reshape(queries.shape)
+    mixed = partial.reshape(tiles.splits, -1, head_size)
+    if tiles.splits > 1:
+        log_totals = log_totals.reshape(tiles.splits, -1)
+        mixed = merge_splits(mixed, log_totals, queries.dtype, interpret=interpret)
+    return mixed.reshape(queries.shape).astype(jnp.float32)
 
 
 def _pack_bits(mask: Bool[Array, "batch nodes nodes"]) -> Int[Array, "batch nodes words"]:
@@ -181,12 +187,12 @@ def _kernel(
         return _absorb(softmax, queries, keys, values, visible, scale)
 
     # The cache's tiles and then the nodes' form one sequence, which the splits share evenly.
-    cache_tiles = _round_up(end - start, tiles.keys)
-    all_tiles = cache_tiles + _round_up(reach, tiles.keys)
-    share = _round_up(all_tiles, tiles.splits)
+    cache_tiles = _ceil_div(end - start, tiles.keys)
+    all_tiles = cache_tiles + _ceil_div(reach, tiles.keys)
+    share = _ceil_div(all_tiles, tiles.splits)
     low, high = split * share, jnp.minimum((split + 1) * share, all_tiles)
     softmax = _Softmax(
-        jnp.full(tiles.rows, _LOWEST, jnp.float32),
+        jnp.full(tiles.rows, EMPTY, jnp.float32),
         jnp.zeros(tiles.rows, jnp.float32),
         jnp.zeros((tiles.rows, tiles.channels), jnp.float32),
     )
@@ -194,12 +200,14 @@ def _kernel(
     low, high = jnp.maximum(low - cache_tiles, 0), high - cache_tiles
     softmax = lax.fori_loop(low, high, attend_to_nodes, softmax)
 
-    # The best key alone adds 1, so this changes only the rows that saw nothing.
+    # The best key alone adds 1 to the total, so this changes only the rows that saw nothing.
     total = jnp.maximum(softmax.total, 0.5)
-    mixed = softmax.mixed * (1 / total)[:, None]
-    memory.store(out, (split, *query_index), whole_heads(node < nodes), mixed)
+    mixed = (softmax.mixed * (1 / total)[:, None]).astype(out.dtype)
     log_total = softmax.peak + jnp.log2(total)
     memory.store(log_totals, (split, batch, node, head), node < nodes, log_total)
+    # A short text leaves most splits idle. The merge knows them by their total and skips them.
+    wanted = node < nodes if tiles.splits == 1 else (node < nodes) & (log_total > EMPTY)
+    memory.store(out, (split, *query_index), whole_heads(wanted), mixed)
 
 
 def _absorb(
@@ -225,6 +233,6 @@ def _absorb(
     return _Softmax(peak, total, softmax.mixed * fade[:, None] + mixed)
 
 
-def _round_up(count: Int[Array, ""], unit: int) -> Int[Array, ""]:
-    """How many units hold `count`, which is not negative."""
+def _ceil_div(count: Int[Array, ""], unit: int) -> Int[Array, ""]:
+    """`count / unit`, rounded up, for a count that is not negative."""
     return lax.div(count + (unit - 1), unit)

@@ -6,10 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.memory import Ref
+
+EMPTY = -1e30
+"""The logarithm of a sum over no keys. It is finite so that nothing computes inf - inf."""
 
 _ELEMENTS_PER_PROGRAM = 4096
 
@@ -17,16 +21,20 @@ _ELEMENTS_PER_PROGRAM = 4096
 def merge_splits(
     partial: Float[Array, "splits rows head_size"],
     log_totals: Float[Array, "splits rows"],
+    dtype: DTypeLike,
     *,
     interpret: bool,
 ) -> Float[Array, "rows head_size"]:
-    """The mean of `partial` over splits, weighted by `2 ** log_totals`, which must be finite."""
+    """The mean of `partial` over splits, weighted by `2 ** log_totals`.
+
+    Where a total is `EMPTY`, `partial` is not read. A row of such splits alone comes out as zero.
+    """
     splits, rows, head_size = partial.shape
     per_row = pl.next_power_of_2(splits) * pl.next_power_of_2(head_size)
     row_tile = max(1, _ELEMENTS_PER_PROGRAM // per_row)
     return pl.pallas_call(
         functools.partial(_kernel, row_tile=row_tile),
-        out_shape=jax.ShapeDtypeStruct((rows, head_size), jnp.float32),
+        out_shape=jax.ShapeDtypeStruct((rows, head_size), dtype),
         grid=(pl.cdiv(rows, row_tile),),
         compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
         interpret=interpret,
@@ -41,7 +49,8 @@ def _kernel(partial: Ref, log_totals: Ref, out: Ref, *, row_tile: int) -> None:
     channel = jnp.arange(pl.next_power_of_2(head_size))
 
     live = (split < splits) & (row < rows)[None, :]
-    logs = memory.load(log_totals, (split, row[None, :]), live, -float("inf"))
+    logs = memory.load(log_totals, (split, row[None, :]), live, EMPTY)
+    live &= logs > EMPTY
     weights = jnp.exp2(logs - jnp.max(logs, axis=0)[None, :])
     weights /= jnp.sum(weights, axis=0)[None, :]
 
@@ -49,4 +58,4 @@ def _kernel(partial: Ref, log_totals: Ref, out: Ref, *, row_tile: int) -> None:
     parts = memory.load(partial, index, live[:, :, None] & (channel < head_size)[None, None, :])
     merged = jnp.sum(parts * weights[:, :, None], axis=0)
     wanted = (row < rows)[:, None] & (channel < head_size)[None, :]
-    memory.store(out, (row[:, None], channel[None, :]), wanted, merged)
+    memory.store(out, (row[:, None], channel[None, :]), wanted, merged.astype(out.dtype))

@@ -28,6 +28,9 @@ class Tiles(NamedTuple):
     stages: int
 
 
+LARGEST_HEAD = 512
+"""Above this, even the smallest tile outgrows shared memory."""
+
 _CARDS = {
     r"A[18]00": Card(108, 163),
     r"G?H[128]00": Card(132, 227),
@@ -56,17 +59,25 @@ def choose_tiles(
 ) -> Tiles:
     """Tiles for `streams` independent problems of `rows` queries and at most `keys` keys."""
     channels = max(16, pl.next_power_of_2(head_size))
-    if itemsize == 4:
-        # True float32 products run outside the tensor cores, with their operands in registers.
-        most_rows, key_tile, stages = 16, 16 if channels > 64 else 32, 2
-    else:
-        most_rows = 64 if channels <= 128 else 32
-        key_tile = 64 if channels <= 128 else 32
-        stages = 3 if card.shared_kib > 160 else 2
-    row_tile = min(most_rows, max(16, pl.next_power_of_2(rows)))
+    row_tile, key_tile, warps, stages = _largest_tile(card, channels, itemsize)
+    row_tile = min(row_tile, max(16, pl.next_power_of_2(rows)))
+    if row_tile * channels == 64 * 128 and card.shared_kib < 128:
+        key_tile = 32  # Or else only one program would fit on a processor.
 
     # Two programs on each processor let one compute while the other waits for memory.
     wanted = 2 * card.processors // (streams * pl.cdiv(rows, row_tile))
     # With under two steps each, splits would write more partial sums than they read keys.
     splits = max(1, min(wanted, keys // (2 * key_tile), _MOST_SPLITS))
-    return Tiles(row_tile, key_tile, channels, splits, 4, stages)
+    return Tiles(row_tile, key_tile, channels, splits, warps, stages)
+
+
+def _largest_tile(card: Card, channels: int, itemsize: int) -> tuple[int, int, int, int]:
+    """Rows, keys, warps and pipeline stages."""
+    if channels > 256:
+        return 16, 16, 8, 1 if itemsize == 4 else 2
+    if itemsize == 4:
+        # True float32 products run outside the tensor cores, with their operands in registers.
+        return 16, 32 if channels <= 128 else 16, 8, 2
+    if channels > 128:
+        return 32, 32, 4, 2
+    return 64, 64, 4, 3 if card.shared_kib > 200 else 2

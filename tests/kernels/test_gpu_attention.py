@@ -64,6 +64,12 @@ def test_windows_go_by_position(window, shape):
     check(attention_inputs([0, 5, window, window + 1, 200], 40, shape=shape, capacity=200), window)
 
 
+def test_a_head_too_large_for_the_kernel():
+    inputs = attention_inputs([5], 2, head_size=1024)
+    actual = tree_attention(*inputs, scale=SCALE, implementation="pallas")
+    np.testing.assert_allclose(actual, expected_attention(*inputs, SCALE, None), atol=2e-5)
+
+
 def test_a_cache_smaller_than_a_tile():
     check(attention_inputs([0, 3], 2, capacity=3))
 
@@ -105,7 +111,10 @@ def test_accesses_stay_in_bounds_and_each_output_has_one_writer(window, splits):
     assert accesses.out_of_bounds() == []
     assert len(accesses.stores) == (2 if splits == 1 else 3)
     for shape in accesses.stores:
-        assert (accesses.times_stored(shape) == 1).all()
+        counts = accesses.times_stored(shape)
+        assert counts.max() == 1
+        # Only idle splits may leave their partial result unwritten.
+        assert counts.all() == (splits == 1 or len(shape) != 5)
 
 
 def test_only_the_window_is_read_and_only_once():

@@ -1,0 +1,153 @@
+"""Finds in a compiled program what would make a round slow, or float32 inexact.
+
+Each check returns its findings as text, so that a failing test names the instruction at fault.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+from tests.gpu_compile.compiler import Program
+
+_HLO_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+# These name or pass on buffers and write none themselves.
+_FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call"}
+_TRANSFERS = {"infeed", "outfeed", "send", "recv"}
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(,.*)?$")
+
+
+class Instruction(NamedTuple):
+    name: str
+    result: str
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    @property
+    def buffers(self) -> list[tuple[str, int]]:
+        """The type and the number of elements of each array in the result."""
+        arrays = re.findall(r"(\w+)\[([\d,]*)\]", self.result)
+        return [(kind, math.prod(map(int, re.findall(r"\d+", axes)))) for kind, axes in arrays]
+
+    @property
+    def callees(self) -> list[str]:
+        own = re.sub(r"control-predecessors=\{.*?\}|backend_config=.*", "", self.attributes)
+        return re.findall(r"%([\w.-]+)", own)
+
+    @property
+    def is_open_loop(self) -> bool:
+        """Whether this is a loop whose condition the host has to fetch on every turn."""
+        return self.opcode == "while" and "known_trip_count" not in self.attributes
+
+    def __str__(self) -> str:
+        source = re.search(r'op_name="(.*?)"', self.attributes)
+        return f"{self.opcode} {self.name} -> {self.result[:60]} {source[1] if source else ''}"
+
+
+class Module:
+    """The computations of a program's optimised HLO."""
+
+    def __init__(self, program: Program) -> None:
+        self.computations: dict[str, list[Instruction]] = {}
+        for entry, name, body in re.findall(
+            r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", program.hlo, re.MULTILINE | re.DOTALL
+        ):
+            self.computations[name] = [_parse(line) for line in body.splitlines()]
+            if entry:
+                self.entry = name
+
+    def executed(self, computation: str) -> Iterator[Instruction]:
+        """The instructions that run as launches or control flow, not those inside fusions."""
+        for instruction in self.computations[computation]:
+            yield instruction
+            if instruction.opcode in ("while", "conditional", "call", "async-start"):
+                for callee in instruction.callees:
+                    yield from self.executed(callee)
+
+    def contents(self, instruction: Instruction) -> Iterator[Instruction]:
+        """An instruction and everything that is fused into it."""
+        yield instruction
+        if instruction.opcode == "fusion":
+            for inner in self.computations[instruction.callees[0]]:
+                yield from self.contents(inner)
+
+
+def host_waits(program: Program) -> list[str]:
+    """Where the host must wait for the device. A loop of rounds accounts for one."""
+    module = Module(program)
+    return [
+        str(instruction)
+        for instruction in module.executed(module.entry)
+        if instruction.is_open_loop
+        or instruction.opcode in {"conditional", *_TRANSFERS}
+        or "S(5)" in instruction.result  # A buffer in host memory.
+        or re.search(r'custom_call_target="[^"]*callback', instruction.attributes)
+    ]
+
+
+def copies(program: Program, arrays, *, in_loops_only: bool = False) -> list[str]:
+    """Instructions that read one of these arrays and write an eighth of its size or more.
+
+    That covers a copy, a cast, a transpose, a pad and a large slice. Products, attention and
+    updates in place do not count. Arrays are known by their type and number of elements.
+    """
+    module = Module(program)
+    watched = {(_HLO_TYPES[x.dtype.name], x.size) for x in jax.tree.leaves(arrays)}
+    by_name = {one.name: one for body in module.computations.values() for one in body}
+    roots = [module.entry]
+    if in_loops_only:
+        loops = (one for one in module.computations[module.entry] if one.is_open_loop)
+        roots = [callee for loop in loops for callee in loop.callees]
+
+    found, seen = [], set()
+    for instruction in (one for root in roots for one in module.executed(root)):
+        read = {buffer for name in instruction.operands for buffer in by_name[name].buffers}
+        read &= watched
+        seen |= read
+        if not read or instruction.opcode in _FREE:
+            continue
+        written = instruction.buffers
+        for inner in module.contents(instruction):
+            target = by_name[inner.operands[0]] if inner.operands else inner
+            while target.opcode == "bitcast":
+                target = by_name[target.operands[0]]
+            if inner.opcode in ("dot", "custom-call"):
+                written = [buffer for buffer in written if buffer in read]
+            elif inner.opcode in ("scatter", "dynamic-update-slice") and target.opcode in _FREE:
+                written = _without(written, inner.buffers)
+        if any(8 * size >= least for _, size in written for _, least in read):
+            found.append(str(instruction))
+    assert seen == watched, f"The program never reads {watched - seen}, so nothing was checked."
+    return found
+
+
+def tf32_products(program: Program) -> list[str]:
+    """Kernels with TF32 instructions, and float32 products that a library may run in TF32."""
+    module = Module(program)
+    found = [name for name, ptx in program.ptx.items() if re.search(r"mma\S*\.tf32", ptx)]
+    for body in module.computations.values():
+        is_float32 = {one.name: one.result.startswith("f32") for one in body}
+        for one in body:
+            is_product = one.opcode == "dot" or 'custom_call_target="__cublas' in one.attributes
+            exact = re.search(r"highest\W+highest", one.attributes, re.IGNORECASE)
+            if is_product and is_float32[one.operands[0]] and not exact:
+                found.append(str(one))
+    return found
+
+
+def _without(buffers, removed):
+    rest = list(buffers)
+    for buffer in removed:
+        if buffer in rest:
+            rest.remove(buffer)
+    return rest
+
+
+def _parse(line: str) -> Instruction:
+    parts = _INSTRUCTION.match(line)
+    assert parts, f"The format of HLO has changed: {line[:300]}"
+    name, result, opcode, operands, attributes = parts.groups("")
+    return Instruction(name, result, opcode, re.findall(r"%([\w.-]+)", operands), attributes)

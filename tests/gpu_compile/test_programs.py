@@ -1,0 +1,113 @@
+"""The programs that an `Engine` runs, compiled at the shapes of Qwen3-4B."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from pallas_kernels import KeyValues, Matrix
+from specjax import loop
+from specjax.drafters import DFlash, Lookup, Plain, read_dflash_config
+from specjax.runner import Flat, decode_program, prefill_program
+from specjax.sampling import Sampler, Stop
+from specjax.settings import Settings
+from specjax.targets import build_target
+from specjax.weights import Precision, RandomWeights
+from tests.gpu_compile.cards import CARDS
+from tests.gpu_compile.checks import copies, host_waits, tf32_products
+from tests.gpu_compile.compiler import compile_for
+
+HIDDEN, VOCABULARY, LAYERS, NODES, CAPACITY = 2560, 151936, 36, 63, 8192
+BLOCK = {
+    "model_type": "qwen3",
+    "vocab_size": VOCABULARY,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 9728,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+}
+
+
+def build_models(drafter, layers, dtype):
+    """Qwen3-4B and a drafter. With fewer layers, DFlash too is cut down, to one."""
+    weights = RandomWeights(Precision(dtype, "pallas"))
+    config = {**BLOCK, "num_hidden_layers": layers, "tie_word_embeddings": True}
+    target = build_target(Settings(config, "target"), weights)
+    if drafter != "dflash":
+        return Flat.of((target, Lookup(NODES) if drafter == "lookup" else Plain()))
+    taps = [1, 9, 17, 25, 33] if layers == LAYERS else [0]
+    draft = {"block_size": 16, "mask_token_id": 151669, "target_layer_ids": taps}
+    settings = Settings({**BLOCK, "num_hidden_layers": len(taps), "dflash_config": draft}, "draft")
+    config = read_dflash_config(
+        settings, hidden_size=HIDDEN, vocab_size=VOCABULARY, target_layers=layers
+    )
+    return Flat.of((target, DFlash(weights, config, NODES)))
+
+
+@functools.cache
+def shapes(drafter, layers, dtype):
+    """The arguments that both programs start with, the prompt's, and the state."""
+    models = jax.eval_shape(lambda: build_models(drafter, layers, dtype))
+    prompt = jnp.zeros((1, CAPACITY), jnp.int32), jnp.ones(1, jnp.int32)
+    state = jax.eval_shape(lambda flat: loop.start(*flat.modules(), *prompt, CAPACITY), models)
+    return (models, Sampler.create(), Stop.create(VOCABULARY, 1)), prompt, state
+
+
+def instances(kind, tree):
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+
+
+def cases(*quick):
+    whole = [
+        (card, name, LAYERS, "bfloat16") for card in CARDS for name in ("dflash", "lookup", "plain")
+    ]
+    float32 = [(card, "dflash", 2, "float32") for card in CARDS]
+    marked = [pytest.param(*case, marks=pytest.mark.quick) for case in quick]
+    every = [*marked, *(case for case in whole + float32 if case not in quick)]
+    return pytest.mark.parametrize(("card", "drafter", "layers", "dtype"), every)
+
+
+def compile_and_report(report, card, jitted, *arguments):
+    began = time.perf_counter()
+    program = compile_for(CARDS[card], jitted, *arguments)
+    seconds, scratch = time.perf_counter() - began, program.temporary_bytes >> 20
+    report(
+        f"{program.launches()} kernels, {scratch} MiB of temporaries, {seconds:.0f} s to compile"
+    )
+    return program
+
+
+@cases(
+    ("h100", "dflash", 2, "bfloat16"),
+    ("rtx4090", "lookup", 2, "bfloat16"),
+    ("rtxpro6000", "plain", 2, "bfloat16"),
+    ("a100", "dflash", 2, "float32"),
+)
+def test_decode(card, drafter, layers, dtype, report):
+    common, _, state = shapes(drafter, layers, dtype)
+    program = compile_and_report(report, card, decode_program, *common, state, jnp.int32(1))
+    caches = instances(KeyValues, state)
+    assert copies(program, [caches, instances(Matrix, common[0].modules())]) == []
+    assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
+    assert len(host_waits(program)) == 1, host_waits(program)
+    assert program.launches("tree_attention") == len(caches)
+    assert program.launches("score_cutoff") == 1
+    assert dtype != "float32" or tf32_products(program) == []
+
+
+@cases(("h100", "dflash", 2, "bfloat16"))
+def test_prefill(card, drafter, layers, dtype, report):
+    common, prompt, state = shapes(drafter, layers, dtype)
+    program = compile_and_report(report, card, prefill_program, *common, *prompt)
+    # Before its loop, prefill makes the caches, and may fill one by copying another's zeros.
+    assert copies(program, instances(KeyValues, state), in_loops_only=True) == []
+    assert copies(program, instances(Matrix, common[0].modules())) == []
+    assert len(host_waits(program)) == 1, host_waits(program)
+    assert program.launches("tree_attention") == layers
+    assert dtype != "float32" or tf32_products(program) == []
