@@ -9,6 +9,7 @@ import functools
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
@@ -126,6 +127,8 @@ class DFlash(nnx.Module):
         entries = []
         for layer, entry in zip(self.layers, state, strict=True):
             attention = layer.self_attn
+            # XLA would join products that share an input, copying their weights on every round.
+            context = lax.optimization_barrier(context)
             new = attention.keys_and_values(context, norm, size, rotation(attention.config.rope))
             entries.append(attention.commit(entry, new, start, Path(steps, size)))
         return tuple(entries)
