@@ -21,7 +21,7 @@ from pallas_kernels import reference
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.memory import Ref
 from pallas_kernels.gpu.merge import EMPTY, merge_splits
-from pallas_kernels.gpu.tiles import LARGEST_HEAD, Tiles, choose_tiles, current_card
+from pallas_kernels.gpu.tiles import LARGEST_HEAD_BYTES, Tiles, choose_tiles, current_card
 from pallas_kernels.records import KeyValues, Visibility
 
 _WORD = 32
@@ -63,7 +63,7 @@ def tree_attention(
     """See `ops.tree_attention`. Heads too large for any tile go to the reference."""
     batch, nodes, heads, head_size = queries.shape
     _, kv_heads, capacity, _ = cache.keys.shape
-    if head_size > LARGEST_HEAD:
+    if head_size * queries.dtype.itemsize > LARGEST_HEAD_BYTES:
         return reference.tree_attention(queries, new, cache, visibility, scale, window)
     tiles = choose_tiles(
         current_card(),

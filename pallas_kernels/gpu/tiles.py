@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
     stages: int
 
 
-LARGEST_HEAD = 512
+LARGEST_HEAD_BYTES = 1024
 """Above this, even the smallest tile outgrows shared memory."""
 
 _CARDS = {
@@ -74,7 +74,7 @@ def choose_tiles(
 def _largest_tile(card: Card, channels: int, itemsize: int) -> tuple[int, int, int, int]:
     """Rows, keys, warps and pipeline stages."""
     if channels > 256:
-        return 16, 16, 8, 1 if itemsize == 4 else 2
+        return 16, 16, 8, 2
     if itemsize == 4:
         # True float32 products run outside the tensor cores, with their operands in registers.
         return 16, 32 if channels <= 128 else 16, 8, 2

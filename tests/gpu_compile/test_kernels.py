@@ -54,7 +54,6 @@ CASES = {
     "head_512": Case(16, head_size=512),
     "float32_head_96": Case(5, head_size=96, group=3, dtype="float32", window=100),
     "float32_head_256": Case(64, head_size=256, dtype="float32"),
-    "float32_head_512": Case(16, head_size=512, dtype="float32"),
 }
 QUICK = {("tree", card) for card in CARDS} | {("float32", "a100"), ("head_256", "rtx4090")}
 
@@ -90,6 +89,18 @@ def test_attention(case, card, report):
     assert ("mma" in ptx) == (case.dtype == "bfloat16")
     if "merge_splits" in program.ptx:
         assert program.resources("merge_splits").spilled_bytes == 0
+
+
+@pytest.mark.parametrize("batch", [1, 32], ids=["split", "whole"])
+@pytest.mark.parametrize("head_size", [32, 64, 128, 256, 512])
+@pytest.mark.parametrize(
+    ("nodes", "dtype"), [(4, "bfloat16"), (8, "bfloat16"), (40, "bfloat16"), (40, "float32")]
+)
+def test_every_tile_fits_the_least_shared_memory(nodes, dtype, head_size, batch):
+    case = Case(nodes, head_size, dtype=dtype, batch=batch, capacity=2048)
+    call = functools.partial(tree_attention, scale=0.1, window=1000, implementation="pallas")
+    program = compile_for(CARDS["rtx4090"], jax.jit(call), *case.arguments())
+    assert program.launches("tree_attention") == ((head_size, dtype) != (512, "float32"))
 
 
 @pytest.mark.parametrize("vocabulary", [pytest.param(151936, marks=pytest.mark.quick), 50257, 20])

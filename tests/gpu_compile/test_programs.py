@@ -34,13 +34,13 @@ BLOCK = {
 
 
 def build_models(drafter, layers, dtype):
-    """Qwen3-4B and a drafter. With fewer layers, DFlash too is cut down, to one."""
+    """Qwen3-4B and a drafter. With fewer layers, DFlash too is cut down, to two."""
     weights = RandomWeights(Precision(dtype, "pallas"))
     config = {**BLOCK, "num_hidden_layers": layers, "tie_word_embeddings": True}
     target = build_target(Settings(config, "target"), weights)
     if drafter != "dflash":
         return Flat.of((target, Lookup(NODES) if drafter == "lookup" else Plain()))
-    taps = [1, 9, 17, 25, 33] if layers == LAYERS else [0]
+    taps = [1, 9, 17, 25, 33] if layers == LAYERS else [0, 1]
     draft = {"block_size": 16, "mask_token_id": 151669, "target_layer_ids": taps}
     settings = Settings({**BLOCK, "num_hidden_layers": len(taps), "dflash_config": draft}, "draft")
     config = read_dflash_config(
