@@ -4,6 +4,7 @@ Each has one specification, in `reference`, and faster implementations that test
 This package serves `specjax` and is not part of its stable interface.
 """
 
+from pallas_kernels.cache import cache_folder
 from pallas_kernels.implementations import (
     Implementation,
     branches_are_cheap,
@@ -29,6 +30,7 @@ __all__ = [
     "Visibility",
     "append_rows",
     "branches_are_cheap",
+    "cache_folder",
     "default_implementation",
     "linear",
     "prepare_matrix",

@@ -88,7 +88,7 @@ def tree_attention(
     query. The cache is read, never written. Its rows past the length must be finite.
     """
     arguments = (queries, new, cache, visibility, scale, window)
-    if implementation in VARIANTS:
+    if implementation in VARIANTS and queries.shape[-1] % packing.PANEL == 0:
         return calls.tree_attention(*arguments, implementation)
     if implementation in _PALLAS:
         from pallas_kernels.gpu import attention  # Importing Pallas takes time a CPU can save.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Generator, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +26,6 @@ class Reply:
     compile_seconds: float
     prefill_seconds: float
     decode_seconds: float
-
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
 
 
 class Stream(Iterator[str]):

@@ -16,8 +16,8 @@ from typing import Literal, NamedTuple
 import filelock
 import jax
 import jaxlib
-import platformdirs
 
+from pallas_kernels.cache import cache_folder
 from pallas_kernels.cpu.threads import thread_count
 
 logger = logging.getLogger(__name__)
@@ -103,7 +103,7 @@ def build(name: VariantName, instructions: VariantName) -> Path:
         *platform.libc_ver(),
     ]
     recipe += [path.read_text() for path in sorted(_SOURCES.iterdir())]
-    library = _cache_folder() / f"{name}-{_digest(repr(recipe).encode())}.so"
+    library = cache_folder("kernels") / f"{name}-{_digest(repr(recipe).encode())}.so"
     if _is_whole(library):
         return library
 
@@ -145,19 +145,3 @@ def _compiler() -> list[str]:
             return command
     missing = f"CXX={chosen[0]} was not found" if chosen else "no C++ compiler was found"
     raise BuildError(f"The CPU kernels cannot be built: {missing}. Install g++ or clang++.")
-
-
-@functools.cache
-def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="specjax-")
-
-
-def _cache_folder() -> Path:
-    root = os.environ.get("SPECJAX_CACHE") or platformdirs.user_cache_path("specjax")
-    folder = Path(root).absolute() / "kernels"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        logger.warning("The CPU kernels cannot be cached (%s). Set SPECJAX_CACHE.", error)
-        return Path(_private_folder().name)
-    return folder

@@ -1,5 +1,6 @@
 """Prompts to token ids and ids to text, through the checkpoint's tokenizer and chat template."""
 
+import json
 import logging
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,13 @@ FILES = (
     "chat_template.jinja",
 )
 OLDER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
+
+# What AutoTokenizer would choose for these. Asking it imports PyTorch, which takes seconds.
+DIRECT_CLASSES = {
+    **dict.fromkeys(("GPT2Tokenizer", "GPT2TokenizerFast"), "GPT2Tokenizer"),
+    **dict.fromkeys(("Qwen2Tokenizer", "Qwen2TokenizerFast"), "Qwen2Tokenizer"),
+    **dict.fromkeys(("PreTrainedTokenizerFast", "TokenizersBackend"), "TokenizersBackend"),
+}
 
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template"}
 _TOKENIZING_ARGUMENTS = {
@@ -161,11 +169,14 @@ def _load(name: str, folder: Path) -> Any:
 
     logging.getLogger("transformers").addFilter(not_about_pytorch)
     try:
-        from transformers import AutoTokenizer  # Takes seconds, so only when it is needed.
+        import transformers  # Takes a second, so only when it is needed.
     finally:
         logging.getLogger("transformers").removeFilter(not_about_pytorch)
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        path = folder / "tokenizer_config.json"
+        declared = json.loads(path.read_bytes()).get("tokenizer_class") if path.is_file() else None
+        loader = getattr(transformers, DIRECT_CLASSES.get(declared or "", "AutoTokenizer"))
+        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # tokenizers reports a damaged file as a bare Exception.
         raise SpecjaxError(
             f"The tokenizer of {name} cannot be read ({error}). Download tokenizer.json and "

@@ -1,7 +1,7 @@
 // Attention of a tree's nodes over the cache and their ancestors.
 //
-// The keys of a row are its cached ones followed by its nodes'. Blocks of them are turned into
-// panels as they are read, so the cache keeps the layout that every other implementation uses.
+// Blocks of keys are turned into panels as they are read, and values are multiplied where they lie.
+// So the cache keeps the layout that every other implementation uses.
 #pragma once
 
 #include <limits>
@@ -40,24 +40,32 @@ struct TreeAttention {
         const Index count = live(b) * (heads / kv_heads);
         for (Index head = 0; head < kv_heads; ++head, start += count) {
           const Index from = std::max(first, start), to = std::min(last, start + count);
-          if (from < to) attend({b, head, from - start, to - from, cached(b), cached(b) + live(b)});
+          if (from < to) attend(work_on(b, head, from - start, to - from));
         }
       }
     });
   }
 
  private:
+  static constexpr bool kIsNarrow = std::is_same_v<Element, Half>;
+  static constexpr Mode kKeyMode = kIsNarrow ? kNarrow : kFloat;
   static constexpr Index kQueries = 96;  // at most, in one task
   static constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
-  // Some queries of one key-value head, numbered by node and then within the group.
+  // Some queries of one key-value head, numbered by node and then within the group. A query's scores
+  // are those of the `old` cached rows from `begin` on, and from slot `fresh` those of the nodes.
   struct Work {
     Index b, head, first, count;
-    Index cached, keys;
+    Index begin, old, fresh, live;
   };
 
   Index live(Index b) const { return std::clamp<Index>(size[b], 0, nodes); }
-  Index cached(Index b) const { return std::clamp<Index>(length[b], 0, capacity); }
+  Work work_on(Index b, Index head, Index first, Index count) const {
+    const Index cached = std::clamp<Index>(length[b], 0, capacity);
+    const Index begin = window ? std::max<Index>(cached - window + 1, 0) / kBlock * kBlock : 0;
+    const Index old = cached - begin;
+    return {b, head, first, count, begin, old, ceil_div(old, kBlock) * kBlock, live(b)};
+  }
   Index node_of(const Work& work, Index query) const {
     return work.b * nodes + (work.first + query) / (heads / kv_heads);
   }
@@ -66,66 +74,32 @@ struct TreeAttention {
     return (node_of(work, query) * heads + head) * head_size;
   }
 
-  // The rows from `first` on. Past the last key, that one stands in.
-  void find_rows(const Work& work, const Element* old, const Element* fresh, Index first,
-                 const Element* (&rows)[kBlock]) const {
-    const Index head = work.b * kv_heads + work.head;
-    for (Index i = 0; i < kBlock; ++i) {
-      const Index key = std::min(first + i, work.keys - 1);
-      rows[i] = key < work.cached ? old + (head * capacity + key) * head_size
-                                  : fresh + (head * nodes + key - work.cached) * head_size;
-    }
-  }
-
   void attend(const Work& work) const {
-    thread_local Scratch input_scratch, panel_scratch, score_scratch, sum_scratch;
-    constexpr bool is_narrow = std::is_same_v<Element, Half>;
-    constexpr Mode mode = is_narrow ? kNarrow : kFloat;
-    const Index words = is_narrow ? head_size / 2 : head_size;
-    const Index padded = ceil_div(head_size, 2 * kPanel) * 2 * kPanel;
-    const Index begin = window ? std::max<Index>(work.cached - window + 1, 0) / kBlock * kBlock : 0;
-    const Index ahead = kBlock * head_size;
-
+    thread_local Scratch input_scratch, score_scratch, sum_scratch;
     const Inputs inputs{input_scratch.floats(Inputs::size(work.count, head_size)), work.count};
     for (Index query = 0; query < work.count; ++query) {
       const Element* from = queries + offset_of(work, query);
-      inputs.fill(query, head_size, mode, false, [=](Index i) { return widen(from[i]); });
+      inputs.fill(query, head_size, kKeyMode, false, [=](Index i) { return widen(from[i]); });
     }
 
-    float* panels = panel_scratch.floats(kBlock * padded);
-    const auto pair_at = [&](Index offset, Index stride) {
-      return PanelPair{(const Word*)panels + offset, (const Word*)panels + offset + stride};
-    };
-    const Inputs scores{score_scratch.floats(Inputs::size(work.count, work.keys - begin)), work.count};
-    const Element* rows[kBlock];
-    for (Index first = begin; first < work.keys; first += kBlock) {
-      find_rows(work, old_keys, new_keys, first, rows);
-      for (Index key = 0; key < kBlock && first + key < work.keys; key += 2 * kPanel) {
-        transpose(rows + key, words, (Word*)panels);
-        transpose(rows + key + kPanel, words, (Word*)panels + words * kPanel);
-        multiply(mode, inputs, pair_at(0, words * kPanel), words, scores.at(0, first - begin + key),
-                 kBlock, false,
-                 {(const Word*)(rows[key] + ahead), (const Word*)(rows[key + kPanel] + ahead)});
-      }
-    }
+    const Index head = work.b * kv_heads + work.head;
+    const Index old = (head * capacity + work.begin) * head_size, fresh = head * nodes * head_size;
+    const Index slots = Inputs::size(work.count, work.fresh + work.live);
+    const Inputs scores{score_scratch.floats(slots), work.count};
+    const Inputs node_scores{scores.at(0, work.fresh), work.count};
+    score(inputs, old_keys + old, old_values + old, work.old, scores);
+    score(inputs, new_keys + fresh, new_values + fresh, work.live, node_scores);
 
     float totals[kQueries];
     for (Index query = 0; query < work.count; ++query) {
-      totals[query] = exponentiate(work, query, scores, begin);
+      totals[query] = exponentiate(work, query, scores);
     }
 
+    const Index padded = ceil_div(head_size, kBlock) * kBlock;
     float* sums = sum_scratch.floats(work.count * padded);
-    for (Index first = begin; first < work.keys; first += kBlock) {
-      const Index count = std::min<Index>(kBlock, work.keys - first);
-      find_rows(work, old_values, new_values, first, rows);
-      spread(rows, count, padded, panels);
-      for (Index channel = 0; channel < padded; channel += 2 * kPanel) {
-        const Element* next = rows[0] + ahead + channel * kBlock;
-        multiply(kFloat, {scores.at(0, first - begin), work.count},
-                 pair_at(channel * kBlock, kPanel * kBlock), count, sums + channel, padded,
-                 first > begin, {(const Word*)next, (const Word*)(next + kPanel * kBlock)});
-      }
-    }
+    std::fill_n(sums, work.count * padded, 0.0f);
+    mix(scores, old_values + old, work.old, sums, padded);
+    mix(node_scores, new_values + fresh, work.live, sums, padded);
     for (Index query = 0; query < work.count; ++query) {
       float* __restrict to = out + offset_of(work, query);
       const float share = totals[query] == 0 ? 0 : 1 / totals[query];
@@ -133,78 +107,104 @@ struct TreeAttention {
     }
   }
 
-  // Turns a query's scores into unnormalised weights, and returns their sum.
-  float exponentiate(const Work& work, Index query, Inputs scores, Index begin) const {
-    const Index node = node_of(work, query), depth = depths[node];
-    const Index end = begin + ceil_div(work.keys - begin, kLanes) * kLanes;
-    const std::int32_t* node_depths = depths + work.b * nodes;
-    const auto at = [&](Index key) { return scores.at(query, std::size_t(key - begin)); };
-
-    const Index oldest = window ? std::min(work.cached + depth - window + 1, work.cached) : 0;
-    for (Index key = begin; key < oldest; ++key) *at(key) = kHidden;
-    for (Index other = 0; other < work.keys - work.cached; ++other) {
-      const bool near = !window || depth - node_depths[other] < window;
-      if (!(near && mask[node * nodes + other])) *at(work.cached + other) = kHidden;
+  // The products of the queries with `count` keys. Meanwhile, their values are fetched.
+  void score(Inputs inputs, const Element* keys, const Element* values, Index count,
+             Inputs scores) const {
+    thread_local Scratch scratch;
+    const Index words = head_size * sizeof(Element) / sizeof(Word), stride = words * kPanel;
+    Word* panels = (Word*)scratch.floats((kGroup + 1) * stride);
+    for (Index first = 0; first < count; first += kBlock) {
+      Panels group{{}, ceil_div(std::min<Index>(kBlock, count - first), kPanel), words};
+      for (Index p = 0; p < kGroup; ++p) group.start[p] = (const char*)(panels + p * stride);
+      for (Index p = 0; p < group.count; ++p) {
+        const Index key = first + p * kPanel;
+        const Word* from = (const Word*)keys + key * words;
+        if (count - key < kPanel) {  // A whole panel would read past the last key.
+          std::memcpy(panels + kGroup * stride, from, (count - key) * words * sizeof(Word));
+          from = panels + kGroup * stride;
+        }
+        transpose(from, words, panels + p * stride, (const Word*)values + key * words);
+      }
+      multiply(kKeyMode, inputs, group, scores.at(0, first), kBlock, false);
     }
-    for (Index key = work.keys; key < end; ++key) *at(key) = kHidden;
+  }
+
+  // Turns a query's scores into unnormalised weights, and returns their sum.
+  float exponentiate(const Work& work, Index query, Inputs scores) const {
+    const Index node = node_of(work, query), depth = depths[node];
+    const std::int32_t* node_depths = depths + work.b * nodes;
+    const auto at = [&](Index slot) { return scores.at(query, slot); };
+    const Index end = work.fresh + ceil_div(work.live, kLanes) * kLanes;
+
+    const Index oldest = window ? std::min(work.old + depth - window + 1, work.old) : 0;
+    for (Index slot = 0; slot < oldest; ++slot) *at(slot) = kHidden;
+    std::fill_n(at(work.old), work.fresh - work.old, kHidden);
+    for (Index other = 0; other < end - work.fresh; ++other) {
+      const bool seen = other < work.live && mask[node * nodes + other] &&
+                        (!window || depth - node_depths[other] < window);
+      if (!seen) *at(work.fresh + other) = kHidden;
+    }
 
     Floats best = splat(std::numeric_limits<float>::lowest());
-    for (Index key = begin; key < end; key += kLanes) best = maximum(best, load<Floats>(at(key)));
-    const float top = lane_max(best);
-
-    // A weight joins the lane of its position, so a path adds up as it will once it is cached.
-    const Index whole = work.cached / kLanes * kLanes;
-    Floats sum{};
-    for (Index key = begin; key < end; key += kLanes) {
-      const Floats weights = exponential((load<Floats>(at(key)) - top) * scale);
-      store(at(key), weights);
-      if (key < whole) sum += weights;
+    for (Index slot = 0; slot < end; slot += kLanes) best = maximum(best, load<Floats>(at(slot)));
+    const float top = lane_max(best), factor = scale;
+    for (Index slot = 0; slot < end; slot += kLanes) {
+      store(at(slot), exponential((load<Floats>(at(slot)) - top) * factor));
     }
+
+    // A node's weight joins the lane of its position, so a path adds up as it will once cached.
+    Floats sum{};
+    for (Index slot = 0; slot < work.old; slot += kLanes) sum += load<Floats>(at(slot));
     float lanes[kLanes];
     store(lanes, sum);
-    for (Index key = whole; key < work.keys; ++key) {
-      const Index position = key < work.cached ? key : work.cached + node_depths[key - work.cached];
-      lanes[position & (kLanes - 1)] += *at(key);
+    for (Index other = 0; other < work.live; ++other) {
+      lanes[(work.old + node_depths[other]) & (kLanes - 1)] += *at(work.fresh + other);
     }
     return lane_sum(load<Floats>(lanes));
   }
 
-  // Sixteen keys to one panel, [word][key].
-  static void transpose(const Element* const* rows, Index words, Word* panel) {
-    typedef Word Four __attribute__((vector_size(16)));
-    const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
-    const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
-    for (int key = 0; key < kPanel; key += 4) {
-      const Word* from[4];
-      for (int i = 0; i < 4; ++i) from[i] = (const Word*)rows[key + i];
-      Index word = 0;
-      for (; word + 4 <= words; word += 4) {
-        const Four a = load<Four>(from[0] + word), b = load<Four>(from[1] + word);
-        const Four c = load<Four>(from[2] + word), d = load<Four>(from[3] + word);
-        Word* to = panel + word * kPanel + key;
-        store(to, low(low(a, c), low(b, d)));
-        store(to + kPanel, high(low(a, c), low(b, d)));
-        store(to + 2 * kPanel, low(high(a, c), high(b, d)));
-        store(to + 3 * kPanel, high(high(a, c), high(b, d)));
-      }
-      for (; word < words; ++word) {
-        for (int i = 0; i < 4; ++i) store(panel + word * kPanel + key + i, load<Word>(from[i] + word));
+  // sums[query] += weights[query] times `count` values, in runs that stay in the first cache.
+  void mix(Inputs weights, const Element* values, Index count, float* sums, Index padded) const {
+    constexpr Index run = 2 * kBlock;
+    for (Index first = 0; first < count; first += run) {
+      for (Index channel = 0; channel < head_size; channel += kBlock) {
+        Panels group{{}, std::min<Index>(kBlock, head_size - channel) / kPanel,
+                     std::min(run, count - first), head_size * Index(sizeof(Element))};
+        for (Index p = 0; p < kGroup; ++p) {
+          const Index start = channel + std::min(p, group.count - 1) * kPanel;
+          group.start[p] = (const char*)(values + first * head_size + start);
+        }
+        multiply(kIsNarrow ? kRows : kFloat, {weights.at(0, first), weights.rows}, group,
+                 sums + channel, padded, true);
       }
     }
   }
 
-  // Values to float32 panels, [channel / kPanel][key][kPanel].
-  void spread(const Element* const* rows, Index count, Index padded, float* panels) const {
-    const Index width = head_size;
-    for (Index channel = 0; channel < padded; channel += kPanel) {
-      float* to = panels + channel * kBlock;
-      for (Index key = 0; key < count; ++key, to += kPanel) {
-        const Element* from = rows[key] + channel;
-        if (channel + kPanel <= width) {
-          for (int i = 0; i < kPanel; i += kLanes) store(to + i, load_wide(from + i));
-        } else {
-          for (int i = 0; i < kPanel; ++i) to[i] = channel + i < width ? widen(from[i]) : 0;
+  // Sixteen keys to one panel, [word][key]. Fetches the next keys and as many bytes at `later`.
+  static void transpose(const Word* keys, Index words, Word* panel, const Word* later) {
+    const Word* next = keys + kPanel * words;
+    for (int key = 0; key < kPanel; key += 8) {
+      for (Index word = 0; word < words; word += 4, next += 32, later += 32) {
+        for (const Word* line : {next, later, next + 16, later + 16}) __builtin_prefetch(line);
+        const Word* from = keys + key * words + word;
+        Word* to = panel + word * kPanel + key;
+#if defined(__AVX2__)
+        const auto two = [&](int i) {  // Each half of a vector is a transposition of its own.
+          const __m256 low = _mm256_castps128_ps256(load<__m128>(from + i * words));
+          return _mm256_insertf128_ps(low, load<__m128>(from + (i + 4) * words), 1);
+        };
+        const __m256 a = two(0), b = two(1), c = two(2), d = two(3);
+        const __m256 ac0 = _mm256_unpacklo_ps(a, c), ac1 = _mm256_unpackhi_ps(a, c);
+        const __m256 bd0 = _mm256_unpacklo_ps(b, d), bd1 = _mm256_unpackhi_ps(b, d);
+        store(to, _mm256_unpacklo_ps(ac0, bd0));
+        store(to + kPanel, _mm256_unpackhi_ps(ac0, bd0));
+        store(to + 2 * kPanel, _mm256_unpacklo_ps(ac1, bd1));
+        store(to + 3 * kPanel, _mm256_unpackhi_ps(ac1, bd1));
+#else
+        for (int i = 0; i < 4; ++i) {
+          for (int j = 0; j < 8; ++j) to[i * kPanel + j] = from[j * words + i];
         }
+#endif
       }
     }
   }

@@ -99,7 +99,7 @@ Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, An
   const Index head_size = extent(queries, 3), kv_heads = extent(old_keys, 1);
   const Index capacity = extent(old_keys, 2);
   const ffi::DataType type = queries.element_type();
-  REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && head_size % 2 == 0 && scale > 0 && window >= 0);
+  REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && head_size % kPanel == 0 && scale > 0 && window >= 0);
   for (const Any& rows : {new_keys, new_values}) {
     REQUIRE(shaped(rows, type, {batch, kv_heads, nodes, head_size}));
   }

@@ -49,29 +49,36 @@ struct Linear {
       }
     });
 
-    // A task pairs a panel of the first half with one of the second. That is a gate with its
-    // partner, and it gives each thread two long streams to read.
-    const Index total = spans.size(), half = ceil_div(total, 2), stride = words * kPanel;
-    const Index distance = count <= kTileRows ? kPrefetchWords : stride;
-    Pool::instance().run(half, [&](Index first) {
+    // Each thread has a share of the panels, and reads it along a few streams. A gate's panel
+    // travels with its partner, which lies half the matrix further on.
+    const Index partners = gated ? 2 : 1, units = spans.size() / partners;
+    const Index streams = (count <= kTileRows ? kGroup : 2) / partners;
+    const Index threads = Pool::instance().threads();
+    const Index share = ceil_div(units, threads), steps = ceil_div(share, streams);
+    Pool::instance().run(threads * steps, [&](Index task) {
+      const Index begin = task / steps * share, end = std::min(begin + share, units);
+      Panels group{{}, 0, words};
+      Span columns[kGroup];
+      for (Index unit = begin + task % steps; unit < end; unit += steps) {
+        for (Index panel = unit; panel < units * partners; panel += units) {
+          columns[group.count] = spans[panel];
+          group.start[group.count++] = (const char*)(panels + panel * words * kPanel);
+        }
+      }
+      std::fill(group.start + group.count, group.start + kGroup, group.start[0]);
+
       thread_local Scratch sums_scratch;
-      float* sums = sums_scratch.floats(count * 2 * kPanel);
-      const Index second = std::min(first + half, total - 1);
-      const PanelPair pair{panels + first * stride, panels + second * stride};
-      multiply(mode, rows, pair, words, sums, 2 * kPanel, false,
-               {pair.first + distance, pair.second + distance});
-      for (Index row = 0; row < count; ++row, sums += 2 * kPanel) {
-        if (bias) add(sums, bias, spans[first]), add(sums + kPanel, bias, spans[second]);
-        if (gated) gate(sums);
-        finish(sums, live[row], spans[first]);
-        if (!gated && first + half < total) finish(sums + kPanel, live[row], spans[second]);
+      float* sums = sums_scratch.floats(count * kGroup * kPanel);
+      multiply(mode, rows, group, sums, kGroup * kPanel, false);
+      for (Index row = 0; row < count; ++row) {
+        for (Index p = 0; p < group.count; p += partners) {
+          finish(sums + (row * kGroup + p) * kPanel, live[row], columns + p);
+        }
       }
     });
   }
 
  private:
-  static constexpr Index kPrefetchWords = 256;
-
   struct Span {  // the columns that a panel stands for
     Index first, count;
   };
@@ -97,7 +104,11 @@ struct Linear {
     }
   }
 
-  void finish(float* sums, Index row, Span span) const {
+  void finish(float* sums, Index row, const Span* spans) const {
+    const Span span = spans[0];
+    if (bias) add(sums, bias, span);
+    if (bias && gated) add(sums + kPanel, bias, spans[1]);
+    if (gated) gate(sums);
     if (residual) add(sums, residual + row * outputs, span);
     float* to = out + row * outputs + span.first;
     if (span.count == kPanel) {

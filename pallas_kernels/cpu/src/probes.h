@@ -14,7 +14,7 @@ inline void read_memory(const char* memory, Index bytes, Index streams) {
     for (Index offset = i * piece; offset < (i + 1) * piece; offset += 64) {
       for (Index stream = 0; stream < streams; ++stream) {
         const char* line = memory + stream * pieces * piece + offset;
-        __builtin_prefetch(line + 1024);
+        __builtin_prefetch(line + 256);
         seen |= load<Words>(line);
       }
     }
@@ -34,8 +34,8 @@ inline double multiply_in_registers(Index repeats) {
     for (Index i = 0; i < repeats; ++i) {
 #pragma GCC unroll 24
       for (int c = 0; c < chains; ++c) {
-        sums[c] = SPECJAX_PAIRS ? multiply_add_pairs((Words)half, (Words)half, sums[c])
-                                : multiply_add(sums[c], half, half);
+        if (SPECJAX_PAIRS) accumulate_pairs((Words)half, (Words)half, sums[c]);
+        if (!SPECJAX_PAIRS) accumulate(half, half, sums[c]);
       }
     }
     Floats total{};

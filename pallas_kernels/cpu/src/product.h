@@ -12,12 +12,14 @@
 namespace specjax {
 
 constexpr int kPanel = 16;  // outputs in a panel; see packing.py
+constexpr int kGroup = 4;   // panels in one call of `multiply`
 constexpr int kBlock = 64;  // words of one input row that lie together
 
 enum Mode {
   kFloat,  // float32 panels, float32 inputs
   kWiden,  // bfloat16 panels, float32 inputs
   kPairs,  // bfloat16 panels, bfloat16 inputs
+  kRows,   // bfloat16 rows as they are, without pairing, and float32 inputs
 };
 
 // The mode for bfloat16 on both sides.
@@ -29,7 +31,7 @@ struct Inputs {
   Index rows;
 
   static Index size(Index rows, Index width) { return ceil_div(width, kBlock) * rows * kBlock; }
-  float* at(Index row, Index word) const {
+  float* at(Index row, std::size_t word) const {
     return data + (word / kBlock * rows + row) * kBlock + word % kBlock;
   }
 
@@ -60,13 +62,12 @@ struct Inputs {
 struct Tile {
   const float* inputs;
   Index block_stride;
-  const Word* panels[2];
-  Index words;
+  const char* const* panels;
+  Index words, stride;
   float* out;
   Index out_stride;
   bool accumulate;
-  const char* ahead[2];  // memory to prefetch, `ahead_step` bytes for each word
-  Index ahead_step;
+  Index ahead, ahead_step;  // bytes from a panel to what is prefetched, and on for each word
 };
 
 template <Mode mode, int rows, int panels>
@@ -76,59 +77,71 @@ void multiply_tile(const Tile& tile) {
   Floats sums[rows][columns];
 #pragma GCC unroll 16
   for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int c = 0; c < columns; ++c) {
       const float* old = tile.out + r * tile.out_stride + c * kLanes;
       sums[r][c] = tile.accumulate ? load<Floats>(old) : Floats{};
     }
   }
 
-  const Word* weights[2] = {tile.panels[0], tile.panels[1]};
-  const char* ahead[2] = {tile.ahead[0], tile.ahead[1]};
-  const Index ahead_step = tile.ahead_step;
+  const char* weights[panels];
+  std::copy_n(tile.panels, panels, weights);
+  Index ahead = tile.ahead;
+  const Index stride = tile.stride, drift = tile.ahead_step - stride;
   const float* block = tile.inputs;
   for (Index left = tile.words * step; left > 0; left -= kBlock, block += tile.block_stride) {
     for (const float *x = block, *end = x + std::min<Index>(left, kBlock); x < end; x += step) {
 #pragma GCC unroll 2
       for (int half = 0; half < step; ++half) {
-        Words w[columns];
+        const auto weight = [&](int c) __attribute__((always_inline)) {
+          const char* panel = weights[c / per_panel];
+          if (mode == kRows) return (Words)load_wide((const Half*)panel + c % per_panel * kLanes);
+          const Words w = load<Words>((const Word*)panel + c % per_panel * kLanes);
+          return mode != kWiden ? w : (Words)(half ? high_halves(w) : low_halves(w));
+        };
+        const auto input = [&](int r) __attribute__((always_inline)) {
+          return load<Word>(x + r * kBlock + half) + Words{};
+        };
+        // The shorter side of the tile stays in registers while the longer one streams past.
+        constexpr bool tall = rows >= columns;
+        Words held[tall ? columns : rows];
 #pragma GCC unroll 4
-        for (int c = 0; c < columns; ++c) {
-          w[c] = load<Words>(weights[c / per_panel] + c % per_panel * kLanes);
-          if (mode == kWiden) w[c] = (Words)(half ? high_halves(w[c]) : low_halves(w[c]));
-        }
+        for (int i = 0; i < (tall ? columns : rows); ++i) held[i] = tall ? weight(i) : input(i);
 #pragma GCC unroll 16
-        for (int r = 0; r < rows; ++r) {
-          const float* input = x + r * kBlock + half;
+        for (int j = 0; j < (tall ? rows : columns); ++j) {
+          const Words passing = tall ? input(j) : weight(j);
 #pragma GCC unroll 4
-          for (int c = 0; c < columns; ++c) {
-            sums[r][c] = mode == kPairs
-                             ? multiply_add_pairs(w[c], load<Word>(input) + Words{}, sums[r][c])
-                             : multiply_add((Floats)w[c], splat(*input), sums[r][c]);
+          for (int i = 0; i < (tall ? columns : rows); ++i) {
+            Floats& sum = tall ? sums[j][i] : sums[i][j];
+            if (mode == kPairs) accumulate_pairs(held[i], passing, sum);
+            if (mode != kPairs) accumulate((Floats)held[i], (Floats)passing, sum);
           }
         }
         // Read the words again for their high halves: holding them would spill a sum.
-        asm volatile("" : "+r"(weights[0]));
+        for (int p = 0; p < panels; ++p) asm volatile("" : "+r"(weights[p]));
       }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int p = 0; p < panels; ++p) {
-        __builtin_prefetch(ahead[p]);
-        ahead[p] += ahead_step;
-        weights[p] += kPanel;
+        if (mode != kRows || p % 2 == 0) __builtin_prefetch(weights[p] + ahead);
+        weights[p] += stride;
       }
+      ahead += drift;
     }
   }
 
 #pragma GCC unroll 16
   for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int c = 0; c < columns; ++c) store(tile.out + r * tile.out_stride + c * kLanes, sums[r][c]);
   }
 }
 
 // Tiles are as large as the registers allow: 32 of them with AVX-512, and otherwise 16.
 constexpr int kTileRows = kLanes == 16 ? 12 : kLanes == 8 ? 6 : 2;
-constexpr int panels_at_once(Index rows) { return kLanes == 16 || (kLanes == 8 && rows <= 2) ? 2 : 1; }
+constexpr int panels_at_once(Index rows) {
+  if (kLanes == 16) return rows <= 6 ? 4 : 2;
+  return kLanes < 8 || rows > 3 ? 1 : rows > 1 ? 2 : 4;
+}
 
 using TileFunction = void (*)(const Tile&);
 
@@ -140,39 +153,32 @@ constexpr std::array<TileFunction, kTileRows> tiles(std::integer_sequence<int, r
 inline TileFunction tile_function(Mode mode, Index rows) {
   constexpr auto each = std::make_integer_sequence<int, kTileRows>();
   static constexpr std::array<TileFunction, kTileRows> table[] = {
-      tiles<kFloat>(each), tiles<kWiden>(each), tiles<kNarrow>(each)};
+      tiles<kFloat>(each), tiles<kWiden>(each), tiles<kNarrow>(each), tiles<kRows>(each)};
   return table[mode][rows - 1];
 }
 
-struct PanelPair {
-  const Word* first;
-  const Word* second;
+// Panels of `words` steps, `stride` bytes apart. All kGroup pointers are valid, but only the results
+// of the first `count` are wanted.
+struct Panels {
+  const char* start[kGroup];
+  Index count, words, stride = sizeof(Word) * kPanel;
 };
 
-// out[row][0..32) = (or +=) inputs[row] times two panels of `words` words per output.
-// `ahead` is prefetched evenly over the work, so that memory stays busy while the cores compute.
-inline void multiply(Mode mode, Inputs inputs, PanelPair panels, Index words, float* out,
-                     Index out_stride, bool accumulate, PanelPair ahead) {
-  const Index passes = ceil_div(inputs.rows, kTileRows);
-  const Index step = ceil_div(sizeof(Word) * kPanel, passes);
+// out[row][0..64) = (or +=) inputs[row] times the panels.
+//
+// One pass over the panels is bound by memory, which is fastest along several streams with a short
+// lead. Several passes are bound by arithmetic, and meanwhile fetch the panels that lie next.
+inline void multiply(Mode mode, Inputs inputs, const Panels& panels, float* out, Index out_stride,
+                     bool accumulate) {
+  const Index line = panels.stride;
+  const Index passes = ceil_div(inputs.rows, kTileRows), step = ceil_div(line, passes);
+  const Index lead = passes == 1 ? 6 * line : panels.words * line;
   for (Index pass = 0, row = 0; pass < passes; ++pass) {
-    const Index rows = ceil_div(inputs.rows - row, passes - pass), done = pass * words * step;
-    Tile tile{inputs.at(row, 0),
-              inputs.rows * kBlock,
-              {panels.first, panels.second},
-              words,
-              out + row * out_stride,
-              out_stride,
-              accumulate,
-              {(const char*)ahead.first + done, (const char*)ahead.second + done},
-              step};
-    const TileFunction function = tile_function(mode, rows);
-    function(tile);
-    if (panels_at_once(rows) == 1) {
-      tile.panels[0] = tile.panels[1];
-      tile.ahead[0] = tile.ahead[1];
-      tile.out += kPanel;
-      function(tile);
+    const Index rows = ceil_div(inputs.rows - row, passes - pass);
+    for (Index p = 0; p < panels.count; p += panels_at_once(rows)) {
+      tile_function(mode, rows)({inputs.at(row, 0), inputs.rows * kBlock, panels.start + p,
+                                 panels.words, line, out + row * out_stride + p * kPanel, out_stride,
+                                 accumulate, lead + pass * panels.words * step, step});
     }
     row += rows;
   }

@@ -53,15 +53,37 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats sum) {
 
 // A word holds two bfloat16 values.
 INLINE Floats low_halves(Words words) { return (Floats)(words << 16); }
-INLINE Floats high_halves(Words words) { return (Floats)(words & 0xffff0000u); }
+INLINE Floats high_halves(Words words) {
+#if defined(__AVX2__) && SPECJAX_LANES == 8  // A tile has no register to spare for the mask.
+  static constexpr Words mask = Words{} + 0xffff0000u;
+  asm volatile("vpand %1, %0, %0" : "+x"(words) : "m"(mask));
+  return (Floats)words;
+#else
+  return (Floats)(words & 0xffff0000u);
+#endif
+}
+
+// The steps of a tile's inner loop. They are assembly because a tile fills every register, and
+// compilers that are free to reorder them spill the sums, at half the speed.
+INLINE void accumulate(Floats a, Floats b, Floats& sum) {
+#if (defined(__AVX512F__) && SPECJAX_LANES == 16) || (defined(__FMA__) && SPECJAX_LANES == 8)
+  Floats kept = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(kept) : "v"(a), "v"(b));
+  sum = kept;
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
 
 // Adds to each lane the dot product of a pair in `a` and a pair in `b`.
-INLINE Floats multiply_add_pairs(Words a, Words b, Floats sum) {
+INLINE void accumulate_pairs(Words a, Words b, Floats& sum) {
 #if defined(__AVX512BF16__) && SPECJAX_LANES == 16
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  Floats kept = sum;
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(kept) : "v"(a), "v"(b));
+  sum = kept;
 #else
-  sum = multiply_add(high_halves(a), high_halves(b), sum);
-  return multiply_add(low_halves(a), low_halves(b), sum);
+  accumulate(high_halves(a), high_halves(b), sum);
+  accumulate(low_halves(a), low_halves(b), sum);
 #endif
 }
 
@@ -71,10 +93,15 @@ INLINE float widen(Half value) {
   return load<float>(&bits);
 }
 
-INLINE Floats load_wide(const float* from) { return load<Floats>(from); }
 INLINE Floats load_wide(const Half* from) {
-#if defined(__AVX2__) && SPECJAX_LANES == 8  // GCC would convert each half of the vector apart.
-  return low_halves((Words)_mm256_cvtepu16_epi32(load<__m128i>(from)));
+#if defined(__AVX2__) && SPECJAX_LANES == 8  // One shuffle, with its pattern left in memory.
+  static constexpr Words pattern{0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                 0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff};
+  Floats values = (Floats)_mm256_broadcastsi128_si256(load<__m128i>(from));
+  asm volatile("vpshufb %1, %0, %0" : "+x"(values) : "m"(pattern));
+  return values;
+#elif defined(__AVX512F__) && SPECJAX_LANES == 16
+  return low_halves((Words)_mm512_cvtepu16_epi32(load<__m256i>(from)));
 #else
   return low_halves(__builtin_convertvector(load<Halves>(from), Words));
 #endif

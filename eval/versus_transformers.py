@@ -1,0 +1,81 @@
+"""Greedy tokens and decoding speed against transformers in PyTorch, prompt by prompt.
+
+Exits with status 1 if any float32 reply differs. Speeds leave out prefill and compilation.
+"""
+
+import itertools
+import time
+from typing import Any
+
+import torch
+import transformers
+import tyro
+
+import specjax
+from specjax.evaluation.machine import device_name
+from specjax.prompts import read_prompts
+
+
+class Clock:
+    """A streamer that notes when transformers hands over the prompt and each new token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def main(
+    prompts: tuple[str, ...],
+    target: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    drafter: str = "lookup",
+    dtype: str = "float32",
+    limit: int = 20,
+    max_new_tokens: int = 128,
+) -> None:
+    drafted = specjax.load(target, drafter, dtype=dtype)
+    engines = {"plain": drafted.with_drafter(None), drafter: drafted}
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(target)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        target, dtype=getattr(torch, dtype), use_safetensors=True
+    )
+    rows = [row for name in prompts for row in itertools.islice(read_prompts(name), limit)]
+    tokens = dict.fromkeys(["transformers", *engines], 0)
+    seconds, same = dict.fromkeys(tokens, 0.0), dict.fromkeys(engines, 0)
+    for row in rows:
+        is_text = isinstance(row.prompt, str)
+        messages = [{"role": "user", "content": row.prompt}] if is_text else row.prompt
+        inputs = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        clock = Clock()
+        output = model.generate(
+            **inputs, max_new_tokens=max_new_tokens, do_sample=False, streamer=clock
+        )
+        expected = output[0, inputs["input_ids"].shape[1] :].tolist()
+        tokens["transformers"] += len(expected) - 1
+        seconds["transformers"] += clock.times[-1] - clock.times[1]
+        for name, engine in engines.items():
+            reply = engine.generate(row.prompt, max_new_tokens=max_new_tokens, temperature=0)
+            tokens[name] += sum(reply.rounds)
+            seconds[name] += reply.decode_seconds
+            same[name] += reply.tokens == expected
+
+    print(f"{target}, {dtype}, {device_name()}, {drafted.kernels} kernels")
+    speeds = {name: tokens[name] / seconds[name] for name in tokens}
+    print(f"transformers: {speeds['transformers']:.1f} tokens/s")
+    for name in engines:
+        print(
+            f"{name}: {speeds[name]:.1f} tokens/s, {speeds[name] / speeds['transformers']:.2f} "
+            f"times transformers', with its tokens on {same[name]} of {len(rows)} prompts"
+        )
+    if dtype == "float32" and min(same.values()) < len(rows):
+        raise SystemExit(1)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

@@ -1,0 +1,44 @@
+"""The `specjax` command. Results go to standard output, and progress to standard error."""
+
+import importlib.metadata
+import os
+import sys
+from collections.abc import Sequence
+
+from specjax.cli import evaluate, generate
+from specjax.cli.terminal import printable, progress_on_stderr
+from specjax.errors import SpecjaxError
+
+_COMMANDS = {"generate": generate, "eval": evaluate}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status, which is 2 after a mistake of the user's."""
+    command, *rest = list(sys.argv[1:] if arguments is None else arguments) or [""]
+    try:
+        if command in ("-h", "--help"):
+            print(_usage())
+        elif command == "--version":
+            print(importlib.metadata.version("specjax"))
+        elif command not in _COMMANDS:
+            problem = f"Unknown command {command!r}." if command else "Name a command."
+            raise SpecjaxError(f"{problem}\n{_usage()}")
+        else:
+            with progress_on_stderr():
+                _COMMANDS[command].run(rest)
+        sys.stdout.flush()
+    except SpecjaxError as error:
+        print(f"specjax: error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0
+
+
+def _usage() -> str:
+    lines = [f"  {name:10}{module.SUMMARY}" for name, module in _COMMANDS.items()]
+    return "\n".join(["usage: specjax COMMAND [--help]", *lines])

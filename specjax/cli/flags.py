@@ -1,0 +1,110 @@
+"""The flags that the commands share: `load`'s arguments and the generation options."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, Literal
+
+import jax
+import tyro
+
+from pallas_kernels import cache_folder
+from specjax.engine import Engine, load
+from specjax.errors import SpecjaxError
+from specjax.options import check_options
+from specjax.prompts import PromptRow
+
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
+
+
+def _flag(metavar: str) -> Any:
+    return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
+
+
+@dataclasses.dataclass
+class SharedFlags:
+    """None stands for a flag that was not given."""
+
+    target: Annotated[str | None, _flag("MODEL")] = None
+    """A hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
+    drafter: Annotated[str | None, _flag("DRAFTER")] = None
+    """A hub id or a folder; lookup; none for plain decoding; or auto (the default)."""
+    dtype: Annotated[str | None, _flag("TYPE")] = None
+    """float32, bfloat16, or auto for the checkpoint's (the default)."""
+    nodes: Annotated[int | Literal["auto"] | None, _flag("N")] = None
+    """Draft nodes verified per round, or auto (the default)."""
+    width: Annotated[int | None, _flag("N")] = None
+    """Paths kept per depth; 1 gives a chain."""
+    max_length: Annotated[int | None, _flag("N")] = None
+    """The most tokens that a request may hold."""
+    max_new_tokens: Annotated[int | None, _flag("N")] = None
+    """This and the next options default to the checkpoint's generation_config.json."""
+    min_new_tokens: Annotated[int | None, _flag("N")] = None
+    """No end token comes before this many."""
+    temperature: Annotated[float | None, _flag("X")] = None
+    """0 is greedy."""
+    top_k: Annotated[int | None, _flag("N")] = None
+    """Sample among the N likeliest tokens; 0 is off."""
+    top_p: Annotated[float | None, _flag("X")] = None
+    """Sample among the likeliest tokens that hold this much probability."""
+    min_p: Annotated[float | None, _flag("X")] = None
+    """Leave out tokens less than this share as likely as the best."""
+    repetition_penalty: Annotated[float | None, _flag("X")] = None
+    """Above 1, discourages the tokens of the prompt and the reply."""
+    presence_penalty: Annotated[float | None, _flag("X")] = None
+    """Subtracted from the logits of the reply's tokens."""
+    eos_token_id: Annotated[tyro.conf.UseAppendAction[list[list[int]]], _flag("[ID ...]")] = (
+        dataclasses.field(default_factory=list)
+    )
+    """The end tokens. With no id, the text never ends early."""
+    stop: Annotated[tyro.conf.UseAppendAction[list[list[str]]], _flag("TEXT ...")] = (
+        dataclasses.field(default_factory=list)
+    )
+    """Strings that end the reply."""
+    seed: Annotated[int | None, _flag("N")] = None
+    """One seed gives one text, whatever the drafter."""
+    chat_template_kwargs: Annotated[str | None, _flag("JSON")] = None
+    """For the chat template, such as '{"enable_thinking": false}'."""
+    json: Annotated[bool, tyro.conf.arg(help_behavior_hint="")] = False
+    """Print JSON."""
+
+    def given(self) -> dict[str, Any]:
+        """The shared flags that were given, under their Python names and in their Python types."""
+        names = (field.name for field in dataclasses.fields(SharedFlags))
+        values = {name: getattr(self, name) for name in names if name != "json"}
+        for name in ("eos_token_id", "stop"):
+            values[name] = [x for group in values[name] for x in group] if values[name] else None
+        if self.chat_template_kwargs is not None:
+            try:
+                values["chat_template_kwargs"] = json.loads(self.chat_template_kwargs)
+            except ValueError as error:
+                raise SpecjaxError(f"--chat-template-kwargs must be JSON ({error}).") from None
+        return {name: value for name, value in values.items() if value is not None}
+
+
+def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
+    """Load the engine that these settings describe. Also returns the rest, which are options."""
+    parameters = inspect.signature(load).parameters
+    arguments = {"target": DEFAULT_TARGET} | {k: v for k, v in settings.items() if k in parameters}
+    options = check_options({k: v for k, v in settings.items() if k not in parameters})
+    if str(arguments.get("drafter")).lower() == "none" and "drafter" in arguments:
+        arguments["drafter"] = None
+    _keep_compiled_programs()
+    return load(**arguments), options
+
+
+def check_prompts(engine: Engine, rows: Iterable[PromptRow], options: Mapping[str, Any]) -> None:
+    """Refuse a file before any of it runs, naming the line."""
+    for row in rows:
+        try:
+            engine.encode(row.prompt, **options)
+        except SpecjaxError as error:
+            raise SpecjaxError(f"{row.place}: {error}") from None
+
+
+def _keep_compiled_programs() -> None:
+    """On a GPU, where compiling takes longest. The library itself changes no setting of JAX's."""
+    if jax.default_backend() != "cpu" and not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))

@@ -1,0 +1,79 @@
+"""Tokens per round, and speed against plain decoding on the same prompts in the same run."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from specjax.engine import Engine
+from specjax.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+
+class Pair(NamedTuple):
+    drafted: Reply
+    plain: Reply
+
+
+@dataclasses.dataclass(frozen=True)
+class Summary:
+    """Figures pooled over all rounds. A ratio with nothing to divide by is None."""
+
+    prompts: int
+    tokens: int
+    tokens_per_round: float | None
+    tokens_per_second: float | None
+    plain_tokens_per_second: float | None
+    speedup: float | None
+    """Of decoding alone."""
+    end_to_end_speedup: float | None
+    """With prefill, and without compilation."""
+    same_as_plain: int
+    """The prompts on which both gave the same tokens."""
+    compile_seconds: float
+
+
+def run_pairs(
+    engine: Engine, plain: Engine, prompts: Sequence[Any], seed: int, options: dict[str, Any]
+) -> list[Pair]:
+    """Both engines answer each prompt in turn, and swap places, so a drifting machine is fair."""
+    pairs = []
+    for index, prompt in enumerate(prompts):
+        logger.info("Prompt %d of %d", index + 1, len(prompts))
+        order = -1 if index % 2 else 1
+        replies = [
+            arm.generate(prompt, seed=(seed + index) % 2**64, **options)
+            for arm in (engine, plain)[::order]
+        ]
+        pairs.append(Pair(*replies[::order]))
+    return pairs
+
+
+def summarise(pairs: Sequence[Pair]) -> Summary:
+    drafted, plain = [pair.drafted for pair in pairs], [pair.plain for pair in pairs]
+    rounds = [count for reply in drafted for count in reply.rounds]
+    return Summary(
+        prompts=len(pairs),
+        tokens=sum(len(reply.tokens) for reply in drafted),
+        tokens_per_round=_ratio(sum(rounds), len(rounds)),
+        tokens_per_second=_decoding_speed(drafted),
+        plain_tokens_per_second=_decoding_speed(plain),
+        speedup=_ratio(_decoding_speed(drafted), _decoding_speed(plain)),
+        end_to_end_speedup=_ratio(_whole_speed(drafted), _whole_speed(plain)),
+        same_as_plain=sum(pair.drafted.tokens == pair.plain.tokens for pair in pairs),
+        compile_seconds=sum(reply.compile_seconds for reply in drafted + plain),
+    )
+
+
+def _decoding_speed(replies: Sequence[Reply]) -> float | None:
+    return _ratio(sum(sum(r.rounds) for r in replies), sum(r.decode_seconds for r in replies))
+
+
+def _whole_speed(replies: Sequence[Reply]) -> float | None:
+    seconds = sum(reply.prefill_seconds + reply.decode_seconds for reply in replies)
+    return _ratio(sum(len(reply.tokens) for reply in replies), seconds)
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top is not None and bottom else None
