@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ class Matrix:
     Inputs are rounded to `dtype` before they are multiplied; sums are always float32.
     """
 
-    data: Array
+    data: Any  # an array, or whatever a transformation puts in its place
     parts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     columns: int = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})

@@ -99,7 +99,9 @@ class Engine:
         self.nodes = drafter.nodes
         self.dtype = model.target.precision.dtype
         self.kernels = model.target.precision.implementation
-        self._runner = Runner(self.target, drafter, self.max_length, fixed=bool(model.max_length))
+        self._runner = Runner(
+            self.target, drafter, self.nodes, self.max_length, fixed=bool(model.max_length)
+        )
 
     def __repr__(self) -> str:
         drafter = type(self.drafter).__name__

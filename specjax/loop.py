@@ -92,7 +92,10 @@ def prefill(
         anchor = Tree.chain(pick(tree.tokens, last), is_last)
         first = choose(sampler, stop, history, anchor, logits, target.precision.implementation)
         state = _emit(stop, state, first, state.prompt_length, is_last)
-        return _commit(target, drafter, state, features, pending, Path(tree.parents + 1, size))
+        # No choice is negative. Saying so makes the commit wait for the pass, and without that
+        # order XLA copies the whole cache for every chunk.
+        path = Path(tree.parents + 1, jnp.where(first.tokens[:, 0] < 0, 0, size))
+        return _commit(target, drafter, state, features, pending, path)
 
     return lax.while_loop(lambda s: jnp.any(s.cache.length < s.prompt_length), feed, state)
 

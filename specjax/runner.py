@@ -1,9 +1,10 @@
 """Compiles the loop for bucketed shapes and drives it from the host, one request at a time."""
 
+import contextlib
 import functools
 import logging
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 FIRST_BUCKET = 1024
 # A request starts with room for this many new tokens, and the cache grows if it needs more.
-_FIRST_ROOM = 512
+_FIRST_ROOM = 256
 
 
 class Progress(NamedTuple):
@@ -38,17 +39,17 @@ class Progress(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Flat:
-    """Modules flattened once: flattening them on every call would cost more than a small round."""
+    """A target and a drafter, flattened once. Doing it on every call would take milliseconds."""
 
     def __init__(self, structure: Any, leaves: Sequence[Any]) -> None:
         self.structure, self.leaves = structure, leaves
 
     @staticmethod
-    def of(modules: Any) -> "Flat":
+    def of(modules: tuple[Target, Drafter]) -> "Flat":
         leaves, structure = jax.tree.flatten(modules)
         return Flat(structure, leaves)
 
-    def modules(self) -> Any:
+    def modules(self) -> tuple[Target, Drafter]:
         return jax.tree.unflatten(self.structure, self.leaves)
 
     def tree_flatten(self) -> tuple[Sequence[Any], Any]:
@@ -111,11 +112,17 @@ def _logits_program(
 
 
 class Runner:
-    """The cache holds `limit` tokens if `fixed`, and otherwise doubles up to that."""
+    """The cache holds `limit` tokens if `fixed`, and otherwise doubles up to that.
 
-    def __init__(self, target: Target, drafter: Drafter, limit: int, *, fixed: bool) -> None:
+    The drafter proposes at most `nodes` nodes.
+    """
+
+    def __init__(
+        self, target: Target, drafter: Drafter, nodes: int, limit: int, *, fixed: bool
+    ) -> None:
         self._models = Flat.of((target, drafter))
         self._chunk = prefill_chunk(target)
+        self._longest_round = nodes + 1
         self._limit = limit
         self._smallest = limit if fixed else min(FIRST_BUCKET, limit)
         self._compiled: dict[tuple[str, int], Any] = {}
@@ -127,47 +134,48 @@ class Runner:
 
         The request must fit the limit. Each has its own state, so one can be abandoned at any time.
         """
-        room = min(int(np.asarray(stop.max_new_tokens)[0]), _FIRST_ROOM)
-        capacity = self._capacity(len(prompt) + room)
+        most = min(len(prompt) + int(_row(stop.max_new_tokens)), self._limit)
+        capacity = self._capacity(min(len(prompt) + _FIRST_ROOM + self._longest_round, most))
         seconds = {"compile": 0.0, "prefill": 0.0, "decode": 0.0}
 
-        def call(phase: str, program: Any, *arguments: Any) -> loop.State:
+        @contextlib.contextmanager
+        def timed(phase: str) -> Iterator[None]:
             began = time.perf_counter()
+            yield
+            seconds[phase] += time.perf_counter() - began
+
+        def call(phase: str, program: Any, *operands: Any) -> loop.State:
+            arguments = (self._models, sampler, stop, *operands)
             if (phase, capacity) not in self._compiled:
                 logger.info("Compiling %s for up to %d tokens", phase, capacity)
-                lowered = program.lower(self._models, sampler, stop, *arguments)
-                self._compiled[phase, capacity] = lowered.compile()
-                seconds["compile"] += time.perf_counter() - began
-                began = time.perf_counter()
-            state = self._compiled[phase, capacity](self._models, sampler, stop, *arguments)
-            state.done.block_until_ready()
-            seconds[phase] += time.perf_counter() - began
+                with timed("compile"):
+                    self._compiled[phase, capacity] = program.lower(*arguments).compile()
+            with timed(phase):
+                state = self._compiled[phase, capacity](*arguments)
+                state.done.block_until_ready()
             return state
 
-        prompts, lengths = _padded(prompt, capacity)
-        state = call("prefill", prefill_program, prompts, lengths)
-        max_rounds = jax.device_put(np.int32(rounds_per_call))
+        state = call("prefill", prefill_program, *_padded(prompt, capacity))
         while True:
-            # Copies, because a view of a buffer would keep the next call from reusing it.
-            end, count = (
-                int(np.array(state.cache.length)[0]) + 1,
-                int(np.array(state.round_count)[0]),
-            )
-            done = bool(np.array(state.done)[0]) or end == self._limit
+            end = int(_row(state.cache.length)) + 1
+            done = bool(_row(state.done)) or end == most
             yield Progress(
-                np.array(state.tokens)[0, len(prompt) : end].tolist(),
-                np.array(state.logprobs)[0, len(prompt) : end].tolist(),
-                np.array(state.rounds)[0, :count].tolist(),
+                _row(state.tokens)[len(prompt) : end].tolist(),
+                _row(state.logprobs)[len(prompt) : end].tolist(),
+                _row(state.rounds)[: _row(state.round_count)].tolist(),
                 done,
                 *seconds.values(),
             )
             if done:
                 return
-            if end == capacity:
-                began, capacity = time.perf_counter(), self._capacity(capacity + 1)
-                state = jax.block_until_ready(_grow_program(self._models, state, capacity))
-                seconds["compile"] += time.perf_counter() - began
-            state = call("decode", decode_program, state, max_rounds)
+            # The cache grows before a round could fill it, so that rounds do not depend on buckets.
+            if (needed := min(end + self._longest_round, most)) > capacity:
+                capacity = self._capacity(needed)
+                with timed("compile"):
+                    state = jax.block_until_ready(_grow_program(self._models, state, capacity))
+            safe = rounds_per_call if most <= capacity else (capacity - end) // self._longest_round
+            rounds = jax.device_put(np.int32(min(rounds_per_call, safe)))
+            state = call("decode", decode_program, state, rounds)
 
     def logits(self, tokens: Sequence[int]) -> Float[np.ndarray, "length vocabulary"]:
         cache, pieces = _empty_cache(self._models, self._capacity(len(tokens))), []
@@ -182,6 +190,11 @@ class Runner:
         bucket = min(max(self._smallest, 1 << (tokens - 1).bit_length()), self._limit)
         ready = [size for phase, size in self._compiled if phase == "prefill" and size >= tokens]
         return min(ready, default=bucket)
+
+
+def _row(array: Array) -> np.ndarray:
+    """A copy on the host. A view would keep the next call from reusing the buffer."""
+    return np.array(array)[0]
 
 
 def _padded(tokens: Sequence[int], width: int) -> tuple[Int[Array, "1 width"], Int[Array, " 1"]]:

@@ -80,7 +80,7 @@ class Stop(NamedTuple):
         ends = np.zeros((batch, vocab_size), bool)
         ends[:, list(eos_token_id)] = True
         limits = (np.full(batch, limit, np.int32) for limit in (min_new_tokens, max_new_tokens))
-        return jax.device_put(Stop(ends, *limits))
+        return Stop(*jax.device_put((ends, *limits)))
 
 
 class History(NamedTuple):
@@ -117,7 +117,7 @@ def choose(
 
     def visit(walk: tuple[Array, Array, Choices]) -> tuple[Array, Array, Choices]:
         node, walking, found = walk
-        at_node = (pick(array, node) for array in (drafts, depths, logits))
+        at_node = pick(drafts, node), pick(depths, node), pick(logits, node)
         chosen = _choose_at(sampler, stop, history, *at_node, implementation)
         here = walking & (jnp.arange(nodes) == node)
         found = Choices(

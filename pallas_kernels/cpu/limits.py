@@ -1,4 +1,4 @@
-"""The machine's memory bandwidth and peak arithmetic, as the CPU kernels' threads can reach them."""
+"""Memory bandwidth and peak arithmetic, as the CPU kernels' threads can reach them."""
 
 import ctypes
 import time

@@ -22,7 +22,7 @@ from specjax.prompts import read_prompts
 logger = logging.getLogger(__name__)
 
 SUMMARY = "Measure tokens per round, and speed against plain decoding."
-_DEFAULTS = {"limit": 20, "max_new_tokens": 128, "temperature": 0.0, "seed": 0}
+_DEFAULTS: dict[str, Any] = {"limit": 20, "max_new_tokens": 128, "temperature": 0.0, "seed": 0}
 
 
 @dataclasses.dataclass
@@ -48,7 +48,9 @@ def run(arguments: Sequence[str]) -> None:
     files = [name for group in flags.prompts for name in group]
     given = flags.given() | ({"prompts": files} if files else {})
     given |= {} if flags.limit is None else {"limit": flags.limit}
-    settings = _DEFAULTS | ({} if flags.recipe is None else _read_recipe(flags.recipe)) | given
+    settings: dict[str, Any] = (
+        _DEFAULTS | ({} if flags.recipe is None else _read_recipe(flags.recipe)) | given
+    )
 
     files, limit = settings.pop("prompts", []), settings.pop("limit")
     files = [files] if isinstance(files, str) else files

@@ -87,9 +87,11 @@ class SharedFlags:
 def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
     """Load the engine that these settings describe. Also returns the rest, which are options."""
     parameters = inspect.signature(load).parameters
-    arguments = {"target": DEFAULT_TARGET} | {k: v for k, v in settings.items() if k in parameters}
+    arguments: dict[str, Any] = {"target": DEFAULT_TARGET} | {
+        k: v for k, v in settings.items() if k in parameters
+    }
     options = check_options({k: v for k, v in settings.items() if k not in parameters})
-    if str(arguments.get("drafter")).lower() == "none" and "drafter" in arguments:
+    if arguments.get("drafter") in ("none", "None"):
         arguments["drafter"] = None
     _keep_compiled_programs()
     return load(**arguments), options
@@ -106,5 +108,5 @@ def check_prompts(engine: Engine, rows: Iterable[PromptRow], options: Mapping[st
 
 def _keep_compiled_programs() -> None:
     """On a GPU, where compiling takes longest. The library itself changes no setting of JAX's."""
-    if jax.default_backend() != "cpu" and not jax.config.jax_compilation_cache_dir:
+    if jax.default_backend() != "cpu" and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))

@@ -15,11 +15,9 @@ from specjax.tree import Tree, pick, write
 LONGEST_MATCH = 16
 MAX_DEPTH = 32
 MAX_MATCHES = 16
-
-
-def match_odds(length: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The odds that the text goes on as it did after a match of this many tokens."""
-    return 0.15 * length**1.5
+# After a match of n tokens, the odds that the text goes on as it did are ODDS * n**GROWTH. Both
+# were fitted by likelihood to SmolLM2-135M-Instruct's answers to prompts outside the benchmarks.
+ODDS, GROWTH = 0.19, 1.8
 
 
 class Lookup(nnx.Module):
@@ -94,7 +92,7 @@ def _merge(
     shared = jnp.min(jnp.where(differ, levels[..., None], depth), axis=0)
     same_parent, same_node = shared >= levels[..., None], shared > levels[..., None]
 
-    odds = jnp.where(lengths > 0, match_odds((lengths + levels).astype(jnp.float32)), 0)[:, None]
+    odds = jnp.where(lengths > 0, ODDS * (lengths + levels) ** GROWTH, 0)[:, None]
     chance = jnp.sum(same_node * odds, axis=-1) / (1 + jnp.sum(same_parent * odds, axis=-1))
     scores = jnp.cumsum(jnp.log(chance), axis=0)
     stands = (jnp.argmax(same_node, axis=-1) == jnp.arange(matches)) & (lengths > 0)

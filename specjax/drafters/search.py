@@ -45,7 +45,8 @@ def best_tree(
     _, (tokens, prefixes, scores) = lax.scan(
         extend, root, (log_probs.swapaxes(0, 1), tokens.swapaxes(0, 1))
     )
-    return select_tree(anchor, *(a.swapaxes(0, 1) for a in (tokens, prefixes, scores)), nodes)
+    tokens, prefixes, scores = (array.swapaxes(0, 1) for array in (tokens, prefixes, scores))
+    return select_tree(anchor, tokens, prefixes, scores, nodes)
 
 
 def select_tree(

@@ -35,7 +35,6 @@ class Block(nnx.Module):
         self.post_attention_layernorm = RMSNorm(weights.at("post_attention_layernorm"), hidden, eps)
         self.mlp = MLP(weights.at("mlp"), hidden, config.mlp_width, bias=config.mlp_bias)
 
-    @jax.jit  # Equal layers are then traced once.
     def __call__(
         self,
         x: Float[Array, "batch nodes hidden"],
@@ -43,12 +42,21 @@ class Block(nnx.Module):
         visibility: Visibility,
         rotation: Rotation,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
-        with jax.named_scope("attention"):
-            x, pending = self.self_attn(
-                x, self.input_layernorm.operand, cache, visibility, rotation
-            )
-        with jax.named_scope("mlp"):
-            return self.mlp(x, self.post_attention_layernorm.operand, visibility.size), pending
+        return _run_block(self, x, cache, visibility, rotation)
+
+
+@jax.jit  # Equal layers are then traced once.
+def _run_block(
+    block: Block,
+    x: Float[Array, "batch nodes hidden"],
+    cache: KeyValues,
+    visibility: Visibility,
+    rotation: Rotation,
+) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
+    with jax.named_scope("attention"):
+        x, pending = block.self_attn(x, block.input_layernorm.operand, cache, visibility, rotation)
+    with jax.named_scope("mlp"):
+        return block.mlp(x, block.post_attention_layernorm.operand, visibility.size), pending
 
 
 def read_layer_types(config: Settings, first_sliding: int | None = None) -> tuple[str, ...]:

@@ -1,0 +1,34 @@
+# Every target sets up what it needs. PYTHON=python3.13 VENV=.venv-newest gives the newest JAX.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed  ## Answer a question speculatively, with plain decoding's speed beside it
+	$(BIN)/python eval/demo.py
+
+test: $(VENV)/.test  ## PYTEST_ARGS='-m "not hub and not install"' needs no network
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.installed  ## Decoding steps on this CPU against its roofline
+	$(BIN)/python eval/roofline.py
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.installed constraints.txt
+	$(PIP) "pip>=25.1"
+	$(PIP) --constraint constraints.txt --group test --group lint --group reference
+	touch $@
+
+include tests/gpu_compile/rules.mk

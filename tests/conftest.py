@@ -1,0 +1,68 @@
+import os
+from pathlib import Path
+
+import pytest
+from jaxtyping import install_import_hook
+
+# Shapes are enforced in the modules that compute. The others must meet wrong types themselves.
+_CHECKED = ["tree", "loop", "sampling", "interfaces", "layers", "targets", "drafters", "runner"]
+if not os.environ.get("SPECJAX_GPU_COMPILE"):
+    install_import_hook(
+        ["pallas_kernels", *(f"specjax.{name}" for name in _CHECKED)],
+        "beartype.beartype(conf=beartype.BeartypeConf(is_pep484_tower=True))",
+    )
+
+try:
+    import hypothesis
+except ImportError:  # The environment of the GPU compile checks does without it.
+    pass
+else:
+    hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Reference outputs, prompts and real configurations, which are kept beside the repository."""
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "golden").is_dir():
+        pytest.skip("the reference data is not beside the repository")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests.support.checkpoints import write_target
+
+    return write_target(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def drafter_folder(tmp_path_factory):
+    from tests.support.checkpoints import write_drafter
+
+    return write_drafter(tmp_path_factory.mktemp("drafter"))
+
+
+@pytest.fixture(scope="session")
+def plain(tiny_folder):
+    """Plain decoding of a random four-layer Qwen3 in float32."""
+    import specjax
+
+    return specjax.load(tiny_folder, None, dtype="float32")
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles a program."""
+    from jax import monitoring
+
+    seen = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(details)
+
+    monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    monitoring.unregister_event_duration_listener(listen)

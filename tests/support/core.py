@@ -1,0 +1,35 @@
+"""The functional core inside a user's own `jax.jit`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax import core
+
+
+def padded(prompts):
+    array = np.zeros((len(prompts), max(map(len, prompts))), np.int32)
+    for row, prompt in zip(array, prompts, strict=True):
+        row[: len(prompt)] = prompt
+    return jnp.asarray(array), jnp.array([len(prompt) for prompt in prompts])
+
+
+@functools.partial(jax.jit, static_argnames=("capacity", "chunk"))
+def prefilled(target, drafter, sampler, stop, prompts, lengths, capacity, chunk=16):
+    state = core.start(target, drafter, prompts, lengths, capacity)
+    return core.prefill(target, drafter, sampler, stop, state, chunk)
+
+
+generate = jax.jit(core.generate)
+step = jax.jit(core.step)
+
+
+def new_tokens(state, row=0):
+    first, last = int(state.prompt_length[row]), int(state.cache.length[row])
+    return np.asarray(state.tokens)[row, first : last + 1].tolist()
+
+
+def rounds_of(state, row=0):
+    return np.asarray(state.rounds)[row, : int(state.round_count[row])].tolist()

@@ -1,0 +1,41 @@
+"""SmolLM2-135M-Instruct from the hub. `eval/versus_transformers.py` is the long form of this."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import specjax
+
+pytestmark = pytest.mark.hub
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS = [
+    "What is 17 times 3?\n\n1. Think.\n2. Answer.",
+    "Repeat exactly: The café by the harbour opens at seven and closes when the last boat is in.",
+]
+
+
+def test_float32_gives_transformers_tokens_with_and_without_a_drafter():
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    drafted = specjax.load(MODEL, dtype="float32")
+    for engine in (drafted.with_drafter(None), drafted):
+        for prompt in PROMPTS:
+            messages = [{"role": "user", "content": prompt}]
+            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+            assert engine.encode(prompt) == ids
+            expected = model.generate(torch.tensor([ids]), max_new_tokens=24)[
+                0, len(ids) :
+            ].tolist()
+            reply = engine.generate(prompt, max_new_tokens=24)
+            assert reply.tokens == expected
+            assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert reply.tokens_per_round > 2
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/decoding.md"])
+def test_fault_17_the_examples_of_the_manual_run(page, capsys):
+    text = (Path(__file__).parents[1] / page).read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    assert "sky" in capsys.readouterr().out
