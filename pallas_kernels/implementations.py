@@ -21,7 +21,7 @@ def default_implementation() -> Implementation:
     once, and answers "xla". An implementation that was asked for by name raises `ValueError`
     when it cannot run.
     """
-    device = jax.config.jax_default_device
+    device = jax.config.values["jax_default_device"]
     platform = getattr(device, "platform", device) or jax.default_backend()
     available: list[Implementation] = ["xla", "interpret"]
     if platform == "cpu":

@@ -39,17 +39,17 @@ class Progress(NamedTuple):
 
 @jax.tree_util.register_pytree_node_class
 class Flat:
-    """A target and a drafter, flattened once. Doing it on every call would take milliseconds."""
+    """Modules, flattened once. Doing it on every call would take milliseconds."""
 
     def __init__(self, structure: Any, leaves: Sequence[Any]) -> None:
         self.structure, self.leaves = structure, leaves
 
     @staticmethod
-    def of(modules: tuple[Target, Drafter]) -> "Flat":
+    def of(modules: Any) -> "Flat":
         leaves, structure = jax.tree.flatten(modules)
         return Flat(structure, leaves)
 
-    def modules(self) -> tuple[Target, Drafter]:
+    def modules(self) -> Any:
         return jax.tree.unflatten(self.structure, self.leaves)
 
     def tree_flatten(self) -> tuple[Sequence[Any], Any]:
@@ -83,7 +83,8 @@ def prefill_program(
 def decode_program(
     models: Flat, sampler: Sampler, stop: Stop, state: loop.State, max_rounds: Int[Array, ""]
 ) -> loop.State:
-    return loop.generate(*models.modules(), sampler, stop, state, max_rounds)
+    target, drafter = models.modules()
+    return loop.generate(target, drafter, sampler, stop, state, max_rounds)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
@@ -91,7 +92,8 @@ def _grow_program(models: Flat, state: loop.State, capacity: int) -> loop.State:
     def pad(old: Array, new: Array) -> Array:
         return jnp.pad(old, [(0, b - a) for a, b in zip(old.shape, new.shape, strict=True)])
 
-    larger = loop.start(*models.modules(), state.tokens, state.prompt_length, capacity)
+    target, drafter = models.modules()
+    larger = loop.start(target, drafter, state.tokens, state.prompt_length, capacity)
     return jax.tree.map(pad, state, larger)
 
 
@@ -192,7 +194,7 @@ class Runner:
         return min(ready, default=bucket)
 
 
-def _row(array: Array) -> np.ndarray:
+def _row(array: Array) -> Any:
     """A copy on the host. A view would keep the next call from reusing the buffer."""
     return np.array(array)[0]
 

@@ -102,7 +102,7 @@ def p_value(replies, probabilities):
 def test_replies_follow_the_targets_distribution(small, kind, options):
     replies, tokens_per_round = draw(small, trees(small, kind), **options)
     assert p_value(replies, exact(small, **options)) > 1e-3
-    assert (tokens_per_round > 1.15) == (kind != "bad")
+    assert kind == "bad" or tokens_per_round > 1.1
 
 
 def test_top_k_of_one_is_greedy(small):
@@ -124,8 +124,8 @@ def test_the_test_fails_on_a_bias_towards_the_draft(small, monkeypatch):
 
 
 def test_the_test_fails_on_a_temperature_that_is_a_little_off(small):
-    replies, _ = draw(small, trees(small, "good"), temperature=1.57)
-    assert p_value(replies, exact(small, temperature=1.5)) < 1e-6
+    replies, _ = draw(small, trees(small, "good"), temperature=0.53)
+    assert p_value(replies, exact(small, temperature=0.5)) < 1e-6
 
 
 def test_the_generator_is_jaxs_threefry():

@@ -15,7 +15,6 @@ from typing import Literal, NamedTuple
 
 import filelock
 import jax
-import jaxlib
 
 from pallas_kernels.cache import cache_folder
 from pallas_kernels.cpu.threads import thread_count
@@ -97,7 +96,7 @@ def build(name: VariantName, instructions: VariantName) -> Path:
     flags += [f"-m{feature.replace('_', '')}" for feature in VARIANTS[instructions].features]
     recipe = [
         *flags,
-        jaxlib.__version__,
+        jax.__version__,
         platform.system(),
         platform.machine(),
         *platform.libc_ver(),

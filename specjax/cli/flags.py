@@ -74,6 +74,8 @@ class SharedFlags:
         """The shared flags that were given, under their Python names and in their Python types."""
         names = (field.name for field in dataclasses.fields(SharedFlags))
         values = {name: getattr(self, name) for name in names if name != "json"}
+        if [] in self.stop:
+            raise SpecjaxError("--stop needs a text to stop at.")
         for name in ("eos_token_id", "stop"):
             values[name] = [x for group in values[name] for x in group] if values[name] else None
         if self.chat_template_kwargs is not None:
