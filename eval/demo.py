@@ -7,17 +7,12 @@ from specjax.cli.flags import DEFAULT_TARGET
 from specjax.cli.terminal import progress_on_stderr, write
 from specjax.evaluation.speed import run_pairs, summarise
 
-QUESTION = """How does this function look once `total` is renamed to `subtotal`? Show all of it.
+# Lookup drafts from the context, so it shows best on a question about a given text.
+QUESTION = """Can you fix the spelling mistakes in this text?
 
-```python
-def invoice(items, tax_rate):
-    total = 0
-    for item in items:
-        total += item.price * item.quantity
-    if total > 100:
-        total -= 10
-    return round(total * (1 + tax_rate), 2)
-```"""
+The night train to the coast leaves from platform four at half past ten. Pasengers with a
+sleeper ticket may board half an hour earlier, and the dining car serves soup and sandwitches
+until midnight. Breakfast is brought to each compartment shortly before the train arives."""
 
 
 def main(
