@@ -21,8 +21,7 @@ def default_implementation() -> Implementation:
     once, and answers "xla". An implementation that was asked for by name raises `ValueError`
     when it cannot run.
     """
-    device = jax.config.values["jax_default_device"]
-    platform = getattr(device, "platform", device) or jax.default_backend()
+    platform = _default_platform()
     available: list[Implementation] = ["xla", "interpret"]
     if platform == "cpu":
         available = [*build.supported_variants(), *available]
@@ -31,8 +30,7 @@ def default_implementation() -> Implementation:
 
     wanted = os.environ.get("SPECJAX_KERNELS")
     if not wanted:
-        best = available[0]
-        return best if best not in build.VARIANTS or build.try_load(best) else "xla"
+        return (build.load_best() or "xla") if platform == "cpu" else available[0]
     for name in available:
         if name == wanted:
             if name in build.VARIANTS:
@@ -52,7 +50,14 @@ def row_cost(implementation: Implementation) -> float:
 
 def branches_are_cheap(implementation: Implementation) -> bool:
     """Whether to skip work with `lax.cond` and `lax.while_loop`. On a GPU each stalls the host."""
-    return implementation not in ("pallas", "interpret")
+    return implementation in build.VARIANTS or (
+        implementation == "xla" and _default_platform() == "cpu"
+    )
+
+
+def _default_platform() -> str:
+    device = jax.config.values["jax_default_device"]
+    return getattr(device, "platform", device) or jax.default_backend()
 
 
 def _runs_triton(device: object) -> bool:

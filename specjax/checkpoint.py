@@ -167,7 +167,11 @@ def _fetch(repository: str, filename: str, revision: str) -> Path | None:
     try:
         return Path(hf_hub_download(repository, filename, revision=revision))
     except errors.LocalEntryNotFoundError:
-        logger.debug("%s/%s is not cached and the hub is out of reach", repository, filename)
+        logger.warning(
+            "The hub is out of reach and %s is not cached. Going on as if %s had no such file.",
+            filename,
+            repository,
+        )
         return None
     except errors.EntryNotFoundError:
         return None

@@ -101,13 +101,10 @@ def plan_drafter(
     width = None if width is None else int(width)
 
     def budget(precision: Precision) -> int:
-        # With the anchor, a tree fills 16 rows on a CPU and 64 on a GPU.
         return (
-            int(nodes)
-            if not automatic
-            else 15
-            if branches_are_cheap(precision.implementation)
-            else 63
+            _automatic_nodes(precision, is_lookup=name in ("auto", "lookup"))
+            if automatic
+            else int(nodes)
         )
 
     if isinstance(name, list | tuple) and len(name) == 1:
@@ -139,6 +136,14 @@ def plan_drafter(
     return lambda precision: DFlash(
         StoredWeights(precision, tensors), config, budget(precision), width
     )
+
+
+def _automatic_nodes(precision: Precision, *, is_lookup: bool) -> int:
+    """With the anchor, a tree fills 64 rows on a GPU and 16 on a CPU."""
+    if not branches_are_cheap(precision.implementation):
+        return 63
+    # Plain XLA pays for padding too, and lookup's trees are mostly that.
+    return 3 if is_lookup and precision.implementation == "xla" else 15
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

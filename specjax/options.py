@@ -86,9 +86,9 @@ _FROM_CHECKPOINT = (
 )
 # Settings of transformers that change the text and are not implemented, with their neutral values.
 _NOT_IMPLEMENTED = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("penalty_alpha", "frequency_penalty"), 0),
+    **dict.fromkeys(("penalty_alpha", "frequency_penalty", "max_length", "max_time"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), ()),
     **dict.fromkeys(("sequence_bias", "forced_bos_token_id", "forced_eos_token_id"), ()),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "top_h"), ()),

@@ -30,6 +30,8 @@ def read_prompts(path: str | os.PathLike[str]) -> Iterator[PromptRow]:
     """Each row's prompt, in order. Blank lines are skipped, and any other bad row is an error."""
     name = os.fspath(path)
     kind = name.lower().removesuffix(".gz")
+    if "\0" in name:
+        raise SpecjaxError(f"{name!r} is not a path.")
     if kind.endswith(_TABLES):
         raise SpecjaxError(f"{name} is a table. Save the prompts as JSON lines, or as a .txt file.")
     found = False
@@ -92,7 +94,9 @@ def _json_rows(text: TextIO, name: str) -> Iterator[tuple[str, Any]]:
             except (ValueError, RecursionError) as error:
                 place = getattr(error, "lineno", number) if line.strip() in "[{" else number
                 raise _not_json(name, place, error) from None
-        if index == 0 and _is_list_of_rows(value):
+        if _is_list_of_rows(value):
+            if index or next(lines, None):
+                raise SpecjaxError(f"{name}, line {number} is a list, not one prompt. Split it.")
             yield from ((f"item {item}", row) for item, row in enumerate(value, 1))
         else:
             yield f"line {number}", value
@@ -131,18 +135,34 @@ def _prompt_of(row: Any, place: str) -> Any:
                 f"Name it one of {', '.join((*_PROMPT_KEYS, *_CHAT_KEYS))}."
             )
         prompt = fields[key]
-        if key == "instruction" and (extra := fields.get("input") or fields.get("context")):
-            prompt = f"{prompt}\n\n{extra}"
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str):
             if key != "turns" and len(prompt) > 1:
                 raise SpecjaxError(f"{place} has {len(prompt)} texts as its {key}. Give one a row.")
             prompt = prompt[0]
+        prompt = _with_surroundings(prompt, fields, place)
     if isinstance(prompt, list) and prompt and all(map(_is_message, prompt)):
         prompt = [_message(_fields(message)) for message in prompt]
         while prompt and prompt[-1]["role"] == "assistant":  # That is the answer, not the prompt.
             prompt.pop()
     if not isinstance(prompt, str | list) or not prompt:
         raise SpecjaxError(f"{place} has an empty prompt, or none: {reprlib.repr(row)}. Remove it.")
+    return prompt
+
+
+def _with_surroundings(prompt: Any, fields: dict[str, Any], place: str) -> Any:
+    """Add a row's passage after its question, and its system prompt before it."""
+    extras = {key: fields[key] for key in ("input", "context", "system") if fields.get(key)}
+    for key, extra in extras.items():
+        is_chat = key == "system" and isinstance(prompt, list) and all(map(_is_message, prompt))
+        if not isinstance(extra, str) or not (isinstance(prompt, str) or is_chat):
+            raise SpecjaxError(
+                f"{place}: its {key} cannot be joined to its prompt. Make both text."
+            )
+        if key != "system":
+            prompt = f"{prompt}\n\n{extra}"
+        else:
+            turns = prompt if is_chat else [{"role": "user", "content": prompt}]
+            prompt = [{"role": "system", "content": extra}, *turns]
     return prompt
 
 

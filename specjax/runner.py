@@ -149,7 +149,8 @@ class Runner:
         def call(phase: str, program: Any, *operands: Any) -> loop.State:
             arguments = (self._models, sampler, stop, *operands)
             if (phase, capacity) not in self._compiled:
-                logger.info("Compiling %s for up to %d tokens", phase, capacity)
+                if all(size != capacity for _, size in self._compiled):
+                    logger.info("Compiling prefill and decoding for up to %d tokens", capacity)
                 with timed("compile"):
                     self._compiled[phase, capacity] = program.lower(*arguments).compile()
             with timed(phase):

@@ -86,6 +86,12 @@ def test_eval_reads_a_recipe_that_flags_override(run, plain, prompts, tmp_path):
     assert "3 of 3" in run("eval", recipe, "--limit", 0, "--max-new-tokens", 1)[1]
 
 
+def test_a_filter_without_a_temperature_is_named_once(run, prompts):
+    for command in ("generate", "eval"):
+        errors = run(command, "--prompts", prompts, "--top-k", 3, "--max-new-tokens", 1)[2]
+        assert errors.count("top_k") == 1
+
+
 def test_the_shipped_recipes_have_known_settings():
     recipes = list((Path(__file__).parents[1] / "configs").glob("eval-*.toml"))
     assert recipes

@@ -61,14 +61,24 @@ def supported_variants() -> tuple[VariantName, ...]:
 
 
 @functools.cache
-def try_load(name: VariantName) -> bool:
-    """Load a variant, or log why that failed. Either happens once in a process."""
-    try:
-        load(name)
-    except BuildError as error:
-        logger.warning("%s Decoding falls back to plain XLA, which is several times slower.", error)
-        return False
-    return True
+def load_best() -> VariantName | None:
+    """Load the fastest variant that builds, since an old compiler may lack the newest instructions.
+
+    If that is not the processor's best, or there is none, this logs why, once.
+    """
+    failures, loaded = [], None
+    for name in supported_variants():
+        try:
+            load(name)
+        except BuildError as error:
+            failures.append(error)
+        else:
+            loaded = name
+            break
+    if failures:
+        instead = f"the {loaded} kernels" if loaded else "plain XLA, which is several times slower"
+        logger.warning("%s Decoding falls back to %s.", failures[0], instead)
+    return loaded
 
 
 @functools.cache

@@ -59,6 +59,8 @@ def run(arguments: Sequence[str]) -> None:
     if not is_whole(limit, 0, 2**31):
         raise SpecjaxError(f"limit must be a whole number, or 0 for all, not {limit!r}.")
     sets = {name: list(itertools.islice(read_prompts(name), limit or None)) for name in files}
+    if settings["temperature"] == 0 and (unused := settings.keys() & {"top_k", "top_p", "min_p"}):
+        logger.warning("Greedy decoding has no use for %s: set --temperature.", min(unused))
     engine, options = open_engine(settings)
     for rows in sets.values():
         check_prompts(engine, rows, options)

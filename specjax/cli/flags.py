@@ -81,7 +81,7 @@ class SharedFlags:
         if self.chat_template_kwargs is not None:
             try:
                 values["chat_template_kwargs"] = json.loads(self.chat_template_kwargs)
-            except ValueError as error:
+            except (ValueError, RecursionError) as error:
                 raise SpecjaxError(f"--chat-template-kwargs must be JSON ({error}).") from None
         return {name: value for name, value in values.items() if value is not None}
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import tyro
 
 from specjax.cli.flags import PARSING, SharedFlags, check_prompts, open_engine
-from specjax.cli.terminal import write
+from specjax.cli.terminal import progress_paused, write
 from specjax.errors import SpecjaxError
 from specjax.prompts import read_prompts
 from specjax.reply import Reply
@@ -36,7 +36,10 @@ def run(arguments: Sequence[str]) -> None:
         Flags, prog="specjax generate", description=SUMMARY, args=arguments, config=PARSING
     )
     if (flags.prompt is None) == (flags.prompts is None):
-        raise SpecjaxError('Give either a prompt or a file: generate "PROMPT", or --prompts FILE.')
+        raise SpecjaxError(
+            'Give either a prompt or a file: generate "PROMPT", or --prompts FILE. A prompt must '
+            "come before --stop and --eos-token-id, which take several values."
+        )
     if flags.logprobs and not flags.json:
         raise SpecjaxError("Log-probabilities are only printed as JSON. Add --json.")
     rows = [] if flags.prompts is None else list(read_prompts(flags.prompts))
@@ -50,8 +53,10 @@ def run(arguments: Sequence[str]) -> None:
         write(_as_json(engine.generate(flags.prompt, **options)))
     else:
         stream = engine.stream(flags.prompt, **options)
-        for piece in stream:
-            write(piece)
+        write(next(stream, ""))
+        with progress_paused():  # It would land in the middle of the text.
+            for piece in stream:
+                write(piece)
         write("\n")
         if stream.reply:
             logger.info("%s", _figures(stream.reply))

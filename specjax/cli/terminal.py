@@ -21,6 +21,19 @@ def write(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
+class _EachWarningOnce(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.levelno < logging.WARNING:
+            return True
+        is_new = record.getMessage() not in self._seen
+        self._seen.add(record.getMessage())
+        return is_new
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
@@ -31,6 +44,7 @@ class _Formatter(logging.Formatter):
 def progress_on_stderr() -> Iterator[None]:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter())
+    handler.addFilter(_EachWarningOnce())
     levels = {log: log.level for log in map(logging.getLogger, ("specjax", "pallas_kernels"))}
     for log in levels:
         log.addHandler(handler)
@@ -41,3 +55,14 @@ def progress_on_stderr() -> Iterator[None]:
         for log, level in levels.items():
             log.removeHandler(handler)
             log.setLevel(level)
+
+
+@contextlib.contextmanager
+def progress_paused() -> Iterator[None]:
+    log = logging.getLogger("specjax")
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -16,7 +16,7 @@ LONGEST_MATCH = 16
 MAX_DEPTH = 32
 MAX_MATCHES = 16
 # After a match of n tokens, the odds that the text goes on as it did are ODDS * n**GROWTH. Both
-# were fitted by likelihood to SmolLM2-135M-Instruct's answers to prompts outside the benchmarks.
+# were fitted to SmolLM2-135M-Instruct's answers by `train/fit_lookup.py`.
 ODDS, GROWTH = 0.19, 1.8
 
 

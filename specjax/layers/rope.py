@@ -58,7 +58,12 @@ def read_rope(config: Settings, layer_type: str, head_size: int, max_positions: 
     theta = settings.number("rope_theta", 10_000.0)
     exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
-    trained = settings.integer("original_max_position_embeddings", max_positions)
+    if theta <= 1:
+        raise config.error(f"rope_theta must be above 1, not {theta}.")
+    original = "original_max_position_embeddings"
+    trained = settings.merged(Settings({original: config.get(original)}, config.source)).integer(
+        original, max_positions
+    )
     factor, amplitude, kept = 1.0, 1.0, np.zeros_like(frequencies)
     if kind == "linear":
         factor = settings.number("factor")

@@ -1,6 +1,7 @@
 """Building and caching the CPU kernels, and their threads."""
 
 import concurrent.futures
+import inspect
 import os
 import platform
 import subprocess
@@ -52,6 +53,17 @@ def test_without_a_working_compiler_xla_runs_and_says_so_once(tmp_path, compiler
     assert errors.count("falls back to plain XLA") == 1
     assert cause in errors
     assert not list(tmp_path.rglob("*.so"))
+
+
+def test_an_old_compiler_gets_the_next_best_variant(monkeypatch, caplog):
+    def load(name):
+        if name == "avx512bf16":
+            raise build.BuildError("unrecognized option.")
+
+    monkeypatch.setattr(build, "supported_variants", lambda: tuple(build.VARIANTS))
+    monkeypatch.setattr(build, "load", load)
+    assert inspect.unwrap(build.load_best)() == "avx512"
+    assert "unrecognized option. Decoding falls back to the avx512 kernels" in caplog.text
 
 
 def test_an_unusable_cache_folder_is_named_and_replaced(tmp_path, monkeypatch, caplog):

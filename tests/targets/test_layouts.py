@@ -1,6 +1,7 @@
 """The ways that one model gets saved."""
 
 import codecs
+import os
 import subprocess
 import sys
 
@@ -13,7 +14,8 @@ from specjax.targets import read_target_config
 from tests.support.checkpoints import TARGET, edit_json, edit_tensors, write_target
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-STRETCH = {"factor": 4.0, "original_max_position_embeddings": 2048}
+ORIGINAL = "original_max_position_embeddings"
+STRETCH = {"factor": 4.0, ORIGINAL: 2048}
 
 
 def read(**config):
@@ -31,6 +33,7 @@ def test_fault_22_every_spelling_of_the_rope_reads_the_same(kind, settings):
         {**bare, "rope_theta": 1e6, "rope_scaling": scaling},
         {**bare, "rope_theta": 1000000, "rope_scaling": {"type": kind, **settings}},
         {**bare, "rope_parameters": whole},
+        {**bare, ORIGINAL: 2048, "rope_parameters": {**whole, ORIGINAL: None}},
         {**bare, "rope_parameters": whole, "rope_scaling": whole, "rope_theta": 1e6},
         {**bare, "rope_parameters": default, "rope_scaling": scaling},
         {**bare, "rope_parameters": {"full_attention": whole, "sliding_attention": default}},
@@ -65,6 +68,17 @@ def test_a_head_that_differs_from_the_table_is_used(plain, tmp_path):
     edit_json(write_target(tmp_path) / "config.json", tie_word_embeddings=True)
     logits = specjax.load(tmp_path, None, dtype="float32").logits([1, 2])
     np.testing.assert_array_equal(logits, plain.logits([1, 2]))
+
+
+def test_a_file_that_an_offline_cache_lacks_is_named(tmp_path):
+    repository = tmp_path / "models--someone--model"
+    (write_target(repository / "snapshots" / ("a" * 40)) / "generation_config.json").unlink()
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    command = [sys.executable, "-c", "import specjax; specjax.load('someone/model')"]
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert "generation_config.json is not cached" in run.stderr
 
 
 def test_settings_saved_by_a_windows_editor(plain, tmp_path):
