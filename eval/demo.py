@@ -8,7 +8,7 @@ from specjax.cli.terminal import progress_on_stderr, write
 from specjax.evaluation.speed import run_pairs, summarise
 
 # Lookup drafts from the context, so it shows best on a question about a given text.
-QUESTION = """Can you fix the spelling mistakes in this text?
+QUESTION = """How does this text read with its spelling fixed? Change nothing else.
 
 The night train to the coast leaves from platform four at half past ten. Pasengers with a
 sleeper ticket may board half an hour earlier, and the dining car serves soup and sandwitches

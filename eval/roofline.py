@@ -110,13 +110,14 @@ def main(
 
     print(f"{device_name()}, {thread_count()} threads, {engine.kernels} kernels, {dtype}")
     print(f"Bandwidth {bandwidth / 1e9:.1f} GB/s, peak arithmetic {peak / 1e9:.0f} GFLOP/s")
-    print("rows  median ms  memory ms  arithmetic ms  share of roofline")
+    print("rows  roofline ms  bound by    median ms  share  best ms  share")
     for count in rows:
-        took = statistics.median(times[count])
         memory, arithmetic = needs[count][0] / bandwidth, needs[count][1] / peak
+        limit, bound = max((memory, "memory"), (arithmetic, "arithmetic"))
+        median, best = statistics.median(times[count]), min(times[count])
         print(
-            f"{count:4}  {took * 1e3:9.2f}  {memory * 1e3:9.2f}  {arithmetic * 1e3:13.2f}"
-            f"  {max(memory, arithmetic) / took:17.0%}"
+            f"{count:4}  {limit * 1e3:11.2f}  {bound:10}  {median * 1e3:9.2f}  {limit / median:5.0%}"
+            f"  {best * 1e3:7.2f}  {limit / best:5.0%}"
         )
 
 

@@ -14,10 +14,10 @@ namespace specjax {
 
 template <typename Element>
 struct TreeAttention {
-  const Element* queries;                  // [batch][nodes][heads][head_size]
-  const Element *new_keys, *new_values;    // [batch][kv_heads][nodes][head_size]
-  const Element *old_keys, *old_values;    // [batch][kv_heads][capacity][head_size]
-  const bool* mask;                        // [batch][nodes][nodes]
+  const Element* queries;                // [batch][nodes][heads][head_size]
+  const Element *new_keys, *new_values;  // [batch][kv_heads][nodes][head_size]
+  const Element *old_keys, *old_values;  // [batch][kv_heads][capacity][head_size]
+  const bool* mask;                      // [batch][nodes][nodes]
   const std::int32_t *depths, *size, *length;
   Index batch, nodes, heads, kv_heads, head_size, capacity;
   Index window;  // 0 for none
@@ -33,7 +33,8 @@ struct TreeAttention {
     }
     // Each thread gets as many queries as the next, even if that splits a head between two.
     Pool& pool = Pool::instance();
-    const Index tasks = std::min(total, ceil_div(total, kQueries * pool.threads()) * pool.threads());
+    const Index tasks =
+        std::min(total, ceil_div(total, kQueries * pool.threads()) * pool.threads());
     pool.run(tasks, [&](Index task) {
       const Index first = total * task / tasks, last = total * (task + 1) / tasks;
       for (Index b = 0, start = 0; b < batch && start < last; ++b) {
@@ -52,8 +53,9 @@ struct TreeAttention {
   static constexpr Index kQueries = 96;  // at most, in one task
   static constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
-  // Some queries of one key-value head, numbered by node and then within the group. A query's scores
-  // are those of the `old` cached rows from `begin` on, and from slot `fresh` those of the nodes.
+  // Some queries of one key-value head, numbered by node and then within the group. A query's
+  // scores are those of the `old` cached rows from `begin` on, and from slot `fresh` those of the
+  // nodes.
   struct Work {
     Index b, head, first, count;
     Index begin, old, fresh, live;
@@ -168,8 +170,10 @@ struct TreeAttention {
     constexpr Index run = 2 * kBlock;
     for (Index first = 0; first < count; first += run) {
       for (Index channel = 0; channel < head_size; channel += kBlock) {
-        Panels group{{}, std::min<Index>(kBlock, head_size - channel) / kPanel,
-                     std::min(run, count - first), head_size * Index(sizeof(Element))};
+        Panels group{{},
+                     std::min<Index>(kBlock, head_size - channel) / kPanel,
+                     std::min(run, count - first),
+                     head_size * Index(sizeof(Element))};
         for (Index p = 0; p < kGroup; ++p) {
           const Index start = channel + std::min(p, group.count - 1) * kPanel;
           group.start[p] = (const char*)(values + first * head_size + start);
@@ -180,12 +184,12 @@ struct TreeAttention {
     }
   }
 
-  // Sixteen keys to one panel, [word][key]. Fetches the next keys and as many bytes at `later`.
+  // Sixteen keys to one panel, [word][key]. Fetches as many bytes at `later`.
   static void transpose(const Word* keys, Index words, Word* panel, const Word* later) {
-    const Word* next = keys + kPanel * words;
     for (int key = 0; key < kPanel; key += 8) {
-      for (Index word = 0; word < words; word += 4, next += 32, later += 32) {
-        for (const Word* line : {next, later, next + 16, later + 16}) __builtin_prefetch(line);
+      for (Index word = 0; word < words; word += 4, later += 32) {
+        __builtin_prefetch(later);
+        __builtin_prefetch(later + 16);
         const Word* from = keys + key * words + word;
         Word* to = panel + word * kPanel + key;
 #if defined(__AVX2__)

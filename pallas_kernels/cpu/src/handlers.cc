@@ -63,10 +63,23 @@ Error linear(F32 x, Any weights, S32 size, F32 norm, F32 bias, F32 residual,
   REQUIRE(!optional(norm) || shaped(norm, {inputs}));
   REQUIRE(!optional(bias) || shaped(bias, {rows}));
   REQUIRE(!optional(residual) || shaped(residual, {batch, nodes, outputs}));
-  Linear{x.typed_data(), size.typed_data(), batch, nodes, inputs, outputs,
-         (const Word*)weights.untyped_data() + first_panel * words * kPanel, words,
-         narrow, round_inputs, gated, {parts.begin(), parts.end()},
-         optional(norm), optional(bias), optional(residual), eps, out->typed_data()}
+  Linear{x.typed_data(),
+         size.typed_data(),
+         batch,
+         nodes,
+         inputs,
+         outputs,
+         (const Word*)weights.untyped_data() + first_panel * words * kPanel,
+         words,
+         narrow,
+         round_inputs,
+         gated,
+         {parts.begin(), parts.end()},
+         optional(norm),
+         optional(bias),
+         optional(residual),
+         eps,
+         out->typed_data()}
       .run();
   return Error::Success();
 }
@@ -79,14 +92,25 @@ Error rotary_heads(F32 projected, F32 cos, F32 sin, F32 query_norm, F32 key_norm
   REQUIRE(shaped(projected, {batch, nodes, (heads + 2 * kv_heads) * head_size}));
   REQUIRE(shaped(cos, {batch, nodes, pairs}) && shaped(sin, {batch, nodes, pairs}));
   REQUIRE(2 * pairs <= head_size);
-  for (const F32& norm : {query_norm, key_norm}) REQUIRE(!optional(norm) || shaped(norm, {head_size}));
-  for (const Any& rows : {*keys, *values}) REQUIRE(shaped(rows, type, {batch, kv_heads, nodes, head_size}));
+  for (const F32& norm : {query_norm, key_norm})
+    REQUIRE(!optional(norm) || shaped(norm, {head_size}));
+  for (const Any& rows : {*keys, *values})
+    REQUIRE(shaped(rows, type, {batch, kv_heads, nodes, head_size}));
   return with_element(type, [&](auto element) {
     using Element = decltype(element);
-    RotaryHeads<Element>{projected.typed_data(), cos.typed_data(), sin.typed_data(),
-                         {optional(query_norm), query_eps}, {optional(key_norm), key_eps},
-                         batch, nodes, heads, kv_heads, head_size, pairs,
-                         (Element*)queries->untyped_data(), (Element*)keys->untyped_data(),
+    RotaryHeads<Element>{projected.typed_data(),
+                         cos.typed_data(),
+                         sin.typed_data(),
+                         {optional(query_norm), query_eps},
+                         {optional(key_norm), key_eps},
+                         batch,
+                         nodes,
+                         heads,
+                         kv_heads,
+                         head_size,
+                         pairs,
+                         (Element*)queries->untyped_data(),
+                         (Element*)keys->untyped_data(),
                          (Element*)values->untyped_data()}
         .run();
   });
@@ -99,7 +123,8 @@ Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, An
   const Index head_size = extent(queries, 3), kv_heads = extent(old_keys, 1);
   const Index capacity = extent(old_keys, 2);
   const ffi::DataType type = queries.element_type();
-  REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && head_size % kPanel == 0 && scale > 0 && window >= 0);
+  REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && head_size % kPanel == 0 && scale > 0 &&
+          window >= 0);
   for (const Any& rows : {new_keys, new_values}) {
     REQUIRE(shaped(rows, type, {batch, kv_heads, nodes, head_size}));
   }
@@ -110,12 +135,27 @@ Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, An
   REQUIRE(shaped(size, {batch}) && shaped(length, {batch}));
   REQUIRE(shaped(*out, {batch, nodes, heads, head_size}));
   return with_element(type, [&](auto element) {
-    const auto data = [](const Any& buffer) { return (const decltype(element)*)buffer.untyped_data(); };
-    TreeAttention<decltype(element)>{data(queries), data(new_keys), data(new_values),
-                                     data(old_keys), data(old_values), mask.typed_data(),
-                                     depths.typed_data(), size.typed_data(), length.typed_data(),
-                                     batch, nodes, heads, kv_heads, head_size, capacity,
-                                     window, scale, out->typed_data()}
+    const auto data = [](const Any& buffer) {
+      return (const decltype(element)*)buffer.untyped_data();
+    };
+    TreeAttention<decltype(element)>{data(queries),
+                                     data(new_keys),
+                                     data(new_values),
+                                     data(old_keys),
+                                     data(old_values),
+                                     mask.typed_data(),
+                                     depths.typed_data(),
+                                     size.typed_data(),
+                                     length.typed_data(),
+                                     batch,
+                                     nodes,
+                                     heads,
+                                     kv_heads,
+                                     head_size,
+                                     capacity,
+                                     window,
+                                     scale,
+                                     out->typed_data()}
         .run();
   });
 }
@@ -132,8 +172,15 @@ Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_values, S3
     REQUIRE(shaped(fresh, type, {batch, kv_heads, nodes, head_size}));
   }
   REQUIRE(shaped(start, {batch}) && shaped(rows, {batch, path}) && shaped(count, {batch}));
-  const AppendRows append{start.typed_data(), rows.typed_data(), count.typed_data(), batch, kv_heads,
-                          capacity, nodes, path, head_size * Index(ffi::ByteWidth(type))};
+  const AppendRows append{start.typed_data(),
+                          rows.typed_data(),
+                          count.typed_data(),
+                          batch,
+                          kv_heads,
+                          capacity,
+                          nodes,
+                          path,
+                          head_size * Index(ffi::ByteWidth(type))};
   append.run((const char*)new_keys.untyped_data(), (char*)keys->untyped_data());
   append.run((const char*)new_values.untyped_data(), (char*)values->untyped_data());
   return Error::Success();
@@ -154,30 +201,63 @@ Error cutoffs(F32 scores, S32 top_k, F32 top_p, Result<F32> out) {
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specjax_linear, linear,
-    ffi::Ffi::Bind().Arg<F32>().Arg<Any>().Arg<S32>().Arg<F32>().Arg<F32>().Arg<F32>()
-        .Attr<ffi::Span<const Index>>("parts").Attr<Index>("first_panel").Attr<float>("eps")
-        .Attr<bool>("gated").Attr<bool>("round_inputs").Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear,
+                              ffi::Ffi::Bind()
+                                  .Arg<F32>()
+                                  .Arg<Any>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Attr<ffi::Span<const Index>>("parts")
+                                  .Attr<Index>("first_panel")
+                                  .Attr<float>("eps")
+                                  .Attr<bool>("gated")
+                                  .Attr<bool>("round_inputs")
+                                  .Ret<F32>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specjax_rotary_heads, rotary_heads,
-    ffi::Ffi::Bind().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>().Arg<F32>()
-        .Attr<float>("query_eps").Attr<float>("key_eps").Ret<Any>().Ret<Any>().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_rotary_heads, rotary_heads,
+                              ffi::Ffi::Bind()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Attr<float>("query_eps")
+                                  .Attr<float>("key_eps")
+                                  .Ret<Any>()
+                                  .Ret<Any>()
+                                  .Ret<Any>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specjax_tree_attention, tree_attention,
-    ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>()
-        .Arg<Mask>().Arg<S32>().Arg<S32>().Arg<S32>()
-        .Attr<float>("scale").Attr<Index>("window").Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_tree_attention, tree_attention,
+                              ffi::Ffi::Bind()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Mask>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Attr<float>("scale")
+                                  .Attr<Index>("window")
+                                  .Ret<F32>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specjax_append_rows, append_rows,
-    ffi::Ffi::Bind().Arg<Any>().Arg<Any>().Arg<Any>().Arg<Any>().Arg<S32>().Arg<S32>().Arg<S32>()
-        .Ret<Any>().Ret<Any>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_append_rows, append_rows,
+                              ffi::Ffi::Bind()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Arg<S32>()
+                                  .Ret<Any>()
+                                  .Ret<Any>());
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    specjax_score_cutoff, cutoffs, ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<F32>().Ret<F32>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_score_cutoff, cutoffs,
+                              ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<F32>().Ret<F32>());
 
 extern "C" void specjax_start_threads(int threads) { Pool::instance().start(threads); }
 

@@ -28,7 +28,8 @@ struct RotaryHeads {
         return ((row / nodes * kv_heads + head) * nodes + row % nodes) * head_size;
       };
       for (Index head = 0; head < heads; ++head, from += head_size) {
-        rotate(normalise(from, query_norm, normed), row, queries + (row * heads + head) * head_size);
+        rotate(normalise(from, query_norm, normed), row,
+               queries + (row * heads + head) * head_size);
       }
       for (Index head = 0; head < kv_heads; ++head, from += head_size) {
         rotate(normalise(from, key_norm, normed), row, keys + kv_offset(head));

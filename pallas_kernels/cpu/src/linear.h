@@ -86,7 +86,8 @@ struct Linear {
   void prepare(Inputs rows, Index row, const float* from, Mode mode) const {
     if (!norm) return rows.fill(row, inputs, mode, round_inputs, [=](Index i) { return from[i]; });
     const float scale = rms_scale(from, inputs, eps), *weight = norm;
-    rows.fill(row, inputs, mode, round_inputs, [=](Index i) { return from[i] * scale * weight[i]; });
+    rows.fill(row, inputs, mode, round_inputs,
+              [=](Index i) { return from[i] * scale * weight[i]; });
   }
 
   static void add(float* __restrict sums, const float* row, Span span) {

@@ -132,7 +132,8 @@ void multiply_tile(const Tile& tile) {
 #pragma GCC unroll 16
   for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 8
-    for (int c = 0; c < columns; ++c) store(tile.out + r * tile.out_stride + c * kLanes, sums[r][c]);
+    for (int c = 0; c < columns; ++c)
+      store(tile.out + r * tile.out_stride + c * kLanes, sums[r][c]);
   }
 }
 
@@ -157,8 +158,8 @@ inline TileFunction tile_function(Mode mode, Index rows) {
   return table[mode][rows - 1];
 }
 
-// Panels of `words` steps, `stride` bytes apart. All kGroup pointers are valid, but only the results
-// of the first `count` are wanted.
+// Panels of `words` steps, `stride` bytes apart. All kGroup pointers are valid, but only the
+// results of the first `count` are wanted.
 struct Panels {
   const char* start[kGroup];
   Index count, words, stride = sizeof(Word) * kPanel;
@@ -166,19 +167,20 @@ struct Panels {
 
 // out[row][0..64) = (or +=) inputs[row] times the panels.
 //
-// One pass over the panels is bound by memory, which is fastest along several streams with a short
-// lead. Several passes are bound by arithmetic, and meanwhile fetch the panels that lie next.
+// A few rows are bound by memory, which is fastest along several streams with a short lead. More
+// rows want a longer one. Several passes are bound by arithmetic, and meanwhile fetch the panels
+// that lie next.
 inline void multiply(Mode mode, Inputs inputs, const Panels& panels, float* out, Index out_stride,
                      bool accumulate) {
   const Index line = panels.stride;
   const Index passes = ceil_div(inputs.rows, kTileRows), step = ceil_div(line, passes);
-  const Index lead = passes == 1 ? 6 * line : panels.words * line;
+  const Index lead = line * (passes > 1 ? panels.words : 3 * inputs.rows > kTileRows ? 32 : 8);
   for (Index pass = 0, row = 0; pass < passes; ++pass) {
     const Index rows = ceil_div(inputs.rows - row, passes - pass);
     for (Index p = 0; p < panels.count; p += panels_at_once(rows)) {
       tile_function(mode, rows)({inputs.at(row, 0), inputs.rows * kBlock, panels.start + p,
-                                 panels.words, line, out + row * out_stride + p * kPanel, out_stride,
-                                 accumulate, lead + pass * panels.words * step, step});
+                                 panels.words, line, out + row * out_stride + p * kPanel,
+                                 out_stride, accumulate, lead + pass * panels.words * step, step});
     }
     row += rows;
   }

@@ -136,7 +136,8 @@ INLINE Floats exponential(Floats x) {
   const Floats shifted = multiply_add(x, splat(1.44269504f), splat(12582912.0f));
   const Floats n = shifted - 12582912.0f;
   // ln 2 in two parts, the first short enough to be multiplied exactly.
-  const Floats rest = multiply_add(n, splat(-1.42860677e-6f), multiply_add(n, splat(-0.693145752f), x));
+  const Floats rest =
+      multiply_add(n, splat(-1.42860677e-6f), multiply_add(n, splat(-0.693145752f), x));
   Floats series = splat(1.0f / 5040);
   for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
     series = multiply_add(series, rest, splat(term));
