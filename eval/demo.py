@@ -8,11 +8,11 @@ from specjax.cli.terminal import progress_on_stderr, write
 from specjax.evaluation.speed import run_pairs, summarise
 
 # Lookup drafts from the context, so it shows best on a question about a given text.
-QUESTION = """How does this text read with its spelling fixed? Change nothing else.
+QUESTION = """Can you repeat this notice word for word, but with platform six instead of four?
 
-The night train to the coast leaves from platform four at half past ten. Pasengers with a
-sleeper ticket may board half an hour earlier, and the dining car serves soup and sandwitches
-until midnight. Breakfast is brought to each compartment shortly before the train arives."""
+The night train to the coast leaves from platform four at half past ten. Passengers with a \
+sleeper ticket may board half an hour earlier, and the dining car serves soup and sandwiches \
+until midnight. Breakfast is brought to each compartment shortly before the train arrives."""
 
 
 def main(

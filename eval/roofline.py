@@ -3,6 +3,9 @@
 A step's roofline is the longer of two times: reading the weights and the cache once at the best
 bandwidth that any probe or step shows, and doing its products at the peak rate. Every step verifies
 a chain that is accepted whole, so a token is chosen and committed at each row.
+
+On a shared machine the limits drift. So beside the share of the run's best limits, "paired" is the
+median share of the limits that were measured just before and after each timing.
 """
 
 import statistics
@@ -49,6 +52,14 @@ class KnownText(NamedTuple):
         return core.Tree.chain(pick(self.text, cache.length[:, None] + jnp.arange(int(self.rows))))
 
 
+class Timing(NamedTuple):
+    """A step, and the best limits seen just before and after it."""
+
+    seconds: float
+    bandwidth: float
+    peak: float
+
+
 def work(engine: specjax.Engine, rows: int, cached: float) -> tuple[float, float]:
     """The bytes that a step must read, and its multiplications and additions."""
     target, config = engine.target, engine.target.config
@@ -68,8 +79,8 @@ def main(
     target: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     dtype: str = "bfloat16",
     cached: int = 512,
-    rows: tuple[int, ...] = (1, 2, 4, 8, 16, 32),
-    repeats: int = 9,
+    rows: tuple[int, ...] = (1, 16),
+    repeats: int = 11,
     temperature: float = 0.0,
 ) -> None:
     engine = specjax.load(target, None, dtype=dtype)
@@ -97,27 +108,31 @@ def main(
         return seconds / steps
 
     probes = Probes(engine.kernels)
-    times: dict[int, list[float]] = {count: [] for count in rows}
-    bandwidth = peak = 0.0
-    for repeat in range(repeats + 1):
-        for count in rows:
-            bandwidth = max(bandwidth, probes.bytes_per_second())
-            peak = max(peak, probes.operations_per_second())
-            seconds = time_step(count)
-            times[count] += [seconds] if repeat else []  # The first call compiles.
     needs = {count: work(engine, count, cached + (TOKENS - count) / 2) for count in rows}
-    bandwidth = max(bandwidth, *(needs[count][0] / min(times[count]) for count in rows))
+
+    def measure(count: int) -> Timing:
+        before = probes.bytes_per_second(), probes.operations_per_second()
+        seconds = time_step(count)
+        bandwidth = max(before[0], probes.bytes_per_second(), needs[count][0] / seconds)
+        return Timing(seconds, bandwidth, max(before[1], probes.operations_per_second()))
+
+    for count in rows:
+        time_step(count)  # compiles
+    passes = [[measure(count) for count in rows] for _ in range(repeats)]
+    bandwidth = max(timing.bandwidth for timings in passes for timing in timings)
+    peak = max(timing.peak for timings in passes for timing in timings)
 
     print(f"{device_name()}, {thread_count()} threads, {engine.kernels} kernels, {dtype}")
-    print(f"Bandwidth {bandwidth / 1e9:.1f} GB/s, peak arithmetic {peak / 1e9:.0f} GFLOP/s")
-    print("rows  roofline ms  bound by    median ms  share  best ms  share")
-    for count in rows:
-        memory, arithmetic = needs[count][0] / bandwidth, needs[count][1] / peak
-        limit, bound = max((memory, "memory"), (arithmetic, "arithmetic"))
-        median, best = statistics.median(times[count]), min(times[count])
+    print(f"Best bandwidth {bandwidth / 1e9:.1f} GB/s, best arithmetic {peak / 1e9:.0f} GFLOP/s")
+    print("rows  roofline ms  median ms  share: of the median  of the best  paired")
+    for count, timings in zip(rows, zip(*passes, strict=True), strict=True):
+        size, operations = needs[count]
+        limit, times = max(size / bandwidth, operations / peak), [t.seconds for t in timings]
+        paired = (max(size / t.bandwidth, operations / t.peak) / t.seconds for t in timings)
+        median = statistics.median(times)
         print(
-            f"{count:4}  {limit * 1e3:11.2f}  {bound:10}  {median * 1e3:9.2f}  {limit / median:5.0%}"
-            f"  {best * 1e3:7.2f}  {limit / best:5.0%}"
+            f"{count:4}  {limit * 1e3:11.2f}  {median * 1e3:9.2f}  {limit / median:20.0%}"
+            f"  {limit / min(times):11.0%}  {statistics.median(paired):6.0%}"
         )
 
 

@@ -166,7 +166,10 @@ def _fetch(repository: str, filename: str, revision: str) -> Path | None:
         return None  # The file is not in the snapshot, and the cache knows that the hub lacks it.
     try:
         return Path(hf_hub_download(repository, filename, revision=revision))
-    except errors.LocalEntryNotFoundError:
+    except errors.LocalEntryNotFoundError as error:
+        # A mirror's plain 404 arrives as this error too.
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None
         logger.warning(
             "The hub is out of reach and %s is not cached. Going on as if %s had no such file.",
             filename,

@@ -15,11 +15,12 @@ PROMPTS = [
 ]
 
 
-def test_float32_gives_transformers_tokens_with_and_without_a_drafter():
+def test_float32_gives_transformers_tokens_with_and_without_a_drafter(caplog):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     drafted = specjax.load(MODEL, dtype="float32")
+    assert not [record for record in caplog.records if record.name.startswith("specjax")]
     for engine in (drafted.with_drafter(None), drafted):
         for prompt in PROMPTS:
             messages = [{"role": "user", "content": prompt}]
