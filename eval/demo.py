@@ -8,7 +8,7 @@ from specjax.cli.terminal import progress_on_stderr, write
 from specjax.evaluation.speed import run_pairs, summarise
 
 # Lookup drafts from the context, so it shows best on a question about a given text.
-QUESTION = """Can you repeat this notice word for word, but with platform six instead of four?
+QUESTION = """Can you read this notice back to me, word for word?
 
 The night train to the coast leaves from platform four at half past ten. Passengers with a \
 sleeper ticket may board half an hour earlier, and the dining car serves soup and sandwiches \

@@ -17,7 +17,7 @@ MAX_DEPTH = 32
 MAX_MATCHES = 16
 # After a match of n tokens, the odds that the text goes on as it did are ODDS * n**GROWTH. Both
 # were fitted to SmolLM2-135M-Instruct's answers by `train/fit_lookup.py`.
-ODDS, GROWTH = 0.19, 1.8
+ODDS, GROWTH = 0.19, 1.7
 
 
 class Lookup(nnx.Module):
