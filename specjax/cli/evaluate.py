@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, check_prompts, open_engine
+from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, check_prompts, flag, open_engine
 from specjax.cli.terminal import printable, write
 from specjax.errors import SpecjaxError
 from specjax.evaluation.machine import device_name
@@ -27,16 +27,14 @@ _DEFAULTS: dict[str, Any] = {"limit": 20, "max_new_tokens": 128, "temperature": 
 
 @dataclasses.dataclass
 class Flags(SharedFlags):
-    recipe: Annotated[
-        tyro.conf.Positional[str | None], tyro.conf.arg(metavar="RECIPE", help_behavior_hint="")
-    ] = None
+    recipe: Annotated[tyro.conf.Positional[str | None], flag("RECIPE")] = None
     """A TOML file of these settings, under their Python names. Flags override it."""
     prompts: Annotated[
         tyro.conf.UseAppendAction[list[list[str]]],
-        tyro.conf.arg(metavar="FILE ...", help_behavior_hint=""),
+        flag("FILE ..."),
     ] = dataclasses.field(default_factory=list)
     """Files of prompts, each reported apart."""
-    limit: Annotated[int | None, tyro.conf.arg(metavar="N", help_behavior_hint="")] = None
+    limit: Annotated[int | None, flag("N")] = None
     """Use the first N prompts of each file (default: 20); 0 uses all."""
 
 

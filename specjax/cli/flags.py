@@ -19,7 +19,7 @@ DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
 
 
-def _flag(metavar: str) -> Any:
+def flag(metavar: str | None = None) -> Any:
     return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
 
 
@@ -27,47 +27,47 @@ def _flag(metavar: str) -> Any:
 class SharedFlags:
     """None stands for a flag that was not given."""
 
-    target: Annotated[str | None, _flag("MODEL")] = None
+    target: Annotated[str | None, flag("MODEL")] = None
     """A hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
-    drafter: Annotated[str | None, _flag("DRAFTER")] = None
+    drafter: Annotated[str | None, flag("DRAFTER")] = None
     """A hub id or a folder; lookup; none for plain decoding; or auto (the default)."""
-    dtype: Annotated[str | None, _flag("TYPE")] = None
+    dtype: Annotated[str | None, flag("TYPE")] = None
     """float32, bfloat16, or auto for the checkpoint's (the default)."""
-    nodes: Annotated[int | Literal["auto"] | None, _flag("N")] = None
+    nodes: Annotated[int | Literal["auto"] | None, flag("N")] = None
     """Draft nodes verified per round, or auto (the default)."""
-    width: Annotated[int | None, _flag("N")] = None
+    width: Annotated[int | None, flag("N")] = None
     """Paths kept per depth; 1 gives a chain."""
-    max_length: Annotated[int | None, _flag("N")] = None
+    max_length: Annotated[int | None, flag("N")] = None
     """The most tokens that a request may hold."""
-    max_new_tokens: Annotated[int | None, _flag("N")] = None
+    max_new_tokens: Annotated[int | None, flag("N")] = None
     """This and the next options default to the checkpoint's generation_config.json."""
-    min_new_tokens: Annotated[int | None, _flag("N")] = None
+    min_new_tokens: Annotated[int | None, flag("N")] = None
     """No end token comes before this many."""
-    temperature: Annotated[float | None, _flag("X")] = None
+    temperature: Annotated[float | None, flag("X")] = None
     """0 is greedy."""
-    top_k: Annotated[int | None, _flag("N")] = None
+    top_k: Annotated[int | None, flag("N")] = None
     """Sample among the N likeliest tokens; 0 is off."""
-    top_p: Annotated[float | None, _flag("X")] = None
+    top_p: Annotated[float | None, flag("X")] = None
     """Sample among the likeliest tokens that hold this much probability."""
-    min_p: Annotated[float | None, _flag("X")] = None
+    min_p: Annotated[float | None, flag("X")] = None
     """Leave out tokens less than this share as likely as the best."""
-    repetition_penalty: Annotated[float | None, _flag("X")] = None
+    repetition_penalty: Annotated[float | None, flag("X")] = None
     """Above 1, discourages the tokens of the prompt and the reply."""
-    presence_penalty: Annotated[float | None, _flag("X")] = None
+    presence_penalty: Annotated[float | None, flag("X")] = None
     """Subtracted from the logits of the reply's tokens."""
-    eos_token_id: Annotated[tyro.conf.UseAppendAction[list[list[int]]], _flag("[ID ...]")] = (
+    eos_token_id: Annotated[tyro.conf.UseAppendAction[list[list[int]]], flag("[ID ...]")] = (
         dataclasses.field(default_factory=list)
     )
     """The end tokens. With no id, the text never ends early."""
-    stop: Annotated[tyro.conf.UseAppendAction[list[list[str]]], _flag("TEXT ...")] = (
+    stop: Annotated[tyro.conf.UseAppendAction[list[list[str]]], flag("TEXT ...")] = (
         dataclasses.field(default_factory=list)
     )
     """Strings that end the reply."""
-    seed: Annotated[int | None, _flag("N")] = None
+    seed: Annotated[int | None, flag("N")] = None
     """One seed gives one text, whatever the drafter."""
-    chat_template_kwargs: Annotated[str | None, _flag("JSON")] = None
+    chat_template_kwargs: Annotated[str | None, flag("JSON")] = None
     """For the chat template, such as '{"enable_thinking": false}'."""
-    json: Annotated[bool, tyro.conf.arg(help_behavior_hint="")] = False
+    json: Annotated[bool, flag()] = False
     """Print JSON."""
 
     def given(self) -> dict[str, Any]:

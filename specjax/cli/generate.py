@@ -8,7 +8,7 @@ from typing import Annotated
 
 import tyro
 
-from specjax.cli.flags import PARSING, SharedFlags, check_prompts, open_engine
+from specjax.cli.flags import PARSING, SharedFlags, check_prompts, flag, open_engine
 from specjax.cli.terminal import progress_paused, write
 from specjax.errors import SpecjaxError
 from specjax.prompts import read_prompts
@@ -21,13 +21,11 @@ SUMMARY = "Answer a prompt, or each prompt of a file."
 
 @dataclasses.dataclass
 class Flags(SharedFlags):
-    prompt: Annotated[
-        tyro.conf.Positional[str | None], tyro.conf.arg(metavar="PROMPT", help_behavior_hint="")
-    ] = None
+    prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
     """One user turn."""
-    prompts: Annotated[str | None, tyro.conf.arg(metavar="FILE", help_behavior_hint="")] = None
+    prompts: Annotated[str | None, flag("FILE")] = None
     """JSON lines, a JSON array, or a .txt file with a prompt on each line."""
-    logprobs: Annotated[bool, tyro.conf.arg(help_behavior_hint="")] = False
+    logprobs: Annotated[bool, flag()] = False
     """With --json, include each token's log-probability."""
 
 
