@@ -115,16 +115,18 @@ def check_tensors(name: str, tensors: Mapping[str, Tensor], wanted: Mapping[str,
         names = sorted(names)
         return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
-    both = [tensors[key] for key in wanted.keys() & tensors.keys()]
+    both = {key: tensors[key] for key in wanted.keys() & tensors.keys()}
     problems = {
         "Missing tensors": wanted.keys() - tensors.keys(),
         "Unexpected tensors": tensors.keys() - wanted.keys(),
         "Wrong shapes": [
-            f"{t.name} is {list(t.shape)}, not {list(wanted[t.name])}"
-            for t in both
-            if t.shape != wanted.get(t.name, t.shape)
+            f"{t.name} is {list(t.shape)}, not {list(wanted[key])}"
+            for key, t in both.items()
+            if t.shape != wanted[key]
         ],
-        "Quantised tensors": [f"{t.name} is {t.dtype}" for t in both if t.dtype not in _FLOATS],
+        "Quantised tensors": [
+            f"{t.name} is {t.dtype}" for t in both.values() if t.dtype not in _FLOATS
+        ],
     }
     if found := [f"{kind}: {listed(names)}." for kind, names in problems.items() if names]:
         raise SpecjaxError(

@@ -96,6 +96,12 @@ def test_an_unsupported_or_wrong_configuration(refused, folder, changes, cause):
     refused(cause, specjax.load, folder)
 
 
+def test_a_misshapen_table_stored_under_the_heads_name(refused, folder):
+    edit_tensors(folder, lambda t: t.pop("model.embed_tokens.weight"))
+    edit_json(folder / "config.json", tie_word_embeddings=True, vocab_size=300)
+    refused(r"lm_head.weight is \[264, 48\], not \[300, 48\]", specjax.load, folder)
+
+
 def test_quantised_tensors(refused, folder):
     edit_tensors(folder, lambda t: t.update({"model.norm.weight": np.ones(48, np.int8)}))
     refused("model.norm.weight is I8", specjax.load, folder)
