@@ -12,8 +12,8 @@ import transformers
 import tyro
 
 import specjax
+from specjax.data import read_prompts
 from specjax.evaluation.machine import device_name
-from specjax.prompts import read_prompts
 
 
 class Clock:

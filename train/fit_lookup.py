@@ -10,8 +10,8 @@ import numpy as np
 import tyro
 
 import specjax
+from specjax.data import read_prompts
 from specjax.drafters.lookup import LONGEST_MATCH, MAX_MATCHES
-from specjax.prompts import read_prompts
 
 
 def matches(text: Sequence[int], last: int) -> Iterator[tuple[int, int]]:

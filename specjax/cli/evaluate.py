@@ -11,13 +11,14 @@ from typing import Annotated, Any
 
 import tyro
 
-from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, check_prompts, flag, open_engine
+from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, flag, open_engine
+from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import printable, write
+from specjax.data import Tally, read_prompts
 from specjax.errors import SpecjaxError
 from specjax.evaluation.machine import device_name
 from specjax.evaluation.speed import Summary, run_pairs, summarise
 from specjax.options import is_whole
-from specjax.prompts import read_prompts
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +34,9 @@ class Flags(SharedFlags):
         tyro.conf.UseAppendAction[list[list[str]]],
         flag("FILE ..."),
     ] = dataclasses.field(default_factory=list)
-    """Files of prompts, each reported apart."""
+    """Files, folders or hub data sets of prompts, each reported apart."""
     limit: Annotated[int | None, flag("N")] = None
-    """Use the first N prompts of each file (default: 20); 0 uses all."""
+    """Use the first N usable prompts of each file (default: 20); 0 uses all."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -56,18 +57,26 @@ def run(arguments: Sequence[str]) -> None:
         raise SpecjaxError("Name the files of prompts to measure on: --prompts FILE.")
     if not is_whole(limit, 0, 2**31):
         raise SpecjaxError(f"limit must be a whole number, or 0 for all, not {limit!r}.")
-    sets = {name: list(itertools.islice(read_prompts(name), limit or None)) for name in files}
+    tallies = {name: Tally() for name in files}
+    streams = {name: read_prompts(name, tally) for name, tally in tallies.items()}
+    # Reading one row of each refuses a wrong file before the model loads.
+    streams = {name: itertools.chain([next(rows)], rows) for name, rows in streams.items()}
     if settings["temperature"] == 0 and (unused := settings.keys() & {"top_k", "top_p", "min_p"}):
         logger.warning("Greedy decoding has no use for %s: set --temperature.", min(unused))
     engine, options = open_engine(settings)
-    for rows in sets.values():
-        check_prompts(engine, rows, options)
+    sets = {}
+    for name, tally in tallies.items():
+        prompts = encode_rows(engine, streams[name], options, tally)
+        sets[name] = list(itertools.islice(prompts, limit or None))
+        if not tally.kept:
+            raise tally.nothing_kept(name)
+        if tally.dropped:
+            logger.warning("%s", "\n".join([f"Some of {name} is left out.", *tally.lines()]))
 
     plain, pairs = engine.with_drafter(None), {}
-    unseeded = {name: value for name, value in options.items() if name != "seed"}
-    for name, rows in sets.items():
+    unseeded = {name: value for name, value in for_token_ids(options).items() if name != "seed"}
+    for name, prompts in sets.items():
         logger.info("Measuring on %s", name)
-        prompts = [row.prompt for row in rows]
         pairs[name] = run_pairs(engine, plain, prompts, options["seed"], unseeded)
     summaries = {name: summarise(found) for name, found in pairs.items()}
     total = summarise([pair for found in pairs.values() for pair in found])

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import jax
@@ -13,7 +13,6 @@ from pallas_kernels import cache_folder
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
 from specjax.options import check_options
-from specjax.prompts import PromptRow
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
@@ -97,15 +96,6 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
         arguments["drafter"] = None
     _keep_compiled_programs()
     return load(**arguments), options
-
-
-def check_prompts(engine: Engine, rows: Iterable[PromptRow], options: Mapping[str, Any]) -> None:
-    """Refuse a file before any of it runs, naming the line."""
-    for row in rows:
-        try:
-            engine.encode(row.prompt, **options)
-        except SpecjaxError as error:
-            raise SpecjaxError(f"{row.place}: {error}") from None
 
 
 def _keep_compiled_programs() -> None:

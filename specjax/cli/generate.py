@@ -8,10 +8,11 @@ from typing import Annotated
 
 import tyro
 
-from specjax.cli.flags import PARSING, SharedFlags, check_prompts, flag, open_engine
+from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
+from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import progress_paused, write
+from specjax.data import read_prompts
 from specjax.errors import SpecjaxError
-from specjax.prompts import read_prompts
 from specjax.reply import Reply
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,7 @@ class Flags(SharedFlags):
     prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
     """One user turn."""
     prompts: Annotated[str | None, flag("FILE")] = None
-    """JSON lines, a JSON array, or a .txt file with a prompt on each line."""
+    """A JSON, CSV, Parquet or .txt file, a folder of them, or a hub data set."""
     logprobs: Annotated[bool, flag()] = False
     """With --json, include each token's log-probability."""
 
@@ -44,8 +45,8 @@ def run(arguments: Sequence[str]) -> None:
     engine, options = open_engine({**flags.given(), "logprobs": flags.logprobs})
 
     if flags.prompt is None:
-        check_prompts(engine, rows, options)
-        for reply in engine.generate_each([row.prompt for row in rows], **options):
+        prompts = list(encode_rows(engine, rows, options))
+        for reply in engine.generate_each(prompts, **for_token_ids(options)):
             write(_as_json(reply) if flags.json else reply.text + "\n\n")
     elif flags.json:
         write(_as_json(engine.generate(flags.prompt, **options)))

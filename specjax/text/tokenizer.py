@@ -1,5 +1,6 @@
 """Prompts to token ids and ids to text, through the checkpoint's tokenizer and chat template."""
 
+import functools
 import json
 import logging
 import reprlib
@@ -108,29 +109,50 @@ class Tokenizer:
         added = self._backend.added_tokens_decoder if texts else {}
         return {id_ for id_, token in added.items() if token.special and token.content in texts}
 
-    def _encode_text(
-        self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]
-    ) -> list[int]:
+    @functools.cached_property
+    def bos(self) -> str:
+        """How the token that begins a text is spelled. Empty if there is none."""
+        return str(self._backend.bos_token or "") if self.present else ""
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self._backend.get_vocab()))
+
+    def has_template(self, template_kwargs: Mapping[str, Any]) -> bool:
+        given = template_kwargs.get("chat_template")
+        return self.present and bool(given or self._backend.chat_template)
+
+    def render(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> str:
+        """The text that `encode` tokenises for a string or a list of messages."""
         self.require("a text prompt")
-        templated = bool(template_kwargs.get("chat_template") or self._backend.chat_template)
-        if templated:
+        if self.has_template(template_kwargs):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            text = self._render(messages, template_kwargs)
-        elif isinstance(prompt, str) and not template_kwargs:
-            text = prompt
-        else:
-            raise SpecjaxError(
-                f"{self._name} has no chat template, so it takes neither messages nor "
-                "chat_template_kwargs. Pass plain text."
-            )
-        # Tokenizing megabytes takes long, and no token is longer than the longest.
-        if len(text) > 16 * limit and len(text) > limit * max(map(len, self._backend.get_vocab())):
-            raise _too_long(f"{len(text)} characters", limit)
+            return self._render(messages, template_kwargs)
+        if isinstance(prompt, str) and not template_kwargs:
+            return prompt
+        raise SpecjaxError(
+            f"{self._name} has no chat template, so it takes neither messages nor "
+            "chat_template_kwargs. Pass plain text."
+        )
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """The ids of a text as it stands, with no template."""
+        self.require("a text prompt")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise SpecjaxError(f"The prompt is not valid Unicode ({error}). Use UTF-8.") from None
-        return self._backend.encode(text, add_special_tokens=not templated, verbose=False)
+        return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def _encode_text(
+        self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]
+    ) -> list[int]:
+        text = self.render(prompt, template_kwargs)
+        # Tokenizing megabytes takes long, and no token is longer than the longest.
+        if len(text) > 16 * limit and len(text) > limit * self.longest_token:
+            raise _too_long(f"{len(text)} characters", limit)
+        return self.tokenize(text, add_special_tokens=not self.has_template(template_kwargs))
 
     def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
         for number, message in enumerate(messages, 1):

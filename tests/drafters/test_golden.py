@@ -9,8 +9,8 @@ import pytest
 
 import specjax
 from specjax import core
+from specjax.data import read_prompts
 from specjax.drafters import DFlash
-from specjax.prompts import read_prompts
 from tests.support import slow
 from tests.support.core import prefilled
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax import SpecjaxError
-from specjax.prompts import read_prompts
+from specjax.data import read_prompts
 
 ASKED = [{"role": "user", "content": "hi"}]
 

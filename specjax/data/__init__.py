@@ -1,0 +1,9 @@
+"""The one reader of prompts and chats: sources to files, files to rows, and rows to token ids."""
+
+from specjax.data.reader import read_prompts
+from specjax.data.rows import Row
+from specjax.data.sources import data_files
+from specjax.data.tally import BadRow, Tally
+from specjax.data.template import Template
+
+__all__ = ["BadRow", "Row", "Tally", "Template", "data_files", "read_prompts"]

@@ -1,0 +1,166 @@
+"""A row's own answers, each with the prompt that the model would have had when it wrote it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from specjax.data.messages import REASONING_KEYS, Message
+from specjax.data.rows import Row
+from specjax.data.tally import BadRow
+from specjax.data.template import Template
+
+_OPEN, _CLOSE = "<think>", "</think>"
+_ENDS_OPEN, _ENDS_CLOSED = re.compile(r"<think>\s*$"), re.compile(r"<think>\s*</think>\s*$")
+_CONTEXT = 32  # characters of the prompt that may decide how a reply's first word is tokenised
+
+
+class Turn(NamedTuple):
+    prompt: list[int]
+    reply: list[int]
+    loss: BadRow | None
+    """Why a part of the reply is missing."""
+
+
+class Replies:
+    def __init__(self, template: Template, limit: int, end_tokens: Sequence[int]) -> None:
+        self._template, self._limit = template, limit
+        # A checkpoint's end tokens do not always include the one that its template writes.
+        own = template.tokenize(template.end_of_turn) if template.end_of_turn else []
+        self._ends = [*(own if len(own) == 1 else []), *end_tokens]
+
+    def turns(self, row: Row) -> Iterator[Turn | BadRow]:
+        """Yields the fault of a single reply, and raises one that all later turns would share."""
+        if self._template.is_tokenised(row):
+            return self._from_ids(row)
+        if (pieces := self._template.rendered_turns(row)) is None:
+            return self._from_messages(row)
+        return self._from_text(pieces, row)
+
+    def _from_ids(self, row: Row) -> Iterator[Turn | BadRow]:
+        ids = row.prompt
+        if row.mask is not None and not any(row.mask):
+            raise BadRow("has a mask of zeros only", "so it marks no reply. Check how it was made.")
+        for start, end in self._template.spans(row) if row.mask else self._unmarked_spans(ids):
+            if not start:
+                yield BadRow("has a reply with no prompt before it")
+                continue
+            prompt = self._template.checked(ids[:start], given=True)
+            # Some masks leave the end token out, and some take in the new line after it.
+            end += end < len(ids) and ids[end] in self._ends
+            yield self._turn(prompt, ids[start:end], None)
+
+    def _unmarked_spans(self, ids: list[int]) -> Iterator[tuple[int, int]]:
+        header = self._template.tokenize(self._template.handover) if self._template.handover else []
+        for index, token in enumerate(ids if header else []):
+            if token == header[0] and ids[index : (start := index + len(header))] == header:
+                yield start, min(start + self._limit + 1, len(ids))
+
+    def _from_text(self, pieces: list[str], row: Row) -> Iterator[Turn | BadRow]:
+        handover, cue = self._template.handover, self._template.cue
+        for index, reply in enumerate(pieces[1:], 1):
+            prompt = handover.join([*pieces[:index], cue])
+            if index == len(pieces) - 1 and not _split_thought(reply)[1].strip() and row.answers:
+                reply = f"{row.answers[0]['content']}{self._template.end_of_turn}"
+            if _ENDS_OPEN.search(cue) and _CLOSE in reply and _OPEN not in reply:
+                reply = _OPEN + reply
+            thought, answer = _split_thought(reply)
+            if thought and _CLOSE not in reply:
+                yield self._unfinished(prompt, thought)
+            elif answer.strip() and _OPEN in cue:
+                yield self._encoded(prompt, *_continuation(prompt, thought, answer))
+            elif answer.strip():
+                yield self._encoded(prompt, reply.removeprefix(cue), None)
+
+    def _from_messages(self, row: Row) -> Iterator[Turn | BadRow]:
+        is_text = isinstance(row.prompt, str)
+        chat = [{"role": "user", "content": row.prompt}] if is_text else row.prompt
+        chat, asked = [*chat, *row.answers], False
+        for index, message in enumerate(chat):
+            if message["role"] != "assistant":
+                asked = asked or message["role"] != "system"
+            elif asked:  # A greeting that opens the chat answers nothing.
+                history = row.prompt if is_text and index == 1 else chat[:index]
+                prompt = self._template.render(history, row)
+                yield self._reply(prompt, chat[:index], message, row)
+
+    def _reply(
+        self, prompt: str, history: list[Message], message: Message, row: Row
+    ) -> Turn | BadRow:
+        content = message["content"] if isinstance(message["content"], str) else ""
+        inline, answer = _split_thought(content)
+        thought = inline or str(message.get("reasoning_content") or "").strip()
+        if not (thought or answer.strip() or "tool_calls" in message):
+            return BadRow("has an empty reply")
+        if self._spells_an_end(thought + answer):
+            return BadRow("has a reply that spells an end token", "where decoding would stop.")
+        if inline and _CLOSE not in content:
+            return self._unfinished(prompt, thought)
+        if not self._template.present:
+            return self._encoded(prompt, *_continuation(prompt, thought, answer), close=True)
+
+        whole = self._template.render([*history, message], row, add_generation_prompt=False)
+        reply = whole.removeprefix(prompt)
+        misplaced = thought and (thought not in reply or _ENDS_CLOSED.search(prompt))
+        unopened = _ENDS_OPEN.search(prompt) and (_CLOSE not in reply or _OPEN in reply)
+        if whole.startswith(prompt) and not misplaced and not unopened:
+            return self._encoded(prompt, reply, None, close=True)
+        # The template leaves reasoning out, or shows a past reply otherwise than it prompts one.
+        bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
+        chat = [*history, {**bare, "content": answer}]
+        whole = self._template.render(chat, row, add_generation_prompt=False)
+        if not self._template.handover or self._template.handover not in whole:
+            return BadRow("has a reply that the chat template does not show after its prompt")
+        answer = _split_thought(whole.rpartition(self._template.handover)[2])[1]
+        return self._encoded(prompt, *_continuation(prompt, thought, answer), close=True)
+
+    def _unfinished(self, prompt: str, thought: str) -> Turn | BadRow:
+        """No end token follows: the model would have gone on."""
+        fault = BadRow("has a reply that ends within its reasoning")
+        if _ENDS_CLOSED.search(prompt):
+            return fault
+        opening = "" if _ENDS_OPEN.search(prompt) else f"{_OPEN}\n"
+        return self._encoded(prompt, opening + thought, fault)
+
+    def _spells_an_end(self, text: str) -> bool:
+        return any(token in self._ends for token in self._template.tokenize(self._clipped(text)))
+
+    def _clipped(self, text: str) -> str:
+        """Enough of the text to pass the limit, as tokenizing megabytes takes long."""
+        if len(text) <= 16 * self._limit:
+            return text
+        return text[: (self._limit + 2) * self._template.tokenizer.longest_token]
+
+    def _encoded(
+        self, prompt: str, reply: str, loss: BadRow | None, *, close: bool = False
+    ) -> Turn:
+        prompt_ids, tokenize = self._template.encode(prompt), self._template.tokenize
+        reply = self._clipped(reply)
+        # On its own, a reply may gain a leading space. After the prompt, it may merge with it.
+        before, joined = tokenize(prompt[-_CONTEXT:]), tokenize(prompt[-_CONTEXT:] + reply)
+        ids = joined[len(before) :] if joined[: len(before)] == before else tokenize(reply)
+        return self._turn(prompt_ids, ids + self._ends[:1] * close, loss)
+
+    def _turn(self, prompt: list[int], reply: list[int], loss: BadRow | None) -> Turn:
+        length = next((i for i, token in enumerate(reply, 1) if token in self._ends), len(reply))
+        if length > self._limit:
+            loss = BadRow("has too long a reply", f"past the limit of {self._limit} tokens.")
+        reply = reply[: min(length, self._limit)]
+        return Turn(prompt, reply and self._template.check_vocabulary(reply, {}), loss)
+
+
+def _split_thought(text: str) -> tuple[str, str]:
+    """The block of reasoning that opens a reply, which may be unclosed, and what follows it."""
+    if not text.lstrip().startswith(_OPEN):
+        return "", text
+    thought, _, answer = text.lstrip().removeprefix(_OPEN).partition(_CLOSE)
+    return thought.strip(), answer.lstrip("\n")
+
+
+def _continuation(prompt: str, thought: str, answer: str) -> tuple[str, BadRow | None]:
+    """The reply as it follows this prompt, which may have opened its reasoning or ruled it out."""
+    if _ENDS_CLOSED.search(prompt):
+        loss = BadRow("has reasoning", "which is left out because thinking is off.")
+        return answer, loss if thought else None
+    if _ENDS_OPEN.search(prompt):
+        return f"{thought}\n{_CLOSE}\n\n{answer}", None
+    return f"{_OPEN}\n{thought}\n{_CLOSE}\n\n{answer}" if thought else answer, None
