@@ -21,7 +21,8 @@ def columnar_records(path: Path, start: bytes) -> Iterator[tuple[str, Any]]:
             for offset in range(0, batch.num_rows, _BATCH_ROWS):
                 for record in batch.slice(offset, _BATCH_ROWS).to_pylist():
                     count += 1
-                    yield f"row {count}", with_chat_parsed(_without_nulls(record))
+                    cells = {name: _without_nulls(cell) for name, cell in record.items()}
+                    yield f"row {count}", with_chat_parsed(cells)
     except (pyarrow.ArrowException, OSError, UnicodeError) as error:
         raise SpecjaxError(
             f"{path} is cut or damaged at row {count + 1} ({error}). Download or write it again."

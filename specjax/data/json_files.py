@@ -66,10 +66,11 @@ class _Scanner:
                 return _DECODER.raw_decode(self._window, self._past_space(self._at + offset))
             except json.JSONDecodeError as error:
                 # A word or an escape that the window cuts is reported where it starts.
-                at_end = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 12
+                rest = self._window[error.pos : error.pos + 12]
+                in_string = error.msg.startswith("Unterminated")
+                at_end = in_string or (len(rest) < 12 and "]" not in rest)
                 line = self.line + self._window.count("\n", self._at, error.pos)
                 if not at_end or not self._fill():
-                    at_end = at_end and "]" not in self._window[error.pos :][-12:]
                     raise _NotJsonError(
                         error.msg.removesuffix(" at"), line, at_end=at_end
                     ) from None

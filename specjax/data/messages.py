@@ -74,14 +74,16 @@ def message_of(record: dict[str, Any]) -> Message:
     return {**fields, "role": role, "content": content}
 
 
-def tools_of(value: Any) -> list[dict[str, Any]]:
+def tools_of(value: Any, *, of_chat: bool) -> list[Any]:
     tools = parsed(value)
     if not tools or (isinstance(tools, str) and tools.strip() in ("", "null")):
         return []
     tools = list(map(parsed, tools)) if isinstance(tools, list) else [tools]
-    if not all(isinstance(tool, dict) for tool in tools):
+    if all(isinstance(tool, dict) for tool in tools):
+        return tools
+    if of_chat:
         raise BadRow("has tools that are not JSON objects", f"but {reprlib.repr(value)}.")
-    return tools
+    return []  # Beside a plain question, such a column is a note on what it takes to answer.
 
 
 def _joined(parts: list[Any]) -> tuple[str, str]:

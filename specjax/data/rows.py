@@ -58,16 +58,13 @@ def with_chat_parsed(record: dict[str, Any]) -> dict[str, Any]:
 
 def row_of(record: Any, place: str) -> Row:
     fields = fields_of(record) if isinstance(record, dict) else {}
-    prompt, answers, mask = record, [], None
+    prompt: Any = record
+    answers, mask = [], None
     if isinstance(record, dict):
-        key = next((key for key in PROMPT_KEYS if key in fields), None)
-        if key is None:
-            raise BadRow(
-                "has no prompt",
-                f"only {reprlib.repr(list(record))}. Name it one of {', '.join(PROMPT_KEYS)}.",
-            )
-        prompt = _with_surroundings(_prompt_under(key, fields.pop(key)), fields)
-    if is_chat(prompt):
+        key = _prompt_key(record, fields)
+        prompt = _prompt_under(key, fields.pop(key, None))
+        prompt = prompt if prompt is None else _with_surroundings(prompt, fields)
+    if isinstance(prompt, list) and is_chat(prompt):
         prompt = list(map(message_of, prompt))
         while prompt and prompt[-1]["role"] == "assistant":
             answers.append(prompt.pop())
@@ -75,8 +72,20 @@ def row_of(record: Any, place: str) -> Row:
         raise BadRow("has an empty prompt", f"or none: {reprlib.repr(record)}. Remove it.")
     if isinstance(prompt, list) and not is_chat(prompt):
         prompt, mask = tokens_and_mask(prompt, fields)
-    tools = tools_of(fields.get("tools") or fields.get("functions"))
+    tools = tools_of(fields.get("tools") or fields.get("functions"), of_chat=is_chat(prompt))
     return Row(prompt, place, answers[::-1] or _answers(fields), tools, mask)
+
+
+def _prompt_key(record: dict[Any, Any], fields: dict[str, Any]) -> str:
+    columns = {key_of(str(column)) for column in record}
+    keys = [key for key in PROMPT_KEYS if key in columns]
+    if not keys:
+        raise BadRow(
+            "has no prompt",
+            f"only {reprlib.repr(list(record))}. Name it one of {', '.join(PROMPT_KEYS)}.",
+        )
+    # Beside an instruction that is null, the input is still only its passage.
+    return next((key for key in keys if key in fields and key != "input"), keys[0])
 
 
 def _prompt_under(key: str, prompt: Any) -> Any:

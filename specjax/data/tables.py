@@ -49,7 +49,8 @@ def _table(lines: Iterator[str], name: str, separators: str) -> Iterator[tuple[s
             ended = line.endswith("\n")
             yield line
 
-    reader = csv.reader(body(), delimiter=separator, strict=True)
+    spaced = f"{separator} " in top[above - 1]  # Typed by hand, with a space after each separator.
+    reader = csv.reader(body(), delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
         number = above + reader.line_num + 1
         try:
@@ -80,6 +81,10 @@ def _header(top: list[str], name: str, separators: str) -> tuple[int, str, list[
         readings = [(_cells(line, separator), separator) for separator in separators]
         if readings := [reading for reading in readings if _has_prompt(reading[0])]:
             header, separator = max(readings, key=lambda reading: len(reading[0]))
+            # Under a row that is as wide, it is a row of data that happens to say "text".
+            titles = (_cells(title, separator) for title in top[bool(declared) : number - 1])
+            if any(sum(map(bool, title)) >= max(len(header), 2) for title in titles):
+                break
             if twice := [key for key in KNOWN_KEYS if header.count(key) > 1]:
                 raise SpecjaxError(
                     f"{name}, line {number} has two columns named {twice[0]}. Rename one."
@@ -111,5 +116,5 @@ def _record(header: list[str], cells: list[str], ended: bool) -> Any:
         return BadRow("has too many cells", f"{count} Quote a cell that holds the separator.")
     if len(cells) < len(header) and not ended:
         return BadRow("is cut short of its cells", f"{count} Complete it or remove it.")
-    record = {key: cell for key, cell in zip(header, cells, strict=False) if cell}
+    record = {key: cell or None for key, cell in itertools.zip_longest(header, cells) if key}
     return undecoded("".join(cells)) or with_chat_parsed(record)

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,7 @@ from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
 
 _ASKED, _ANSWERED = "SpecjaxAsked", "SpecjaxAnswered"
+_USUAL_ROLES = ("system", "user", "assistant", "tool")
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _OPEN_REPLY = re.compile(r"\s*<think>\s*(</think>\s*)?")
 _WELL_KNOWN_OPENINGS = re.compile(
@@ -68,9 +70,15 @@ class Template:
     def render(self, prompt: Any, row: Row, **changes: Any) -> str:
         tools = {"tools": row.tools} if row.tools else {}
         try:
-            return self.tokenizer.render(prompt, {**self._kwargs, **tools, **changes})
+            text = self.tokenizer.render(prompt, {**self._kwargs, **tools, **changes})
         except SpecjaxError as error:
             raise BadRow("does not fit the chat template", f"as follows. {error}") from None
+        # Many templates pass over a role that they do not know, without a word.
+        for message in [] if isinstance(prompt, str) else prompt:
+            if message["role"] not in _USUAL_ROLES and str(message["content"]).strip() not in text:
+                role = reprlib.repr(message["role"])
+                raise BadRow("has a role that the chat template leaves out", f"namely {role}.")
+        return text
 
     def encode(self, text: str) -> list[int]:
         """The ids of a rendered prompt."""
@@ -79,8 +87,9 @@ class Template:
             raise self._too_long(f"{len(text)} characters")
         ids = self.tokenize(text, add_special_tokens=not self.present)
         bos = self.tokenizer.bos
-        if not self.present and bos and text.startswith(bos):
-            ids = ids[1:] if ids[:2] == self.tokenize(bos * 2) and len(ids) > 1 else ids
+        # Without a template the tokenizer adds a BOS, which the text may have already.
+        if not self.present and bos and text.startswith(bos) and ids[:2] == self.tokenize(bos * 2):
+            ids = ids[1:]
         return self.checked(ids)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
@@ -161,10 +170,8 @@ class Template:
             history = prompt
         before, _, after = prompt.partition(_ASKED)
         between, _, closing = history.partition(_ASKED)[2].partition(_ANSWERED)
-        same = itertools.takewhile(
-            lambda pair: pair[0] == pair[1], zip(after, between, strict=False)
-        )
-        self.handover = after[: len(list(same))].partition("<think>")[0]
+        same = sum(itertools.takewhile(bool, map(str.__eq__, after, between)))
+        self.handover = after[:same].partition("<think>")[0]
         self.handover = self.handover if self.handover.strip() else ""
         self.cue = after.removeprefix(self.handover)
         self.end_of_turn = tag[0] if (tag := _TAG.match(closing.lstrip())) else ""

@@ -1,6 +1,5 @@
 """Prompts to token ids and ids to text, through the checkpoint's tokenizer and chat template."""
 
-import functools
 import json
 import logging
 import reprlib
@@ -48,6 +47,7 @@ class Tokenizer:
         vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model")
         self.present = any((folder / filename).is_file() for filename in vocabularies)
         self._backend: Any = None
+        self._longest = 0
         if self.present:
             self._backend = _load(name, folder)
         elif (folder / "tokenizer_config.json").is_file():
@@ -109,15 +109,16 @@ class Tokenizer:
         added = self._backend.added_tokens_decoder if texts else {}
         return {id_ for id_, token in added.items() if token.special and token.content in texts}
 
-    @functools.cached_property
+    @property
     def bos(self) -> str:
         """How the token that begins a text is spelled. Empty if there is none."""
         return str(self._backend.bos_token or "") if self.present else ""
 
-    @functools.cached_property
+    @property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
-        return max(map(len, self._backend.get_vocab()))
+        self._longest = self._longest or max(map(len, self._backend.get_vocab()))
+        return self._longest
 
     def has_template(self, template_kwargs: Mapping[str, Any]) -> bool:
         given = template_kwargs.get("chat_template")

@@ -1,25 +1,14 @@
 import gzip
 import json
+import tracemalloc
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax import SpecjaxError
-from specjax.data import read_prompts
-
-ASKED = [{"role": "user", "content": "hi"}]
-
-
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prompts")
-
-    def read(data, name="prompts.jsonl"):
-        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return [row.prompt for row in read_prompts(folder / name)]
-
-    return read
+from specjax.data import Tally, decoding, json_files, read_prompts
 
 
 @given(
@@ -32,9 +21,10 @@ def read(tmp_path_factory):
     st.sampled_from(["", "\n"]),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([1, 7, 2**16]),
 )
 def test_a_file_reads_the_same_however_it_was_saved(
-    read, prompts, layout, encoding, newline, margin, bare, zipped
+    read, prompts, layout, encoding, newline, margin, bare, zipped, chunk
 ):
     rows = prompts if bare else [{"id": None, " Prompt": prompt} for prompt in prompts]
     if layout == "lines":
@@ -42,31 +32,8 @@ def test_a_file_reads_the_same_however_it_was_saved(
     else:
         text = json.dumps(rows, ensure_ascii=False, indent=2 if layout == "indented" else None)
     data = (margin + text + margin).replace("\n", newline).encode(encoding)
-    assert read(gzip.compress(data) if zipped else data) == prompts
-
-
-@pytest.mark.parametrize(
-    ("row", "prompt"),
-    [
-        ({"question": "hi", "answer": "no"}, "hi"),
-        ({"prompt": None, "turns": ["hi", "again"]}, "hi"),
-        ({"instruction": "hi", "input": "there", "output": "no"}, "hi\n\nthere"),
-        ({"instruction": "hi", "context": ""}, "hi"),
-        ({"question": "hi", "context": "there"}, "hi\n\nthere"),
-        ({"system": "S", "prompt": "hi"}, [{"role": "system", "content": "S"}, *ASKED]),
-        ({"input_ids": [0, 5]}, [0, 5]),
-        ([0, 5], [0, 5]),
-        (ASKED, ASKED),
-        ({"prompt": ASKED}, ASKED),
-        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}, ASKED),
-        (
-            {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "no"}]},
-            ASKED,
-        ),
-    ],
-)
-def test_the_shapes_of_a_row(read, row, prompt):
-    assert read(json.dumps(row)) == [prompt]
+    with mock.patch.object(json_files, "_CHUNK", chunk):
+        assert read(gzip.compress(data) if zipped else data) == prompts
 
 
 def test_plain_text_has_a_prompt_on_each_line(read):
@@ -88,8 +55,13 @@ def test_plain_text_has_a_prompt_on_each_line(read):
         ('["a", "b"]\n"c"', "line 1 is a list"),
         ('{"prompt": "a", "context": ["b"]}', "context cannot be joined"),
         ("7", "line 1"),
+        ('"a" "b"', "line 1 is cut"),
+        ('{\n"id": 1,\n"prompt": a\n}', "line 3 is cut"),
+        (b"PK\x03\x04", "workbook"),
+        (bytes(1000), "binary"),
+        (gzip.compress(b'"a"')[:12], "cannot be read"),
         ("[" * 100_000, "not JSON"),
-        ('"é"'.encode("cp1252"), "not UTF-8"),
+        ('"привет"'.encode("cp1251"), "not UTF-8"),
         (gzip.compress(b'"a"\n' * 9)[:-9], "cannot be read"),
         ("version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     ],
@@ -100,6 +72,72 @@ def test_a_bad_file_is_refused_with_its_place(read, data, cause):
         read(data)
 
 
-def test_a_table_is_refused(read):
-    with pytest.raises(SpecjaxError, match="is a table"):
-        read("prompt\nhi", "prompts.csv")
+def test_windows_1252_is_read_even_after_utf_8(read):
+    assert read('"é€"\n'.encode() + '"“Größe” é€"'.encode("cp1252")) == ["é€", "“Größe” é€"]
+
+
+def test_a_tally_counts_bad_lines_and_reading_goes_on(read):
+    tally = Tally()
+    data = '{"prompt":\n"a" x\n"b"\n{"id": 1}\n"c"\n{"prompt": "世界'.encode()[:-1]
+    assert read(data, tally=tally) == ["b", "c"]
+    _, cut, nameless = tally.lines()
+    assert tally.dropped == 4
+    assert [f"line {number}" in cut for number in range(1, 7)] == [1, 1, 0, 0, 0, 1]
+    assert "line 4 has no prompt" in nameless
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_array_that_is_cut_anywhere_keeps_its_whole_items(read, indent):
+    rows = [{"prompt": "a"}, {"prompt": "é]", "n": [1.5e-7, True, None]}]
+    text = json.dumps(rows, indent=indent)
+    for end in range(text.index("}") + 1, len(text)):
+        tally = Tally()
+        assert read(text[:end], tally=tally) == ["a", "é]"][: text[:end].count("}")]
+        assert tally.dropped == 1
+
+
+def test_damage_within_an_array_is_an_error_even_with_a_tally(read):
+    with pytest.raises(SpecjaxError, match="line 2 is cut"):
+        read('["a",\n b,\n"c"]', tally=Tally())
+
+
+def test_a_cut_archive_keeps_the_rows_before_the_cut(read):
+    prompts, tally = [str(number**3) for number in range(3000)], Tally()
+    data = gzip.compress("\n".join(map(json.dumps, prompts)).encode())
+    found = read(data[: len(data) // 2], tally=tally)
+    assert 500 < len(found) < 2000
+    assert found == prompts[: len(found)]
+    assert "cut or damaged" in tally.lines()[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.json", "[", '"{}",', '"a"]'),
+        ("a.jsonl", "", '"{}"\n', ""),
+        ("a.csv", "text\n", "{}\n", ""),
+    ],
+)
+def test_memory_does_not_grow_with_the_file(write, name, start, row, end):
+    path = write(start + row.format("x" * 4000) * 2000 + end, name)
+    tracemalloc.start()
+    count = sum(1 for _ in read_prompts(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count >= 2000
+    assert peak < path.stat().st_size / 8
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_an_endless_row_is_refused(read, monkeypatch, name):
+    for module in (decoding, json_files):
+        monkeypatch.setattr(module, "LONGEST_ROW", 1000)
+    with pytest.raises(SpecjaxError, match="line 2 starts a row of over"):
+        read('"a"\n"' + "x" * 500_000, name, Tally())
+
+
+def test_a_file_of_nothing_but_bad_rows_is_given_up_early(read):
+    tally = Tally()
+    with pytest.raises(SpecjaxError, match=r"None of the first 1,000 rows.*line 1 is cut"):
+        read("Why?\n" * 100_000, tally=tally)
+    assert tally.dropped == 1000

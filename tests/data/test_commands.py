@@ -1,0 +1,67 @@
+"""What `generate --prompts` and `eval` hand to the engine, which here only records it."""
+
+import json
+
+import pytest
+
+from specjax import Engine, Reply, cli
+from specjax.cli import flags
+
+TEMPLATE = "<|start|>{{ tools }}{{ messages[0].content }}<|end|>"
+KWARGS = {"chat_template": TEMPLATE}
+GOOD = ['{"prompt": "a", "tools": [{"name": "f"}]}', '"<|start|>b<|end|>"']
+
+
+@pytest.fixture
+def run(plain, monkeypatch, capsys, write):
+    def run(command, lines, *arguments):
+        prompts = []
+
+        def complete(self, request):
+            prompts.append(request.prompt)
+            return Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
+
+        monkeypatch.setattr(flags, "load", lambda **_: plain)
+        monkeypatch.setattr(Engine, "_complete", complete)
+        path = write("\n".join(lines))
+        options = ["--chat-template-kwargs", json.dumps(KWARGS), *arguments]
+        return (
+            cli.main([command, "--prompts", str(path), *options]),
+            prompts,
+            capsys.readouterr().err,
+        )
+
+    return run
+
+
+@pytest.fixture
+def expected(plain):
+    with_tools = plain.encode("a", chat_template_kwargs={**KWARGS, "tools": [{"name": "f"}]})
+    return [with_tools, [257, ord("b"), 258]]
+
+
+def test_generate_passes_on_tools_and_never_templates_twice(run, expected):
+    assert run("generate", GOOD)[:2] == (0, expected)
+
+
+@pytest.mark.parametrize("bad", ["{", "[999]", json.dumps("x" * 5000)], ids=len)
+def test_generate_refuses_a_bad_row_before_anything_runs(run, bad):
+    status, prompts, errors = run("generate", [*GOOD, bad])
+    assert (status, prompts) == (2, [])
+    assert "prompts.jsonl, line 3" in errors
+
+
+def test_eval_drops_bad_rows_and_still_fills_its_limit(run, expected):
+    lines = ["oops", json.dumps("x" * 4000), *GOOD, '"unread"']
+    status, prompts, errors = run("eval", lines, "--limit", "2")
+    assert (status, prompts[::2]) == (0, expected)
+    assert "2 kept (0 of them cut), 2 dropped" in errors
+    assert "line 1 is cut or not JSON" in errors
+    assert "line 2 leaves no room for the reply" in errors
+
+
+@pytest.mark.parametrize("bad", ["oops", "[999]"])
+def test_eval_refuses_a_file_with_no_good_row(run, bad):
+    status, _, errors = run("eval", [bad])
+    assert status == 2
+    assert "No row of" in errors

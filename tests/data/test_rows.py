@@ -1,0 +1,121 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specjax import SpecjaxError
+from specjax.data import BadRow, read_prompts
+from specjax.data.rows import KNOWN_KEYS, row_of
+
+ASKED = [{"role": "user", "content": "hi"}]
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TOOL = {"name": "add", "parameters": {}}
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "hi", "answer": "no"}, "hi"),
+        ({"prompt": None, "turns": ["hi", "again"]}, "hi"),
+        ({"instruction": "hi", "input": "there", "output": "no"}, "hi\n\nthere"),
+        ({"instruction": "hi", "context": ""}, "hi"),
+        ({"instruction": "hi", "input": "<noinput>"}, "hi"),
+        ({"instruction": "hi", "input": float("nan")}, "hi"),
+        ({"input": "hi", "output": "no"}, "hi"),
+        ({"question": "hi", "tools": "1. A calculator"}, "hi"),
+        ({"prompt": ["hi"], "answer": {"odd": 1}}, "hi"),
+        ({"Messages": json.dumps(ASKED)}, ASKED),
+        ({"messages": repr(ASKED)}, ASKED),
+        ({"input_ids": [0, 5, 9], "attention_mask": [0, 1, 1]}, [5, 9]),
+        ({"question": "hi", "context": "there"}, "hi\n\nthere"),
+        ({"system": "S", "prompt": "hi"}, [{"role": "system", "content": "S"}, *ASKED]),
+        ({"input_ids": [0, 5]}, [0, 5]),
+        ([0, 5], [0, 5]),
+        (ASKED, ASKED),
+        ({"prompt": ASKED}, ASKED),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}, ASKED),
+        (
+            {"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "no"}]},
+            ASKED,
+        ),
+    ],
+)
+def test_the_shapes_of_a_row(read, row, prompt):
+    assert read(json.dumps(row)) == [prompt]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"from": "function_call", "value": json.dumps(CALL["function"])},
+        {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "assistant", "tool_calls": json.dumps([CALL])},
+        {"role": "assistant", "function_call": {"name": "add", "arguments": '{"a": 1}'}},
+    ],
+)
+@pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL]), [json.dumps(TOOL)], TOOL])
+def test_tools_and_their_calls_come_in_one_form(call, tools):
+    chat = [*ASKED, call, {"from": "observation", "value": "1"}, {"from": "bing", "value": "one"}]
+    row = row_of({"conversations": chat, "tools": tools}, "")
+    assert row.prompt[1:] == [
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        {"role": "tool", "content": "1"},
+    ]
+    assert (row.tools, row.answers) == ([TOOL], [{"role": "assistant", "content": "one"}])
+
+
+def test_only_a_scraped_page_loses_its_html():
+    def answer(text):
+        return row_of({"prompt": "hi", "output": text}, "").answers[0]["content"]
+
+    assert answer('<div class="markdown prose"><p>a &lt; b</p><p>c</p></div>') == "a < b\n\nc"
+    assert answer("<div><p>a &lt; b</p></div>") == "<div><p>a &lt; b</p></div>"
+
+
+@pytest.mark.parametrize(
+    "marks",
+    [
+        {"loss_mask": [0, 0, 1, 1]},
+        {"loss_mask": "[0, 1, 1]"},
+        {"labels": [-100, -100, 7, 8]},
+        {"labels": [-100, 7, 8, -100]},
+        {"labels": [-100, 7, 8]},
+    ],
+)
+def test_a_mask_ends_up_on_the_tokens_that_it_is_about(marks):
+    assert row_of({"input_ids": [5, 6, 7, 8], **marks}, "").mask == [False, False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"instruction": None, "input": "a passage"}, "empty prompt"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"messages": '[{"role": "us'}, "cut or not JSON"),
+        ({"messages": [{"content": "hi"}]}, "neither messages nor token ids"),
+        ({"messages": ASKED, "tools": "add"}, "tools that are not JSON"),
+        ({"input_ids": [5, 6, 7], "loss_mask": [1]}, "3 zeros and ones"),
+        ({"input_ids": [5, 6], "labels": [9, 9]}, "labels that do not fit"),
+    ],
+)
+def test_an_ambiguous_row_is_named(write, row, cause):
+    with pytest.raises(SpecjaxError, match=f"prompts.jsonl, line 2 .*{cause}"):
+        list(read_prompts(write('"a"\n' + json.dumps(row))))
+
+
+KEYS = st.sampled_from([*KNOWN_KEYS, "role", "from", "content", "tool_calls", "function", "name"])
+LEAVES = st.sampled_from([None, 0, 1, -100, 0.5, True, "", "user", "function_call", "[1", "{1}"])
+VALUES = st.recursive(
+    LEAVES | st.just(ASKED),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),
+    max_leaves=8,
+)
+
+
+@given(st.dictionaries(KEYS, VALUES, max_size=4))
+def test_any_record_gives_a_prompt_or_a_reason(record):
+    try:
+        assert isinstance(row_of(record, "").prompt, str | list)
+    except BadRow as fault:
+        assert fault.reason

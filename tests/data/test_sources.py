@@ -1,0 +1,116 @@
+import types
+
+import huggingface_hub
+import pytest
+
+from specjax import SpecjaxError
+from specjax.data import data_files, read_prompts
+
+CARD = [
+    {
+        "config_name": "main",
+        "default": True,
+        "data_files": [
+            {"split": "train", "path": "main/train-*"},
+            {"split": "test_sft", "path": ["main/test-*"]},
+        ],
+    },
+    {"config_name": "hard", "data_files": "hard/**/*.jsonl"},
+]
+SHARDS = ["main/train-1.jsonl", "main/train-0.jsonl", "main/test-0.jsonl", "hard/a.jsonl"]
+
+
+def fill(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(f'"{name}"')
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    """A hub that holds the one data set `owner/set`."""
+    state = types.SimpleNamespace(files=[], card=None, asked=[])
+
+    def dataset_info(repository, revision):
+        state.asked.append((repository, revision))
+        if repository != "owner/set":
+            raise OSError("404 Client Error")
+        siblings = [types.SimpleNamespace(rfilename=name) for name in state.files]
+        card = state.card and huggingface_hub.DatasetCardData(configs=state.card)
+        return types.SimpleNamespace(sha="c0ffee", siblings=siblings, card_data=card)
+
+    def hf_hub_download(repository, name, repo_type, revision):
+        assert (repository, repo_type, revision) == ("owner/set", "dataset", "c0ffee")
+        fill(tmp_path / "cache", [name])
+        return str(tmp_path / "cache" / name)
+
+    monkeypatch.setattr(huggingface_hub, "dataset_info", dataset_info)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
+    monkeypatch.chdir(tmp_path)
+    return state
+
+
+def test_a_folder_is_read_in_order_and_says_what_it_skipped(tmp_path, caplog):
+    data = ["a/z.JSONL", "b.json", "license_questions.jsonl"]
+    others = [".git/a.json", "._b.json", "LICENSE.txt", "README.md", "a/state.json", "load.py"]
+    fill(tmp_path, [*others, *data[::-1]])
+    assert [row.prompt for row in read_prompts(tmp_path)] == data
+    assert "._b.json, .git, LICENSE.txt, README.md, a/state.json, load.py" in caplog.text
+
+
+def test_a_folder_without_data_is_refused(tmp_path):
+    fill(tmp_path, ["a.xlsx"])
+    with pytest.raises(SpecjaxError, match=r"no data files, only a\.xlsx"):
+        data_files(tmp_path)
+
+
+def test_a_folder_with_a_test_split_is_warned_of(tmp_path, caplog):
+    fill(tmp_path, SHARDS)
+    assert len(data_files(tmp_path)) == 4
+    assert "both train and test" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("card", "files", "choice", "expected"),
+    [
+        (CARD, SHARDS, "", ["main/train-0.jsonl", "main/train-1.jsonl"]),
+        (CARD, SHARDS, ":test_sft", ["main/test-0.jsonl"]),
+        (CARD, SHARDS, "@v1:main:test_sft", ["main/test-0.jsonl"]),
+        (CARD, SHARDS, ":hard", ["hard/a.jsonl"]),
+        (None, ["set.py", "README.md", "dataset_infos.json", "all.json"], "", ["all.json"]),
+        (None, ["data/train.jsonl", "data/test.jsonl"], "", ["data/train.jsonl"]),
+        (None, ["a_train.jsonl", "a_dev.jsonl"], ":validation", ["a_dev.jsonl"]),
+        (None, ["test.jsonl"], "", ["test.jsonl"]),
+        (None, ["en/train/0.json", "fr/train/0.json"], ":fr", ["fr/train/0.json"]),
+    ],
+)
+def test_a_hub_data_set_gives_the_files_of_one_split(hub, tmp_path, card, files, choice, expected):
+    hub.card, hub.files = card, files
+    assert [row.prompt for row in read_prompts("owner/set" + choice)] == expected
+    assert len([path for path in tmp_path.rglob("*") if path.is_file()]) == len(expected)
+    assert hub.asked == [("owner/set", "v1" if "@" in choice else None)]
+
+
+@pytest.mark.parametrize(
+    ("card", "files", "name", "cause"),
+    [
+        (CARD, SHARDS, "owner/set:main:dev", "no split 'dev'.*train, test_sft"),
+        (CARD, SHARDS, "owner/set:easy", "no config 'easy'.*main, hard"),
+        (None, ["en/train.json", "fr/train.json"], "owner/set", "needs a config.*en, fr"),
+        (None, ["set.py"], "owner/set", "script is never run"),
+        (["main"], SHARDS, "owner/set", "lists its files wrongly"),
+        (None, [], "owner/other", "did not serve it .404"),
+    ],
+)
+def test_a_wrong_hub_name_says_what_there_is(hub, card, files, name, cause):
+    hub.card, hub.files = card, files
+    with pytest.raises(SpecjaxError, match=cause):
+        data_files(name)
+
+
+@pytest.mark.parametrize("name", ["absent", "data/absent.JSONL", "./a/b", "here/absent", "", "a\0"])
+def test_a_mistyped_path_never_reaches_the_hub(hub, tmp_path, name):
+    (tmp_path / "here").mkdir()
+    with pytest.raises(SpecjaxError, match=r"no such file|not a path"):
+        data_files(name)
+    assert not hub.asked
