@@ -24,7 +24,7 @@ from pallas_kernels.cpu.limits import Probes
 from pallas_kernels.cpu.threads import thread_count
 from specjax import core, runner
 from specjax.drafters import Plain
-from specjax.evaluation.machine import device_name
+from specjax.machine import device_name
 from specjax.tree import pick
 
 TOKENS = 64  # decoded in each timed call

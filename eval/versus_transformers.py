@@ -13,7 +13,7 @@ import tyro
 
 import specjax
 from specjax.data import read_prompts
-from specjax.evaluation.machine import device_name
+from specjax.machine import device_name
 
 
 class Clock:

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.records import KeyValues, Norm, Visibility
 
+_MANY_ROWS = 128
+
 
 def rms_norm(x: Float[Array, "*rows width"], norm: Norm) -> Float[Array, "*rows width"]:
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.eps) * norm.weight
@@ -27,7 +29,9 @@ def linear(
 ) -> Float[Array, "batch nodes outputs"]:
     if norm is not None:
         x = rms_norm(x, norm)
-    # Skipped rows are dropped from the result, because XLA would copy a slice of the weight.
+    # XLA copies a slice of the weight, which pays only for many inputs, as in training.
+    if x.shape[0] * x.shape[1] >= _MANY_ROWS:
+        weight, skipped = weight[skipped:], 0
     y = _product(x.astype(weight.dtype), weight)[..., skipped:]
     if bias is not None:
         y += bias

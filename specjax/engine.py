@@ -23,7 +23,7 @@ _ROUNDS_PER_CALL = 32
 Source = str | os.PathLike[str]
 
 
-class _Model(NamedTuple):
+class Model(NamedTuple):
     """What the engines of one target share."""
 
     target: Decoder
@@ -69,8 +69,8 @@ def load(
     build_drafter = plan_drafter(drafter, files.config, nodes, width)
     read_target = files.plan(dtype)
     tokenizer = files.tokenizer()
-    model = _Model(read_target(), tokenizer, files.defaults, max_length and int(max_length))
-    return Engine(model, build_drafter(model.target.precision))
+    model = Model(read_target(), tokenizer, files.defaults, max_length and int(max_length))
+    return Engine(model, build_drafter(model.target))
 
 
 class Engine:
@@ -91,7 +91,7 @@ class Engine:
         dtype, kernels: The precision, and the name of the kernels in use.
     """
 
-    def __init__(self, model: _Model, drafter: AnyDrafter) -> None:
+    def __init__(self, model: Model, drafter: AnyDrafter) -> None:
         self._model = model
         self.target, self.drafter = model.target, drafter
         self.vocab_size = model.target.config.vocab_size
@@ -116,7 +116,7 @@ class Engine:
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
         build_drafter = plan_drafter(drafter, self.target.config, nodes, width)
-        return Engine(self._model, build_drafter(self.target.precision))
+        return Engine(self._model, build_drafter(self.target))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         return self._complete(self._request(prompt, self._resolve(options), options))

@@ -9,20 +9,28 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Int
 
 from pallas_kernels import branches_are_cheap, default_implementation, row_cost
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.drafters import DFlash, Lookup, Plain, read_dflash_config
+from specjax.drafters.dflash import DFlashConfig
+from specjax.drafters.head import DraftHead
 from specjax.errors import SpecjaxError
 from specjax.options import is_whole, read_defaults
+from specjax.settings import Settings
+from specjax.sidecars import read_vocabulary
 from specjax.targets import Decoder, DecoderConfig, read_target_config
 from specjax.targets.decoder import EMBEDDING, HEAD
 from specjax.text import Tokenizer, tokenizer
-from specjax.weights import Inventory, Precision
+from specjax.weights import Inventory, Precision, Shape
 
 logger = logging.getLogger(__name__)
 
 MAX_NODES = 1024
+# A trained drafter's node must be this many times likelier than its cost, because the time that
+# it takes would otherwise go into rounds that emit more than one token.
+_NODE_WORTH = 1.5
 _DTYPES = ("float32", "bfloat16")
 
 AnyDrafter = DFlash | Lookup | Plain
@@ -52,9 +60,7 @@ class TargetFiles:
         wanted = Inventory()
         Decoder(wanted, config)
         check_tensors(self.checkpoint.name, tensors, wanted.shapes)
-        if dtype == "auto":
-            # float16 is not a type to compute in, and only float32 holds it exactly.
-            dtype = "bfloat16" if tensors[f"{EMBEDDING}.weight"].dtype == "BF16" else "float32"
+        dtype = self.resolve_dtype(dtype)
 
         def read() -> Decoder:
             try:
@@ -66,6 +72,14 @@ class TargetFiles:
 
         return read
 
+    def resolve_dtype(self, dtype: str) -> str:
+        if dtype != "auto":
+            return dtype
+        tensors = self.checkpoint.tensors()
+        table = tensors.get(f"{EMBEDDING}.weight") or tensors[f"{HEAD}.weight"]
+        # float16 is not a type to compute in, and only float32 holds it exactly.
+        return "bfloat16" if table.dtype == "BF16" else "float32"
+
     def _settle_head(self, tensors: dict[str, Tensor]) -> DecoderConfig:
         """A tied table may be stored under either name or both. Two that differ are not tied."""
         table, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
@@ -74,6 +88,32 @@ class TargetFiles:
                 return dataclasses.replace(self.config, tied_head=False)
             tensors.setdefault(table, tensors.pop(head))
         return self.config
+
+
+class DrafterFiles:
+    """A drafter's checkpoint, checked against its target. No weight has been read."""
+
+    def __init__(self, name: Any, target: DecoderConfig) -> None:
+        self.checkpoint = checkpoint = Checkpoint(name)
+        self.config = dflash_config(checkpoint.config, target)
+        self.tensors = checkpoint.tensors()
+        check_tensors(checkpoint.name, self.tensors, dflash_shapes(self.config))
+        self.vocabulary = read_vocabulary(checkpoint, target.vocab_size)
+
+
+def dflash_config(settings: Settings, target: DecoderConfig) -> DFlashConfig:
+    return read_dflash_config(
+        settings,
+        hidden_size=target.hidden_size,
+        vocab_size=target.vocab_size,
+        target_layers=len(target.blocks),
+    )
+
+
+def dflash_shapes(config: DFlashConfig) -> dict[str, Shape]:
+    wanted = Inventory()
+    DFlash(wanted, config, 1)
+    return wanted.shapes
 
 
 def check_dtype(dtype: Any) -> str:
@@ -88,7 +128,7 @@ def check_dtype(dtype: Any) -> str:
 
 def plan_drafter(
     name: Any, target: DecoderConfig, nodes: Any, width: Any
-) -> Callable[[Precision], AnyDrafter]:
+) -> Callable[[Decoder], AnyDrafter]:
     """Check a drafter against its target, and return the function that builds it."""
     automatic = isinstance(nodes, str) and nodes == "auto"
     if not automatic and not is_whole(nodes, 1, MAX_NODES):
@@ -112,30 +152,37 @@ def plan_drafter(
     if name is None:
         if not automatic or width:
             logger.warning("Plain decoding drafts nothing, so nodes and width have no effect.")
-        return lambda precision: Plain()
+        return lambda model: Plain()
     if not isinstance(name, str | os.PathLike) or name == "mtp":
         raise SpecjaxError(
             f"The drafter {reprlib.repr(name)} is not supported. Choose auto, lookup, "
             "one DFlash checkpoint, or none."
         )
     if name in ("auto", "lookup"):
-        return lambda precision: Lookup(
-            budget(precision), width, row_cost(precision.implementation) if automatic else 0.0
+        return lambda model: Lookup(
+            budget(model.precision),
+            width,
+            row_cost(model.precision.implementation) if automatic else 0.0,
         )
 
-    checkpoint = Checkpoint(name)
-    config = read_dflash_config(
-        checkpoint.config,
-        hidden_size=target.hidden_size,
-        vocab_size=target.vocab_size,
-        target_layers=len(target.blocks),
-    )
-    tensors, wanted = checkpoint.tensors(), Inventory()
-    DFlash(wanted, config, 1)
-    check_tensors(checkpoint.name, tensors, wanted.shapes)
-    return lambda precision: DFlash(
-        StoredWeights(precision, tensors), config, budget(precision), width
-    )
+    files = DrafterFiles(name, target)
+
+    def build(model: Decoder) -> DFlash:
+        precision = model.precision
+        head = None if files.vocabulary is None else draft_head(model, files.vocabulary, precision)
+        # A width asks for a tree of a certain shape, such as the published chain.
+        floor = _NODE_WORTH * row_cost(precision.implementation) if automatic and not width else 0.0
+        weights = StoredWeights(precision, files.tensors)
+        return DFlash(weights, files.config, budget(precision), width, head, floor)
+
+    return build
+
+
+def draft_head(
+    target: Decoder, tokens: Int[np.ndarray, " draft"], precision: Precision
+) -> DraftHead:
+    ids = jnp.asarray(tokens, jnp.int32)
+    return DraftHead(ids, target.head_rows(ids), target.norm, precision)
 
 
 def _automatic_nodes(precision: Precision, *, is_lookup: bool) -> int:

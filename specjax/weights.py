@@ -50,6 +50,17 @@ class Weights(abc.ABC):
         """The tensor with this full name."""
 
 
+class GivenWeights(Weights):
+    """Arrays by their names. For the "xla" implementation they may be traced."""
+
+    def __init__(self, precision: Precision, tensors: Mapping[str, np.ndarray | Array]) -> None:
+        super().__init__(precision)
+        self._tensors = tensors
+
+    def read(self, name: str, shape: Shape) -> np.ndarray | Array:
+        return self._tensors[name]
+
+
 class RandomWeights(Weights):
     """Seeded weights of a sensible size, for benchmarks and, under `jax.eval_shape`, for shapes."""
 

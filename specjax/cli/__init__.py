@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from specjax.cli import evaluate, generate
+from specjax.cli import evaluate, generate, train
 from specjax.cli.terminal import printable, progress_on_stderr
 from specjax.errors import SpecjaxError
 
-_COMMANDS = {"generate": generate, "eval": evaluate}
+_COMMANDS = {"generate": generate, "train": train, "eval": evaluate}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

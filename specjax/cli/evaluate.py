@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import logging
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,12 +11,13 @@ from typing import Annotated, Any
 import tyro
 
 from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, flag, open_engine
+from specjax.cli.recipes import read_recipe
 from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import printable, write
 from specjax.data import Tally, read_prompts
 from specjax.errors import SpecjaxError
-from specjax.evaluation.machine import device_name
 from specjax.evaluation.speed import Summary, run_pairs, summarise
+from specjax.machine import device_name
 from specjax.options import is_whole
 
 logger = logging.getLogger(__name__)
@@ -47,8 +47,9 @@ def run(arguments: Sequence[str]) -> None:
     files = [name for group in flags.prompts for name in group]
     given = flags.given() | ({"prompts": files} if files else {})
     given |= {} if flags.limit is None else {"limit": flags.limit}
+    known = [f.name for f in dataclasses.fields(Flags) if f.name not in ("recipe", "json")]
     settings: dict[str, Any] = (
-        _DEFAULTS | ({} if flags.recipe is None else _read_recipe(flags.recipe)) | given
+        _DEFAULTS | ({} if flags.recipe is None else read_recipe(flags.recipe, known)) | given
     )
 
     files, limit = settings.pop("prompts", []), settings.pop("limit")
@@ -99,20 +100,6 @@ def run(arguments: Sequence[str]) -> None:
         lines += _table(rows + [("all", total)] * (len(rows) > 1))
         lines += [f"Compilation took {total.compile_seconds:.1f} s and is not counted."]
         write(printable("\n".join(lines)) + "\n")
-
-
-def _read_recipe(name: str) -> dict[str, Any]:
-    try:
-        recipe = tomllib.loads(Path(name).read_text("utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise SpecjaxError(f"The recipe {name} cannot be read as TOML: {error}.") from None
-    known = [f.name for f in dataclasses.fields(Flags) if f.name not in ("recipe", "json")]
-    recipe = {key.replace("-", "_"): value for key, value in recipe.items()}
-    if unknown := recipe.keys() - set(known):
-        raise SpecjaxError(
-            f"{name}: unknown setting {min(unknown)}. Choose from {', '.join(known)}."
-        )
-    return recipe
 
 
 def _table(rows: Sequence[tuple[str, Summary]]) -> list[str]:

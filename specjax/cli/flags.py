@@ -77,12 +77,17 @@ class SharedFlags:
             raise SpecjaxError("--stop needs a text to stop at.")
         for name in ("eos_token_id", "stop"):
             values[name] = [x for group in values[name] for x in group] if values[name] else None
-        if self.chat_template_kwargs is not None:
-            try:
-                values["chat_template_kwargs"] = json.loads(self.chat_template_kwargs)
-            except (ValueError, RecursionError) as error:
-                raise SpecjaxError(f"--chat-template-kwargs must be JSON ({error}).") from None
+        values["chat_template_kwargs"] = parse_json(
+            "--chat-template-kwargs", self.chat_template_kwargs
+        )
         return {name: value for name, value in values.items() if value is not None}
+
+
+def parse_json(name: str, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SpecjaxError(f"{name} must be JSON ({error}).") from None
 
 
 def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
@@ -94,11 +99,11 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
     options = check_options({k: v for k, v in settings.items() if k not in parameters})
     if arguments.get("drafter") in ("none", "None"):
         arguments["drafter"] = None
-    _keep_compiled_programs()
+    keep_compiled_programs()
     return load(**arguments), options
 
 
-def _keep_compiled_programs() -> None:
+def keep_compiled_programs() -> None:
     """On a GPU, where compiling takes longest. The library itself changes no setting of JAX's."""
     if jax.default_backend() != "cpu" and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))

@@ -2,10 +2,13 @@
 
 import contextlib
 import logging
+import math
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
+_LINE_SECONDS = 30
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -40,20 +43,58 @@ class _Formatter(logging.Formatter):
         return prefix + printable(record.getMessage())
 
 
+class _Handler(logging.StreamHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr  # A progress bar stands in for it while it shows.
+        super().emit(record)
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[[str, float, str], None]]:
+    """A bar for each stage on a terminal. A log file gets a line now and then."""
+    from rich import console, progress
+
+    tasks: dict[str, progress.TaskID] = {}
+    said = -math.inf
+    columns = progress.TextColumn("{task.fields[note]}", markup=False)
+    bars = progress.Progress(
+        *progress.Progress.get_default_columns(),
+        columns,
+        console=console.Console(stderr=True),
+        redirect_stdout=False,
+        refresh_per_second=2,
+        disable=not sys.stderr.isatty(),
+    )
+
+    def report(stage: str, share: float, note: str) -> None:
+        nonlocal said
+        if stage not in tasks:
+            tasks[stage], said = bars.add_task(stage, total=1, note=note), -math.inf
+        bars.update(tasks[stage], completed=share, note=note)
+        if bars.disable and (share >= 1 or time.monotonic() - said > _LINE_SECONDS):
+            said = time.monotonic()
+            logging.getLogger(__name__).info("%s: %.0f%%, %s", stage, 100 * share, note)
+
+    with contextlib.nullcontext() if bars.disable else bars:
+        yield report
+
+
 @contextlib.contextmanager
 def progress_on_stderr() -> Iterator[None]:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = _Handler()
     handler.setFormatter(_Formatter())
     handler.addFilter(_EachWarningOnce())
     levels = {log: log.level for log in map(logging.getLogger, ("specjax", "pallas_kernels"))}
     for log in levels:
         log.addHandler(handler)
         log.setLevel(logging.INFO)
+        log.propagate = False  # Orbax gives the root logger a handler, which would repeat it all.
     try:
         yield
     finally:
         for log, level in levels.items():
             log.removeHandler(handler)
+            log.propagate = True
             log.setLevel(level)
 
 

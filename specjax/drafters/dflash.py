@@ -6,19 +6,23 @@ paper's chain, and otherwise DDTree's best-first tree (arXiv 2604.12989).
 
 import dataclasses
 import functools
+import math
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
+from specjax.drafters.head import DraftHead
+from specjax.drafters.losses import Batch, Loss, Objective, block_loss
 from specjax.drafters.search import best_tree
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.block import FULL, SLIDING, Block, BlockConfig, read_blocks, read_layer_types
 from specjax.settings import Settings
-from specjax.tree import Path, Tree
+from specjax.tree import Path, Tree, pick
 from specjax.weights import Weights
 
 _ARCHITECTURE = "DFlashDraftModel"
@@ -97,12 +101,23 @@ def default_taps(target_layers: int, draft_layers: int) -> tuple[int, ...]:
 
 
 class DFlash(nnx.Module):
-    """Its state is each layer's keys and values of the committed context."""
+    """Its state is each layer's keys and values of the committed context.
+
+    Without a `head` it uses the target's. Paths less likely than `min_probability` are left out.
+    """
 
     def __init__(
-        self, weights: Weights, config: DFlashConfig, nodes: int, width: int | None = None
+        self,
+        weights: Weights,
+        config: DFlashConfig,
+        nodes: int,
+        width: int | None = None,
+        head: DraftHead | None = None,
+        min_probability: float = 0.0,
     ) -> None:
         self.config = config
+        self.head = head
+        self.floor = math.log(min_probability) if min_probability else -math.inf
         self.taps = config.taps
         self.nodes = min(nodes, (width or nodes) * (config.block_size - 1))
         self.width = width
@@ -122,16 +137,11 @@ class DFlash(nnx.Module):
     ) -> tuple[KeyValues, ...]:
         start, size = accepted.start, accepted.length
         steps = Tree.chain(accepted.tokens).parents + 1
-        rotation = functools.cache(lambda rope: rope(start[:, None] + steps))
-        context, norm = self.fc(accepted.features.taps, size), self.hidden_norm.operand
-        entries = []
-        for layer, entry in zip(self.layers, state, strict=True):
-            attention = layer.self_attn
-            # XLA would join products that share an input, copying their weights on every round.
-            context = lax.optimization_barrier(context)
-            new = attention.keys_and_values(context, norm, size, rotation(attention.config.rope))
-            entries.append(attention.commit(entry, new, start, Path(steps, size)))
-        return tuple(entries)
+        context = self._context(accepted.features.taps, start[:, None] + steps, size)
+        return tuple(
+            layer.self_attn.commit(entry, new, start, Path(steps, size))
+            for layer, entry, new in zip(self.layers, state, context, strict=True)
+        )
 
     def draft_logits(
         self,
@@ -140,18 +150,12 @@ class DFlash(nnx.Module):
         length: Int[Array, " batch"],
         anchor: Int[Array, " batch"],
     ) -> Float[Array, "batch depth vocabulary"]:
-        """The logits for each position after the anchor, as deep as the tree can reach."""
-        batch, slots = len(anchor), self.config.block_size
-        block = jnp.full((batch, slots), self.config.mask_token_id, jnp.int32).at[:, 0].set(anchor)
-        steps = jnp.broadcast_to(jnp.arange(slots, dtype=jnp.int32), (batch, slots))
-        rotation = functools.cache(lambda rope: rope(length[:, None] + steps))
-        everything = jnp.ones((batch, slots, slots), bool)
-        x = target.embed(block)
-        for layer, entry, causal in zip(self.layers, state, self.config.causal, strict=True):
-            mask = jnp.tril(everything) if causal else everything
-            visibility = Visibility(mask, steps, jnp.full(batch, slots, jnp.int32), length)
-            x, _ = layer(x, entry, visibility, rotation(layer.self_attn.config.rope))
-        return target.logits(x[:, 1 : self.nodes + 1], norm=self.norm.operand)
+        """The logits for each position after the anchor, as deep as the tree can reach.
+
+        With a head of its own, the columns are the head's tokens.
+        """
+        x, norm = self._block(state, target, length, anchor)[:, : self.nodes], self.norm.operand
+        return target.logits(x, norm=norm) if self.head is None else self.head(x, norm)
 
     def propose(
         self,
@@ -161,4 +165,62 @@ class DFlash(nnx.Module):
         anchor: Int[Array, " batch"],
     ) -> Tree:
         logits = self.draft_logits(state, target, cache.length, anchor)
-        return best_tree(anchor, logits, self.nodes, self.width)
+        tree = best_tree(anchor, logits, self.nodes, self.width, self.floor)
+        if self.head is None:
+            return tree
+        return tree._replace(tokens=self.head.token(tree.tokens).at[:, 0].set(anchor))
+
+    def blocks(
+        self, target: Target, batch: Batch, *, remat: bool = False
+    ) -> Float[Array, "batch anchors depth hidden"]:
+        """Decoding's pass at every anchor at once: each block sees the context before its own."""
+        steps = Tree.chain(batch.tokens).parents + 1
+        context = tuple(self._context(batch.features.taps, steps, batch.length))
+        run = functools.partial(self._block, context, target, remat=remat)
+        return jax.vmap(run, in_axes=1, out_axes=1)(
+            batch.anchors, pick(batch.tokens, batch.anchors)
+        )
+
+    def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
+        """Only the "xla" implementation has gradients."""
+        hidden = self.blocks(target, batch, remat=objective.remat)
+        return block_loss(hidden, self.norm.operand, head, batch, objective)
+
+    def _context(
+        self,
+        taps: Float[Array, "batch nodes tapped"],
+        positions: Int[Array, "batch nodes"],
+        size: Int[Array, " batch"],
+    ) -> list[KeyValues]:
+        rotation = functools.cache(lambda rope: rope(positions))
+        context, norm = self.fc(taps, size), self.hidden_norm.operand
+        entries = []
+        for attention in (layer.self_attn for layer in self.layers):
+            # XLA would join products that share an input, copying their weights on every round.
+            context = lax.optimization_barrier(context)
+            turn = rotation(attention.config.rope)
+            entries.append(attention.keys_and_values(context, norm, size, turn))
+        return entries
+
+    def _block(
+        self,
+        state: tuple[KeyValues, ...],
+        target: Target,
+        length: Int[Array, " batch"],
+        anchor: Int[Array, " batch"],
+        *,
+        remat: bool = False,
+    ) -> Float[Array, "batch depth hidden"]:
+        """The last layer's output at each mask."""
+        batch, slots = len(anchor), self.config.block_size
+        block = jnp.full((batch, slots), self.config.mask_token_id, jnp.int32).at[:, 0].set(anchor)
+        steps = jnp.broadcast_to(jnp.arange(slots, dtype=jnp.int32), (batch, slots))
+        rotation = functools.cache(lambda rope: rope(length[:, None] + steps))
+        everything = jnp.ones((batch, slots, slots), bool)
+        run = jax.checkpoint(Block.__call__) if remat else Block.__call__
+        x = target.embed(block)
+        for layer, entry, causal in zip(self.layers, state, self.config.causal, strict=True):
+            mask = jnp.tril(everything) if causal else everything
+            visibility = Visibility(mask, steps, jnp.full(batch, slots, jnp.int32), length)
+            x, _ = run(layer, x, entry, visibility, rotation(layer.self_attn.config.rope))
+        return x[:, 1:]

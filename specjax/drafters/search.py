@@ -18,11 +18,12 @@ def best_tree(
     logits: Float[Array, "batch depth vocabulary"],
     nodes: int,
     width: int | None,
+    floor: float = -math.inf,
 ) -> Tree:
     """The `nodes` likeliest prefixes when each depth has its own distribution (DDTree).
 
     A beam keeps `width` prefixes per depth, and without a width the result is exact. The tree has
-    fewer nodes only if the beam held fewer.
+    fewer nodes only if the beam held fewer whose log-probability is above `floor`.
     """
     logits = logits[:, :nodes]
     batch, _, vocabulary = logits.shape
@@ -46,7 +47,7 @@ def best_tree(
         extend, root, (log_probs.swapaxes(0, 1), tokens.swapaxes(0, 1))
     )
     tokens, prefixes, scores = (array.swapaxes(0, 1) for array in (tokens, prefixes, scores))
-    return select_tree(anchor, tokens, prefixes, scores, nodes)
+    return select_tree(anchor, tokens, prefixes, scores, nodes, floor)
 
 
 def select_tree(

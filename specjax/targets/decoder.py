@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+import hashlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -78,6 +80,13 @@ class Decoder(nnx.Module):
 
     def embed(self, tokens: Int[Array, "batch nodes"]) -> Float[Array, "batch nodes hidden"]:
         return self.embed_tokens.rows(tokens)
+
+    def fingerprint(self) -> str:
+        """Tells models apart by their final norm, which nearly any training moves."""
+        return hashlib.sha256(np.asarray(self.norm.operand.weight, "<f4").tobytes()).hexdigest()
+
+    def head_rows(self, tokens: Int[Array, " draft"]) -> Float[Array, "draft hidden"]:
+        return (self.lm_head or self.embed_tokens).rows(tokens)
 
     def logits(
         self,

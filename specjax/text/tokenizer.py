@@ -104,6 +104,12 @@ class Tokenizer:
             list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
 
+    def spell(self, ids: Sequence[int]) -> str:
+        """With special tokens. Without a tokenizer, the ids themselves."""
+        if not self.present:
+            return " ".join(map(str, ids))
+        return self._backend.decode(list(ids), clean_up_tokenization_spaces=False)
+
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """The special tokens that are spelled like one of these texts."""
         added = self._backend.added_tokens_decoder if texts else {}

@@ -1,1 +1,5 @@
-"""Training drafters."""
+"""Training drafters: `train(target=..., data=..., out=...)`."""
+
+from specjax.training.run import train
+
+__all__ = ["train"]

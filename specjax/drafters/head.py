@@ -1,0 +1,41 @@
+"""A drafter's output head: the target's own, on the tokens that the drafter may propose."""
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Norm, linear, prepare_matrix
+from specjax.layers.basic import RMSNorm
+from specjax.weights import Precision
+
+
+class DraftHead(nnx.Module):
+    """A copy of the head's `rows` for `tokens`, which are in rising order. It is never trained."""
+
+    def __init__(
+        self,
+        tokens: Int[Array, " draft"],
+        rows: Float[Array, "draft hidden"],
+        target_norm: RMSNorm,
+        precision: Precision,
+    ) -> None:
+        self.size = len(tokens)
+        self.tokens = nnx.Variable(tokens)
+        matrix = prepare_matrix([rows], precision.dtype, precision.implementation)
+        self.weight = nnx.Variable(matrix)
+        self.target_norm = target_norm
+
+    def __call__(
+        self, hidden: Float[Array, "batch nodes hidden"], norm: Norm | None = None
+    ) -> Float[Array, "batch nodes draft"]:
+        """After a drafter's `norm`; without one, the target's own logits."""
+        return linear(hidden, self.weight.get_value(), norm=norm or self.target_norm.operand)
+
+    def token(self, column: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        return self.tokens.get_value()[column]
+
+    def column(self, token: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
+        """-1 for a token outside the draft vocabulary."""
+        tokens = self.tokens.get_value()
+        column = jnp.searchsorted(tokens, token, method="scan_unrolled").astype(jnp.int32)
+        return jnp.where(tokens.at[column].get(mode="clip") == token, column, -1)

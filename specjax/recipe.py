@@ -1,0 +1,214 @@
+"""What a user can ask of training, and the ranges of it. `plan` fills in what they leave open."""
+
+import dataclasses
+import difflib
+import math
+import os
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from specjax.errors import SpecjaxError
+from specjax.options import check_options, is_whole
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """None leaves a setting to be sized from the target, the device and the budget."""
+
+    target: str | None = None
+    """The model to draft for: a hub id or a folder."""
+    data: tuple[str, ...] | None = None
+    """Files, folders or hub data sets of prompts."""
+    out: str | None = None
+    """The drafter's folder. The same command resumes a run in it."""
+    kind: str | None = None
+    """The kind of drafter: dflash."""
+    minutes: float | None = None
+    """The time for everything, writing answers included (default: 30)."""
+    steps: int | None = None
+    """Optimiser steps, in place of minutes. The result is then reproducible."""
+    epochs: float | None = None
+    """Passes over the answers, in place of minutes."""
+    seed: int | None = None
+    """Decides the first weights and the order of the batches (default: 0)."""
+    dtype: str | None = None
+    """The target's type: float32, bfloat16, or auto for the checkpoint's (the default)."""
+
+    keep_answers: bool | None = None
+    """Train on the data's own answers. The target's, which are the default, draft better."""
+    examples: int | None = None
+    """The most examples to train on."""
+    max_prompt_tokens: int | None = None
+    """Longer prompts are dropped."""
+    max_new_tokens: int | None = None
+    """Longer answers are cut."""
+    temperature: float | None = None
+    """Of the answers. This and the next two default to the target's generation_config.json."""
+    top_k: int | None = None
+    """Of the answers; 0 is off."""
+    top_p: float | None = None
+    """Of the answers; 1 is off."""
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    """The template's mode. Use the one that you will decode with."""
+    store: str | None = None
+    """The folder of answers and features that runs share (default: in the user's cache)."""
+    feature_cache: bool | None = None
+    """Keep the target's features on disk (default: on a CPU, if they fit)."""
+    answer_batch: int | None = None
+    """Answers written at once."""
+
+    init: str | None = None
+    """A drafter to start from, which also gives the shape."""
+    layers: int | None = None
+    """The drafter's layers."""
+    block_size: int | None = None
+    """The anchor and the positions drafted after it."""
+    mlp_width: int | None = None
+    """The drafter's intermediate size."""
+    taps: tuple[int, ...] | None = None
+    """The target layers whose outputs the drafter reads, counted from 0."""
+    window: int | None = None
+    """How many positions back the drafter attends; 0 for all."""
+    mask_token_id: int | None = None
+    """The token that stands for an unknown position (default: the last)."""
+    draft_vocabulary: int | None = None
+    """Draft only this many of the commonest tokens; 0 for all."""
+
+    labels: str | None = None
+    """soft for the target's distribution (the default), or hard for its token."""
+    label_temperature: float | None = None
+    """Of soft labels."""
+    position_weights: str | None = None
+    """dpace (the default), decay or uniform."""
+    gamma: float | None = None
+    """With decay, the weight falls by a factor of e over this many positions."""
+    optimizer: str | None = None
+    """muon (the default) or adamw."""
+    learning_rate: float | None = None
+    """The peak, from which it falls along a cosine."""
+    warmup: float | None = None
+    """The share of the run in which the learning rate rises."""
+    weight_decay: float | None = None
+    """Of the matrices."""
+    clip: float | None = None
+    """The limit of the gradient's norm."""
+    anchors: int | None = None
+    """Blocks trained in each sequence of a pass."""
+    batch: int | None = None
+    """Sequences in a pass."""
+    accumulate: int | None = None
+    """Passes in a step."""
+    precision: str | None = None
+    """Of the drafter's products: float32 or bfloat16. Its weights stay float32."""
+    remat: bool | None = None
+    """Compute each layer again for its gradient, to save memory."""
+
+    held_out: int | None = None
+    """Prompts set aside to measure tokens per round on."""
+    nodes: int | None = None
+    """The tree size of that measurement."""
+    eval_every: int | None = None
+    """Steps between measurements (default: up to five in the run)."""
+    save_every: int | None = None
+    """Steps between checkpoints (default: every few minutes)."""
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+Rule = tuple[Callable[[Any], bool], str]
+
+
+def _whole(least: int, most: int = 2**31 - 1) -> Rule:
+    return lambda v: is_whole(v, least, most), f"a whole number from {least} to {most}"
+
+
+def _real(least: float, most: float) -> Rule:
+    def test(value: Any) -> bool:
+        return type(value) in (int, float) and math.isfinite(value) and least <= value <= most
+
+    return test, f"a number from {least:g} to {most:g}"
+
+
+def _one_of(*choices: str) -> Rule:
+    return lambda v: isinstance(v, str) and v in choices, " or ".join(choices)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip()) and "\0" not in value
+
+
+def _list_of(test: Callable[[Any], bool], words: str) -> Rule:
+    return lambda v: isinstance(v, tuple) and bool(v) and all(map(test, v)), words
+
+
+_GENERATION = ("temperature", "top_k", "top_p", "chat_template_kwargs")
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("target", "out", "store", "init"), (_is_name, "a name")),
+    **dict.fromkeys(
+        ("keep_answers", "feature_cache", "remat"), (lambda v: type(v) is bool, "true or false")
+    ),
+    **dict.fromkeys(("steps", "examples", "eval_every", "save_every"), _whole(1)),
+    **dict.fromkeys(("seed", "window", "mask_token_id", "draft_vocabulary"), _whole(0)),
+    **dict.fromkeys(("answer_batch", "batch", "accumulate", "anchors"), _whole(1, 2**14)),
+    **dict.fromkeys(("max_prompt_tokens", "mlp_width"), _whole(1, 2**20)),
+    **dict.fromkeys(("label_temperature", "gamma", "clip"), _real(1e-3, 1e6)),
+    **dict.fromkeys(("minutes", "epochs"), _real(1e-3, 1e6)),
+    **dict.fromkeys(("warmup", "weight_decay"), _real(0, 1)),
+    "data": _list_of(_is_name, "one or more files, folders or hub data sets"),
+    "kind": _one_of("dflash"),
+    "dtype": _one_of("auto", "float32", "bfloat16"),
+    "max_new_tokens": _whole(2, 2**20),
+    "layers": _whole(1, 64),
+    "block_size": _whole(2, 256),
+    "taps": _list_of(lambda v: is_whole(v, 0, 1023), "a list of layer numbers"),
+    "labels": _one_of("soft", "hard"),
+    "position_weights": _one_of("dpace", "decay", "uniform"),
+    "optimizer": _one_of("muon", "adamw"),
+    "learning_rate": _real(1e-9, 1),
+    "precision": _one_of("float32", "bfloat16"),
+    "held_out": _whole(1, 2**16),
+    "nodes": _whole(1, 1024),
+}
+BUDGETS = ("minutes", "steps", "epochs")
+SHAPE = ("layers", "mlp_width", "taps", "window", "mask_token_id")
+
+
+def check_recipe(settings: Mapping[str, Any]) -> Recipe:
+    """The recipe of these settings, of which those that are None count as left out."""
+    values = {name: _plain(value) for name, value in settings.items() if value is not None}
+    if isinstance(values.get("data"), str):
+        values["data"] = (values["data"],)
+    values |= check_options({name: values[name] for name in _GENERATION if name in values})
+    for name, value in values.items():
+        if name in _RULES and not _RULES[name][0](value):
+            raise SpecjaxError(f"{name} must be {_RULES[name][1]}, not {reprlib.repr(value)}.")
+        if name not in _RULES and name not in _GENERATION:
+            close = difflib.get_close_matches(name, [*_RULES, *_GENERATION], n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See `specjax train --help`."
+            raise SpecjaxError(f"Unknown setting {name}. {hint}")
+    for name, example in (("target", "MODEL"), ("data", "FILE"), ("out", "DIR")):
+        if name not in values:
+            raise SpecjaxError(f"Training needs its {name}: --{name} {example}.")
+    if len(budgets := [name for name in BUDGETS if name in values]) > 1:
+        raise SpecjaxError(f"Both {budgets[0]} and {budgets[1]} are given. Choose one budget.")
+    for names, is_unused, reason in (
+        (SHAPE, "init" in values, "the drafter of init decides it"),
+        (("answer_batch",), values.get("keep_answers"), "keep_answers writes no answers"),
+        (("label_temperature",), values.get("labels") == "hard", "the labels are hard"),
+        (("gamma",), values.get("position_weights") != "decay", "position_weights is not decay"),
+    ):
+        if is_unused and (unused := [name for name in names if name in values]):
+            raise SpecjaxError(f"{unused[0]} would have no effect: {reason}. Leave it out.")
+    return Recipe(**values)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,174 @@
+"""A run's view of the store: it has the target answer prompts, and supplies rows and features."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.data import Tally
+from specjax.options import Options
+from specjax.recipe import Recipe
+from specjax.targets import Decoder
+from specjax.text import Tokenizer
+from specjax.training import store as stores
+from specjax.training.batches import Batches, bucket
+from specjax.training.examples import read_examples
+from specjax.training.initial import SAMPLE
+from specjax.training.plan import Plan
+from specjax.training.rollout import Rollout
+from specjax.training.store import Row, Store
+
+logger = logging.getLogger(__name__)
+
+_COUNTED_ROWS = 50_000
+
+
+def open_store(
+    root: Path,
+    recipe: Recipe,
+    plan: Plan,
+    options: Options,
+    tokenizer: Tokenizer,
+    sources: Mapping[str, Any],
+) -> Store:
+    """`sources` identifies the target and the data by their contents."""
+    tally = Tally()
+
+    def read() -> Iterator[Row]:
+        for tokens, prompt_length in read_examples(
+            recipe.data or (),
+            tokenizer,
+            tally,
+            keep_answers=bool(recipe.keep_answers),
+            max_prompt_tokens=plan.max_prompt_tokens,
+            max_new_tokens=plan.max_new_tokens,
+            template_kwargs=options.chat_template_kwargs,
+            end_tokens=options.eos_token_id,
+        ):
+            yield Row(np.array(tokens), prompt_length)
+
+    inputs = {
+        **sources,
+        "format": stores.FORMAT,
+        "keep_answers": bool(recipe.keep_answers),
+        "max_prompt_tokens": plan.max_prompt_tokens,
+        "options": dataclasses.asdict(options) | {"eos_token_id": sorted(options.eos_token_id)},
+    }
+    return Store(root, inputs, read, tally.lines)
+
+
+def split(store: Store, plan: Plan) -> tuple[int, list[list[int]]]:
+    """How many of the first examples may be trained on, and the held-out prompts: the last ones.
+
+    At most a tenth is held out, so fewer than ten examples leave none.
+    """
+    total = len(store.examples)
+    count = min(plan.held_out, total // 10)
+    rows = (store.examples[index] for index in range(total - 1, total - 1 - count, -1))
+    prompts = [row.tokens[: row.prompt_length].tolist() for row in rows]
+    return min(total - count, plan.examples or total), prompts
+
+
+class Corpus:
+    def __init__(self, store: Store, target: Decoder, plan: Plan, options: Options) -> None:
+        self._store, self._target, self._plan, self._options = store, target, plan, options
+        taps = plan.drafter(target.config).taps
+        self._rollout = Rollout(target, taps)
+        self._answerer = self._rollout if plan.feature_cache else Rollout(target, ())
+        recorder = self._rollout.recorder
+        self._cache = store.features(taps, recorder.width, recorder.word)
+        self._longest = int(store.examples.entries()["prompt_length"].max()) + plan.max_new_tokens
+
+    def ready(self) -> int:
+        """The examples that have all that training reads."""
+        return len(self._cache if self._plan.feature_cache else self._store.answers)
+
+    def fill(self, wanted: int, seconds: float | None, report: Callable[[float], None]) -> int:
+        """Make `wanted` examples ready, or as many as take `seconds`, and return their number.
+
+        Those that were ready before count as if they had been made at this run's pace.
+        """
+        began, first, pace = time.monotonic(), self.ready(), float("inf")
+        while (ready := self.ready()) < wanted:
+            now = time.monotonic()
+            with self._store.lock:
+                if self.ready() == ready:  # Otherwise another run did this batch meanwhile.
+                    self._extend(ready, min(self._plan.answer_batch, wanted - ready))
+            ready, batch = self.ready(), time.monotonic() - now
+            pace = min(pace, batch / self._plan.answer_batch)
+            spent = time.monotonic() - began + first * pace
+            report(min(max(ready / wanted, spent / seconds if seconds else 0), 1))
+            if seconds is not None and spent + pace * self._plan.answer_batch / 2 > seconds:
+                break
+        return min(self.ready(), wanted)
+
+    def answer_one(self, number: int) -> Row:
+        """What `fill` would store for this example."""
+        rows = [self._store.examples[number]]
+        capacity = self._capacity(rows, self._plan.max_new_tokens)
+        return self._answerer.answer(rows, [number], self._options, capacity).rows[0]
+
+    def batches(self, rows: int) -> Batches:
+        plan = self._plan
+        return Batches(
+            self._store.answers, rows, plan.batch, plan.anchors, plan.seed, self._features
+        )
+
+    def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
+        """In rising order, and their share of the answers. Prompts break ties, then low ids."""
+        answers, prompts = np.zeros((2, self._target.config.vocab_size))
+        for index in range(min(rows, _COUNTED_ROWS)):
+            tokens, prompt_length = self._store.answers[index]
+            np.add.at(answers, tokens[prompt_length:], 1)
+            np.add.at(prompts, tokens[:prompt_length], 1)
+        tokens = np.sort(np.lexsort((-prompts, -answers))[:count]).astype(np.int32)
+        return tokens, answers[tokens].sum() / answers.sum()
+
+    def sample_taps(self, rows: int) -> Float[np.ndarray, "sample tapped"]:
+        """The finite taps of some answer tokens."""
+        samples, hidden = [], self._target.config.hidden_size
+        for index in range(min(rows, 64)):
+            row = self._store.answers[index]
+            bits = self._features([index], [row], bucket(len(row.tokens), self._longest))
+            bits = np.asarray(bits)[0, row.prompt_length - 1 : len(row.tokens) - 1, :-hidden]
+            taps = bits[:: -(-len(bits) * 64 // SAMPLE)].view(
+                jnp.dtype(self._target.precision.dtype)
+            )
+            samples.append(taps[np.isfinite(taps).all(axis=1)].astype(np.float32))
+        return np.concatenate(samples)
+
+    def _extend(self, first: int, count: int) -> None:
+        store, batch = self._store, self._plan.answer_batch
+        answered = len(store.answers)
+        if first < answered:  # The answers exist, and their features are missing.
+            rows = [store.answers[index] for index in range(first, min(first + count, answered))]
+            bits = np.asarray(self._rollout.features(rows, batch, self._capacity(rows, 0)))
+            self._cache.append([bits[i, : len(row.tokens)] for i, row in enumerate(rows)])
+            return
+        rows = [store.examples[index] for index in range(first, first + count)]
+        if rows[0].prompt_length < len(rows[0].tokens):  # The data's own answers are kept.
+            store.answers.append(rows)
+            return
+        capacity = self._capacity(rows, self._plan.max_new_tokens)
+        made = self._answerer.answer(rows, range(first, first + batch), self._options, capacity)
+        store.answers.append(made.rows)
+        if self._plan.feature_cache:
+            self._cache.append(made.features)
+
+    def _capacity(self, rows: list[Row], more: int) -> int:
+        return bucket(max(max(len(row.tokens) for row in rows) + more, 1024), self._longest)
+
+    def _features(self, numbers: list[int], rows: list[Row], capacity: int) -> np.ndarray | Array:
+        if not self._plan.feature_cache:
+            return self._rollout.features(rows, len(rows), capacity)
+        recorder = self._rollout.recorder
+        bits = np.zeros((len(rows), capacity, recorder.width), recorder.word)
+        for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
+            bits[place, : len(row.tokens)] = self._cache[number]
+        return bits

@@ -1,0 +1,107 @@
+"""The memory and the disk that a plan needs, from shapes alone."""
+
+import dataclasses
+import logging
+import math
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from specjax.errors import SpecjaxError
+from specjax.loading import dflash_shapes
+from specjax.targets import DecoderConfig
+from specjax.training.plan import Plan, parameter_count
+
+logger = logging.getLogger(__name__)
+
+
+def drafter_size(plan: Plan, target: DecoderConfig) -> int:
+    return sum(map(math.prod, dflash_shapes(plan.drafter(target)).values()))
+
+
+def feature_bytes(plan: Plan, target: DecoderConfig, dtype: str) -> int:
+    """For each token."""
+    return (len(plan.drafter(target).taps) + 1) * target.hidden_size * jnp.dtype(dtype).itemsize
+
+
+def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int]:
+    """Bytes on the device, for the longest sequences. The last two are never needed at once."""
+    drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
+    block, length = drafter.blocks[0], plan.max_prompt_tokens + plan.max_new_tokens
+    vocabulary = plan.draft_vocabulary or target.vocab_size
+    slots = plan.batch * plan.anchors * drafter.block_size
+    # Attention scores and the MLP, each with its gradient and a copy in passing.
+    layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp_width + target.hidden_size)
+    cached = sum(2 * b.attention.kv_heads * b.attention.head_size * word for b in target.blocks)
+    features = feature_bytes(plan, target, dtype)
+    return {
+        "target": parameter_count(target) * word,
+        # The parameters, two moments or one, the summed gradient, a pass's, and the working copy.
+        "drafter and optimiser": drafter_size(plan, target)
+        * (20 if plan.optimizer == "muon" else 24)
+        + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
+        "a training pass": layer * (1 if plan.remat else len(drafter.blocks))
+        + 12 * min(plan.chunk_logits, slots * vocabulary)
+        + plan.batch * length * (3 * features + cached),
+        "writing answers": plan.answer_batch
+        * (
+            length * (cached + 2 * features * (plan.feature_cache is not False))
+            + 16 * target.vocab_size
+        ),
+    }
+
+
+def check_memory(plan: Plan, target: DecoderConfig, dtype: str) -> None:
+    needs = memory_needs(plan, target, dtype)
+    *held, training, answering = needs.values()
+    total = sum(held) + max(training, answering)
+    statistics = jax.devices()[0].memory_stats() or {}
+    limit = statistics.get("bytes_limit") or psutil.virtual_memory().total
+    parts = ", ".join(f"{name} {shown(size)}" for name, size in needs.items())
+    logger.info("Memory: about %s of %s (%s)", shown(total), shown(limit), parts)
+    advice = "Lower anchors, batch, answer_batch or the token limits, or set remat."
+    if total > 1.5 * limit:  # Below that, the estimate may be what is wrong.
+        raise SpecjaxError(
+            f"This needs about {shown(total)}, and there is {shown(limit)}. {advice}"
+        )
+    if total > limit:
+        logger.warning("This may not fit. %s", advice)
+
+
+def check_disk(
+    plan: Plan, target: DecoderConfig, dtype: str, tokens: int, held: int, store: Path, out: Path
+) -> Plan:
+    """Decide on the feature cache, for at most `tokens` tokens, of which it has `held` bytes."""
+    free = _free(store)
+    features = tokens * feature_bytes(plan, target, dtype)
+    if plan.feature_cache is None:
+        plan = dataclasses.replace(plan, feature_cache=features - held <= free / 2)
+    # Two checkpoints while one is replaced, and the drafter twice over likewise.
+    run = drafter_size(plan, target) * (2 * (8 if plan.optimizer == "muon" else 12) + 4)
+    cache = f"at most {shown(features)}" if plan.feature_cache else f"off ({shown(features)} if on)"
+    logger.info(
+        "Disk: %s in %s; in %s, answers at most %s, feature cache %s; %s free",
+        *(shown(run), out, store, shown(4 * tokens), cache, shown(free)),
+    )
+    if plan.feature_cache and features - held > free:
+        raise SpecjaxError(
+            f"The feature cache may take {shown(features)}, and {store} has {shown(free)} free. "
+            "Turn feature_cache off, lower examples, or choose another store."
+        )
+    if run > _free(out) + sum(path.stat().st_size for path in out.rglob("*") if path.is_file()):
+        raise SpecjaxError(
+            f"The run needs {shown(run)} in {out}, which has {shown(_free(out))} free."
+        )
+    return plan
+
+
+def shown(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _free(path: Path) -> int:
+    path = path.absolute()
+    return shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists())).free

@@ -1,0 +1,73 @@
+"""Writing files so that a kill or a full disk never leaves half of one, and reading them back."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import SpecjaxError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to, which takes the place of `path` once it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, "utf-8", "backslashreplace")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """A JSON object whose `format` this release knows."""
+    try:
+        value = json.loads(path.read_bytes())
+        found = value["format"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise SpecjaxError(
+            f"{path} is damaged or not specjax's ({error!r}). Restore it, or use another folder."
+        ) from None
+    if found != version:
+        raise SpecjaxError(f"{path} has format {found!r}, and this is {version}. Upgrade specjax.")
+    return value
+
+
+def write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
+    """Make `data` the file's content from `offset` on, durably."""
+    with path.open("ab") as file:
+        file.truncate(offset)
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def size_of(path: Path) -> int:
+    """0 if there is no such file."""
+    return path.stat().st_size if path.exists() else 0
+
+
+def digest(paths: Iterable[Path]) -> str:
+    """Identifies the files by their contents and their order."""
+    total = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                total.update(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise SpecjaxError(f"{path} cannot be read: {error.strerror}. Check it.") from None
+    return total.hexdigest()

@@ -1,0 +1,167 @@
+"""The fit loop: steps, the schedule, and when to measure and to save."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from specjax.errors import SpecjaxError
+from specjax.runner import Flat
+from specjax.training.batches import Batches
+from specjax.training.checkpoints import Position
+from specjax.training.plan import Plan
+from specjax.training.step import Setup, TrainState, programs, rate_at
+
+logger = logging.getLogger(__name__)
+
+_MEASUREMENTS = 5
+_MEASURING_SHARE = 0.08  # of the time so far, above which a measurement is left out
+_SAVE_SECONDS, _SAVING_SHARE = 60.0, 0.02
+_MOST_EMPTY_STEPS = 20
+
+
+class Hooks(NamedTuple):
+    """What the loop calls. `measure_seconds` is the time that it leaves for the last `measure`."""
+
+    log: Callable[[Position, dict[str, Any]], None]
+    measure: Callable[[TrainState, Position], None]
+    save: Callable[[TrainState, Position], None]
+    measure_seconds: float
+    eval_every: int | None
+    save_every: int | None
+
+
+@dataclasses.dataclass
+class Trainer:
+    """`frozen` is the target and the draft head."""
+
+    plan: Plan
+    setup: Setup
+    frozen: Flat
+    batches: Batches
+
+    @property
+    def steps(self) -> int | None:
+        """None when the clock decides."""
+        plan = self.plan
+        if plan.epochs:
+            return math.ceil(plan.epochs * self.batches.per_epoch / (plan.batch * plan.accumulate))
+        return plan.steps
+
+    def step(
+        self, state: TrainState, number: int, rate: float
+    ) -> tuple[TrainState, dict[str, Any]]:
+        """Step `number`, counted from 0, and its figures. The old state is used up."""
+        begin, add, update = programs()
+        drafter, sums = begin(self.setup, state.parameters, state.scales)
+        anchors = 0
+        for index in range(number * self.plan.accumulate, (number + 1) * self.plan.accumulate):
+            given = self.batches[index]
+            anchors += int(given.anchor_count.sum())
+            jax.block_until_ready(sums.skipped)  # One pass is made ready ahead, and no more.
+            sums = add(self.setup.objective, self.frozen, drafter, sums, given)
+        state, norm = update(self.setup, state, sums, np.float32(rate))
+        loss, skipped, norm = jax.device_get((sums.loss, sums.skipped, norm))
+        accuracy = loss.hits / np.maximum(loss.labels, 1)
+        return state, {
+            "loss": float(loss.total / loss.weight) if loss.weight else math.nan,
+            "accuracy_by_position": [round(float(share), 4) for share in accuracy],
+            "learning_rate": rate * self.plan.learning_rate,
+            "gradient_norm": float(norm),
+            "anchors": anchors,
+            "skipped": int(skipped),
+        }
+
+    def fit(self, state: TrainState, position: Position, hooks: Hooks) -> TrainState:
+        """Train until `position`, which is updated, is at the end. Ctrl-C saves first."""
+        origin = time.monotonic() - position.seconds
+        reserve, measuring, saving, saved = hooks.measure_seconds, 0.0, 0.0, time.monotonic()
+        durations, empty = [0.0], 0
+        with _deferred_interrupt() as interrupted:
+            while position.progress < 1:
+                began, before = time.monotonic(), position.progress
+                position.progress = self._advance(position, min(durations), reserve + saving)
+                rate = rate_at((before + position.progress) / 2, self.plan.warmup)
+                state, figures = self.step(state, position.step, rate)
+                # The shortest of three recent steps, since a step may have had to compile.
+                durations = [*durations[-2:], time.monotonic() - began]
+                position.step, position.seconds = position.step + 1, time.monotonic() - origin
+                position.skipped += figures["skipped"]
+                position.anchors += figures["anchors"]
+                tokens = figures["anchors"] * self.setup.config.block_size
+                hooks.log(position, figures | {"tokens_per_second": round(tokens / durations[-1])})
+                empty = 0 if math.isfinite(figures["gradient_norm"]) else empty + 1
+                if empty == _MOST_EMPTY_STEPS or (
+                    empty == position.step and position.progress >= 1
+                ):
+                    raise SpecjaxError(
+                        f"The last {empty} steps had no finite loss. Train in a new folder with a "
+                        "lower learning_rate, or with float32 as dtype and precision."
+                    )
+                if position.progress >= 1 or interrupted.is_set():
+                    break
+
+                if hooks.eval_every:
+                    due = position.step % hooks.eval_every == 0
+                else:
+                    marks = (int(_MEASUREMENTS * x) for x in (before, position.progress))
+                    due = len(set(marks)) > 1 and measuring <= _MEASURING_SHARE * position.seconds
+                if due:
+                    took = _timed(hooks.measure, state, position)
+                    reserve, measuring = min(took, reserve) if measuring else took, measuring + took
+                if hooks.save_every:
+                    due = position.step % hooks.save_every == 0
+                else:
+                    due = time.monotonic() - saved > max(_SAVE_SECONDS, saving / _SAVING_SHARE)
+                position.seconds = time.monotonic() - origin
+                if due:
+                    saving, saved = _timed(hooks.save, state, position), time.monotonic()
+            hooks.save(state, position)
+        if interrupted.is_set():
+            logger.info("Saved at step %d. The same command resumes.", position.step)
+            raise KeyboardInterrupt
+        return state
+
+    def _advance(self, position: Position, duration: float, reserve: float) -> float:
+        """The progress after the next step. The clock spreads the rest over the time left."""
+        if self.steps:
+            return (position.step + 1) / self.steps
+        left = 60 * (self.plan.minutes or 0) - position.seconds - reserve
+        if left <= 1.5 * duration:
+            return 1.0
+        return position.progress + (1 - position.progress) * duration / left
+
+
+def _timed(action: Callable[[TrainState, Position], None], *arguments: Any) -> float:
+    began = time.monotonic()
+    action(*arguments)
+    return time.monotonic() - began
+
+
+@contextlib.contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Ctrl-C or a polite kill only sets the event. A second one acts as it would have."""
+    event, previous = threading.Event(), {}
+
+    def restore() -> None:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+    def handle(number: int, frame: Any) -> None:
+        event.set()
+        restore()
+
+    if threading.current_thread() is threading.main_thread():
+        previous = {n: signal.signal(n, handle) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield event
+    finally:
+        restore()

@@ -1,0 +1,97 @@
+"""A run's folder, and the record in it that says whose it is."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from specjax.errors import SpecjaxError
+from specjax.recipe import Recipe
+from specjax.training.files import read_versioned, write_json
+from specjax.training.plan import Plan
+
+FORMAT = 1
+_RECORD, _LOCK = "run.json", ".run.lock"
+# These may change between attempts at a run: they are names of what is compared by its contents,
+# or leave the weights as they are.
+_FREE = ("target", "data", "init", "out", "store", "eval_every", "save_every")
+_RESIZABLE = ("feature_cache", "answer_batch", "remat", "nodes")
+
+
+@dataclasses.dataclass
+class Record:
+    """`examples` is the number trained on, once known. `seconds` is the time before training."""
+
+    identity: dict[str, Any]
+    plan: Plan
+    examples: int | None = None
+    seconds: float = 0.0
+    finished: bool = False
+
+
+def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:
+    """What two attempts must share to be one run. `contents` has the digests of their inputs."""
+    given = {k: v for k, v in recipe.given().items() if k not in (*_FREE, *_RESIZABLE)}
+    defaults = {"kind": "dflash", "seed": 0, "keep_answers": False, "chat_template_kwargs": {}}
+    return json.loads(json.dumps({**defaults, **given, **contents}))
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.exists() and not path.is_dir():
+            raise SpecjaxError(f"{path} is a file. Name a new folder as out.")
+        ours = (_LOCK, f".{_RECORD}.partial")
+        if path.exists() and not (path / _RECORD).exists():
+            others = sorted(entry.name for entry in path.iterdir() if entry.name not in ours)
+            if others:
+                raise SpecjaxError(
+                    f"{path} holds {others[0]} and is not a run of specjax's. Nothing is "
+                    "overwritten: name a new or empty folder as out."
+                )
+
+    def read(self, identity: Mapping[str, Any], recipe: Recipe) -> Record | None:
+        """This run's record, if it has begun. It keeps its plan, whatever the defaults are now."""
+        if not (self.path / _RECORD).exists():
+            return None
+        values = read_versioned(self.path / _RECORD, FORMAT)
+        del values["format"]
+        try:
+            record = Record(**values | {"plan": Plan(**values["plan"])})
+        except (KeyError, TypeError) as error:
+            raise SpecjaxError(f"{self.path / _RECORD} is damaged ({error}). Restore it.") from None
+        for name in sorted(identity.keys() | record.identity.keys()):
+            then, now = record.identity.get(name), identity.get(name)
+            if then != now:
+                change = "differs" if name in _FREE else f"was {_shown(then)} and is {_shown(now)}"
+                raise SpecjaxError(
+                    f"{self.path} belongs to another run: {name} {change}. Repeat that run's "
+                    f"command to resume it, or name a new folder as out (with --init {self.path} "
+                    "to start from its drafter)."
+                )
+        resized = {k: v for k, v in recipe.given().items() if k in _RESIZABLE}
+        record.plan = dataclasses.replace(record.plan, **resized)
+        return record
+
+    def write(self, record: Record) -> None:
+        write_json(self.path / _RECORD, {"format": FORMAT, **dataclasses.asdict(record)})
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            claim = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout:
+            raise SpecjaxError(
+                f"Another process is training in {self.path}. Wait for it, or name another folder."
+            ) from None
+        with claim:
+            yield
+
+
+def _shown(value: Any) -> str:
+    return "not given" if value is None else json.dumps(value)

@@ -1,0 +1,142 @@
+"""A recipe with its files: everything that is checked and planned before any weight is read."""
+
+import dataclasses
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pallas_kernels import cache_folder
+from specjax.data import data_files
+from specjax.drafters import Plain
+from specjax.engine import Engine, Model
+from specjax.errors import SpecjaxError
+from specjax.loading import DrafterFiles, TargetFiles
+from specjax.options import resolve_options
+from specjax.recipe import Recipe
+from specjax.text import tokenizer
+from specjax.training import estimate
+from specjax.training.corpus import Corpus, open_store, split
+from specjax.training.files import digest, size_of
+from specjax.training.folder import Record, RunFolder, identify
+from specjax.training.initial import choose_mask_token
+from specjax.training.plan import make_plan
+from specjax.training.store import Row, Store
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING = ("temperature", "top_k", "top_p")
+
+
+class Job:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.folder = RunFolder(Path(recipe.out or "").expanduser())
+        data = [path for source in recipe.data or () for path in data_files(source)]
+        self._files = files = TargetFiles(recipe.target)
+        self.init = DrafterFiles(recipe.init, files.config) if recipe.init else None
+        plan = make_plan(recipe, files.config, self.init)
+        self._read_target = files.plan(recipe.dtype or "auto")
+        self.tokenizer = files.tokenizer()
+
+        self._dtype = files.resolve_dtype(recipe.dtype or "auto")
+        self._sources = {
+            "target": _digest_of(
+                files, ("generation_config.json", *tokenizer.FILES, *tokenizer.OLDER_FILES)
+            ),
+            "dtype": self._dtype,
+            # A file's ending says how it is read.
+            "data": [digest(data), *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
+        }
+        init = {"init": _digest_of(self.init, ())} if self.init else {}
+        self._identity = identify(recipe, self._sources | init)
+        found = self.folder.read(self._identity, recipe)
+        self._is_new, self.record = found is None, found or Record(self._identity, plan)
+
+        given = {name: getattr(recipe, name) for name in (*_SAMPLING, "chat_template_kwargs")}
+        given |= {"max_new_tokens": self.record.plan.max_new_tokens, "seed": 0}
+        self.options = resolve_options(files.defaults, given, files.config.vocab_size)
+
+    @functools.cached_property
+    def store(self) -> Store:
+        root = Path(self.recipe.store).expanduser() if self.recipe.store else cache_folder("store")
+        plan = self.record.plan
+        store = open_store(root, self.recipe, plan, self.options, self.tokenizer, self._sources)
+        for line in store.report:
+            logger.info("%s", line)
+        return store
+
+    def prepare(self) -> None:
+        """Say what will be trained and what that takes, and refuse what cannot fit."""
+        plan, config = self.record.plan, self._files.config
+        drafter = plan.drafter(config)
+        logger.info(
+            "Drafter: %.1fM parameters, %d layers, blocks of %d, taps %s. "
+            "A step: %d passes of %d by %d anchors",
+            estimate.drafter_size(plan, config) / 1e6,
+            *(len(drafter.blocks), drafter.block_size, list(drafter.taps)),
+            *(plan.accumulate, plan.batch, plan.anchors),
+        )
+        estimate.check_memory(plan, config, self._dtype)
+        entries = self.store.examples.entries(0, self.record.examples or split(self.store, plan)[0])
+        unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
+        tokens = int(np.sum(entries["length"] + unwritten))
+        held = size_of(self.store.features_path(drafter.taps))
+        self.record.plan = estimate.check_disk(
+            plan, config, self._dtype, tokens, held, self.store.folder, self.folder.path
+        )
+
+    def check_unchanged(self) -> None:
+        """Once the folder is claimed: another process may have had it meanwhile."""
+        if self._is_new and self.folder.read(self._identity, self.recipe):
+            raise SpecjaxError(
+                f"Another process has trained in {self.folder.path}. Run this again."
+            )
+
+    def load(self) -> Engine:
+        """Read the target, for plain decoding, and settle what depends on its weights."""
+        target = self._read_target()
+        if self._is_new and not self.init and self.recipe.mask_token_id is None:
+            self.record.plan.config["dflash_config"]["mask_token_id"] = choose_mask_token(target)
+        return Engine(Model(target, self.tokenizer, self._files.defaults, None), Plain())
+
+    def example(self, number: int) -> Row:
+        """An example as training sees it. The target answers it if the store has not yet."""
+        if not 0 <= number < len(self.store.examples):
+            raise SpecjaxError(f"The examples are numbered 0 to {len(self.store.examples) - 1}.")
+        if self.recipe.keep_answers:
+            return self.store.examples[number]
+        if number < len(self.store.answers):
+            return self.store.answers[number]
+        plan = dataclasses.replace(self.record.plan, feature_cache=False)
+        return Corpus(self.store, self._read_target(), plan, self.options).answer_one(number)
+
+    def description(self) -> dict[str, Any]:
+        """For the model card, which others may see, so of a path only its last part."""
+        recipe = self.recipe
+        return {
+            "target": _public(recipe.target or ""),
+            "target_digest": self._sources["target"],
+            "dtype": self._dtype,
+            "data": [_public(source) for source in recipe.data or ()],
+            "data_digest": self._sources["data"][0],
+            "keep_answers": bool(recipe.keep_answers),
+            "chat_template_kwargs": dict(self.options.chat_template_kwargs),
+            "sampling": {name: getattr(self.options, name) for name in _SAMPLING},
+            "init": recipe.init and _public(recipe.init),
+        }
+
+
+def _digest_of(files: TargetFiles | DrafterFiles, more: tuple[str, ...]) -> str:
+    checkpoint = files.checkpoint
+    weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
+    others = [checkpoint.folder / name for name in ("config.json", *more)]
+    return digest([*weights, *filter(Path.is_file, others)])
+
+
+def _public(name: str) -> str:
+    path = Path(name).expanduser()
+    return Path(os.path.abspath(path)).name if path.exists() else name

@@ -1,0 +1,234 @@
+"""From a recipe to a plan, in which every setting has a value.
+
+The defaults rest on a nominal speed and never on a timing, so one command gives one plan.
+"""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import jax
+
+from specjax.drafters.dflash import DFlashConfig
+from specjax.drafters.losses import Objective
+from specjax.errors import SpecjaxError
+from specjax.loading import DrafterFiles, dflash_config, dflash_shapes
+from specjax.recipe import Recipe
+from specjax.settings import Settings
+from specjax.targets import Decoder, DecoderConfig
+from specjax.training.step import Optimizer, Setup
+from specjax.weights import Inventory
+
+ANSWER_SHARE = 0.4  # of `minutes`, at most
+_DEFAULT_MINUTES = 30.0
+_CORE_SPEED, _ACCELERATOR_SPEED = 5e10, 2e14  # operations a second
+_TINY_TARGET = 20_000_000  # parameters; even a CPU then verifies a deep tree for nothing
+_PUBLISHED_GAMMAS = {16: 7.0, 10: 5.0, 8: 4.0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The fields are `Recipe`'s. `config` is the drafter's `config.json`."""
+
+    config: dict[str, Any]
+    minutes: float | None
+    steps: int | None
+    epochs: float | None
+    seed: int
+    examples: int | None
+    max_prompt_tokens: int
+    max_new_tokens: int
+    feature_cache: bool | None  # None until the size of the data is known
+    answer_batch: int
+    draft_vocabulary: int | None  # None keeps that of `init`
+    labels: str
+    label_temperature: float
+    position_weights: str
+    gamma: float
+    optimizer: str
+    learning_rate: float
+    warmup: float
+    weight_decay: float
+    clip: float
+    anchors: int
+    batch: int
+    accumulate: int
+    precision: str
+    remat: bool
+    held_out: int
+    nodes: int
+    chunk_logits: int
+
+    def drafter(self, target: DecoderConfig) -> DFlashConfig:
+        return dflash_config(Settings(self.config, "The drafter's settings"), target)
+
+    def setup(self, target: DecoderConfig) -> Setup:
+        def part(kind: Any) -> Any:
+            return kind(*(getattr(self, field.name) for field in dataclasses.fields(kind)))
+
+        return Setup(self.drafter(target), self.precision, part(Objective), part(Optimizer))
+
+
+def make_plan(
+    recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
+) -> Plan:
+    on_cpu = (platform or jax.default_backend()) == "cpu"
+    size = parameter_count(target)
+    tiny, small_machine = size < _TINY_TARGET, on_cpu and size >= _TINY_TARGET
+    minutes = recipe.minutes or (None if recipe.steps or recipe.epochs else _DEFAULT_MINUTES)
+    speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED
+    operations = 60 * minutes * speed if minutes else math.inf
+
+    max_prompt, max_new = _lengths(recipe, target, (512, 192) if on_cpu else (2048, 1024))
+    anchors = recipe.anchors or min(16 if tiny else 64 if on_cpu else 512, max_new - 1)
+    batch = recipe.batch or (8 if tiny else 1)
+    vocabulary = recipe.draft_vocabulary
+    if vocabulary is None and not init:
+        vocabulary = 4096 if on_cpu and target.vocab_size > 8192 else 0
+    if vocabulary == 1 or (vocabulary or 0) > target.vocab_size:
+        raise SpecjaxError(f"draft_vocabulary must be 0 for all, or 2 to {target.vocab_size}.")
+
+    def blocks_in_budget(config: dict[str, Any]) -> tuple[float, int]:
+        """The anchors that the run can train, and the drafter's parameters."""
+        drafter = dflash_config(Settings(config, "The drafter's settings"), target)
+        count = sum(map(math.prod, dflash_shapes(drafter).values()))
+        head = (vocabulary or target.vocab_size) * target.hidden_size
+        if recipe.steps:
+            return recipe.steps * anchors * batch * (recipe.accumulate or 8), count
+        return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * drafter.block_size), count
+
+    if init:
+        config = _resized(dict(init.checkpoint.config.values), recipe, init.config)
+    else:
+        # The deepest drafter that gets a training position for each of its parameters.
+        for layers in (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2):
+            config = _new_config(
+                recipe, target, layers, max_prompt + max_new, on_cpu, small_machine
+            )
+            blocks, count = blocks_in_budget(config)
+            if blocks * config["block_size"] >= count:
+                break
+    # Steps are as large as leaves a thousand of them, but never so small that Muon's cost leads.
+    passes = blocks_in_budget(config)[0] / (1000 * anchors * batch)
+    accumulate = 1 if tiny else 8 if recipe.steps else _clamp(passes, 6, 12 if on_cpu else 32)
+
+    sequence_cost = 2 * size * (max_new + max_prompt / 4)
+    examples = ANSWER_SHARE * operations / sequence_cost
+    accumulate = recipe.accumulate or accumulate
+    if recipe.steps:  # About two epochs.
+        visits = recipe.steps * accumulate * batch
+        examples = max(visits * min(anchors / max_new, 0.5) / (1 if tiny else 2), min(visits, 32))
+    muon = recipe.optimizer != "adamw"
+    answer_batch = _clamp(examples / 8, 4, 48 if on_cpu else 128)
+    # A fast machine may write more than the nominal one; the clock then decides.
+    most = examples * (4 if minutes else 1)
+    defaults = Plan(
+        config=config,
+        minutes=minutes,
+        steps=None,
+        epochs=None,
+        seed=0,
+        examples=None if most == math.inf else max(math.ceil(most), answer_batch * bool(minutes)),
+        max_prompt_tokens=max_prompt,
+        max_new_tokens=max_new,
+        feature_cache=None if on_cpu else False,
+        answer_batch=answer_batch,
+        draft_vocabulary=vocabulary,
+        labels="soft",
+        label_temperature=0.6,
+        position_weights="dpace",
+        gamma=_PUBLISHED_GAMMAS.get(config["block_size"], config["block_size"] / 2),
+        optimizer="muon",
+        learning_rate=(0.015 if muon else 1.5e-3 if on_cpu else 6e-4) / (3 if init else 1),
+        warmup=0.04,
+        weight_decay=0.05 if muon else 0.0,
+        clip=1.0,
+        anchors=anchors,
+        batch=batch,
+        accumulate=accumulate,
+        precision="float32" if on_cpu else "bfloat16",
+        remat=not on_cpu,
+        held_out=_clamp(examples / 150, 8 if tiny else 2, 20),
+        nodes=15 if small_machine else 63,
+        chunk_logits=2**22 if on_cpu else 2**28,
+    )
+    given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}
+    return dataclasses.replace(defaults, **given)
+
+
+def parameter_count(target: DecoderConfig) -> int:
+    wanted = Inventory()
+    Decoder(wanted, target)
+    return sum(map(math.prod, wanted.shapes.values()))
+
+
+def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:
+    limit = target.max_positions
+    room = limit - (recipe.max_prompt_tokens or limit // 2)
+    new = recipe.max_new_tokens or max(min(defaults[1], room), 2)
+    prompt = recipe.max_prompt_tokens or max(min(defaults[0], limit - new), 1)
+    if prompt + new > limit:
+        raise SpecjaxError(
+            f"max_prompt_tokens ({prompt}) and max_new_tokens ({new}) together are past the "
+            f"target's limit of {limit} tokens. Lower one."
+        )
+    return prompt, new
+
+
+def _new_config(
+    recipe: Recipe, target: DecoderConfig, layers: int, length: int, narrow: bool, shallow: bool
+) -> dict[str, Any]:
+    """The released layout. The mask token is a placeholder until the target's weights are read."""
+    block, count = target.blocks[0], len(target.blocks)
+    # Never the last layer: transformers reports that one's output after the final norm.
+    last = max(count - 2, 0)
+    taps = sorted({min(tap, last) for tap in (count // 10, count // 2, 3 * count // 4, last)})
+    width = max(64 * round(1.75 * block.hidden_size / 64), 256) if narrow else block.mlp_width
+    block_size = recipe.block_size or (6 if shallow else 16)
+    window = recipe.window or None
+    return {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "attention_bias": False,
+        "block_size": block_size,
+        "dflash_config": {
+            "block_size": block_size,
+            "mask_token_id": recipe.mask_token_id or 0,
+            "target_layer_ids": list(recipe.taps or taps),
+            **({"causal": False} if window else {}),
+        },
+        "dtype": "bfloat16",
+        "head_dim": block.attention.head_size,
+        "hidden_act": "silu",
+        "hidden_size": block.hidden_size,
+        "intermediate_size": recipe.mlp_width or width,
+        "layer_types": ["sliding_attention" if window else "full_attention"] * layers,
+        "max_position_embeddings": target.max_positions,
+        "num_attention_heads": block.attention.heads,
+        "num_hidden_layers": layers,
+        "num_key_value_heads": block.attention.kv_heads,
+        "num_target_layers": count,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10_000 if length <= 1024 else 1_000_000,
+        "sliding_window": window,
+        "use_sliding_window": bool(window),
+        "vocab_size": target.vocab_size,
+    }
+
+
+def _resized(config: dict[str, Any], recipe: Recipe, read: DFlashConfig) -> dict[str, Any]:
+    """A warm start's settings, spelled so that every tool finds them."""
+    block_size = recipe.block_size or read.block_size
+    draft = (config.get("dflash_config") or {}) | {
+        "block_size": block_size,
+        "mask_token_id": read.mask_token_id,
+        "target_layer_ids": list(read.taps),
+    }
+    # `auto_map` names code that does not come along.
+    kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
+    return kept | {"block_size": block_size, "dflash_config": draft, "dtype": "bfloat16"}
+
+
+def _clamp(value: float, least: int, most: int) -> int:
+    return round(min(max(value, least), most))

@@ -1,0 +1,175 @@
+"""The compiled parts of training: a pass that adds to the gradient, and the update.
+
+They know nothing of a drafter but its `loss`.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from specjax.drafters import DFlash
+from specjax.drafters.dflash import DFlashConfig
+from specjax.drafters.losses import Batch, Loss, Objective
+from specjax.interfaces import Features
+from specjax.runner import Flat
+from specjax.training.batches import Pass
+from specjax.weights import GivenWeights, Precision
+
+Tensors = dict[str, Any]
+"""Float32 arrays under their checkpoint names."""
+
+# Muon leaves vectors to Adam, whose steps are as large as its rate in every entry.
+_VECTOR_RATE = 0.5
+# XLA on a CPU otherwise fuses reductions into its products, which then run at half the speed.
+_CPU_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    optimizer: str
+    learning_rate: float
+    weight_decay: float
+    clip: float
+
+    def build(self) -> optax.GradientTransformation:
+        """At the peak rate. The schedule scales its updates."""
+        if self.optimizer == "muon":
+            rows_are_outputs = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+            rule = optax.contrib.muon(
+                self.learning_rate,
+                ns_steps=4,
+                preconditioning="aol",
+                beta=0.9,
+                weight_decay=self.weight_decay,
+                adam_learning_rate=_VECTOR_RATE * self.learning_rate,
+                adam_b2=0.95,
+                muon_weight_dimension_numbers=lambda tensors: jax.tree.map(
+                    lambda tensor: rows_are_outputs if tensor.ndim == 2 else None, tensors
+                ),
+            )
+        else:
+            rule = optax.adamw(
+                self.learning_rate,
+                weight_decay=self.weight_decay,
+                mask=lambda tensors: jax.tree.map(lambda tensor: tensor.ndim == 2, tensors),
+            )
+        return optax.chain(optax.clip_by_global_norm(self.clip), rule)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is static in a step."""
+
+    config: DFlashConfig
+    precision: str
+    objective: Objective
+    optimizer: Optimizer
+
+
+class TrainState(NamedTuple):
+    """A weight is its parameter times its fixed scale, if it has one. See `initial`."""
+
+    parameters: Tensors
+    scales: Tensors
+    optimizer: Any
+    vocabulary: Int[Array, " draft"]
+
+
+class Sums(NamedTuple):
+    """Of the passes of one step. One whose loss or gradient is not finite is left out."""
+
+    gradient: Flat
+    loss: Loss
+    skipped: Int[Array, ""]
+
+
+def scaled(parameters: Tensors, scales: Tensors) -> Tensors:
+    return {name: x * scales[name] if name in scales else x for name, x in parameters.items()}
+
+
+def as_batch(given: Pass, dtype: str, hidden_size: int) -> Batch:
+    tokens, length, bits, anchors, anchor_count = map(jnp.asarray, given)
+    vectors = lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
+    features = Features(vectors[..., -hidden_size:], vectors[..., :-hidden_size])
+    return Batch(tokens, length, features, anchors, anchor_count)
+
+
+def _assemble(setup: Setup, parameters: Tensors, scales: Tensors) -> Flat:
+    weights = GivenWeights(Precision(setup.precision, "xla"), scaled(parameters, scales))
+    return Flat.of(DFlash(weights, setup.config, setup.config.block_size))
+
+
+def begin_step(setup: Setup, parameters: Tensors, scales: Tensors) -> tuple[Flat, Sums]:
+    """The drafter in the precision of its products, made once for a step's passes; and zeros."""
+    drafter = _assemble(setup, parameters, scales)
+    zero, by_depth = jnp.float32(0), jnp.zeros(setup.config.block_size - 1, jnp.float32)
+    gradient = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), drafter)
+    return drafter, Sums(gradient, Loss(zero, zero, zero, by_depth, by_depth), jnp.int32(0))
+
+
+def add_pass(objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, given: Pass) -> Sums:
+    """`frozen` is the target and the draft head."""
+    target, head = frozen.modules()
+    batch = as_batch(given, target.precision.dtype, target.config.hidden_size)
+
+    def total(drafter: Flat) -> tuple[Array, Loss]:
+        loss = drafter.modules().loss(target, head, batch, objective)
+        return loss.total, loss
+
+    gradient, loss = jax.grad(total, has_aux=True)(drafter)
+    # Whatever is not finite spreads to some norm's gradient, so the matrices need no check.
+    probes = [loss.total, *(x.sum() for x in gradient.leaves if x.ndim == 1)]
+    finite = jnp.isfinite(jnp.stack(probes)).all()
+    gradient, loss = jax.tree.map(
+        lambda old, new: old + jnp.where(finite, new, 0).astype(jnp.float32),
+        (sums.gradient, sums.loss),
+        (gradient, loss),
+    )
+    return Sums(gradient, loss, sums.skipped + ~finite)
+
+
+def update(
+    setup: Setup, state: TrainState, sums: Sums, rate: Float[Array, ""]
+) -> tuple[TrainState, Float[Array, ""]]:
+    """The state after a step at this share of the peak rate, and the gradient's norm.
+
+    A step without labels, or whose gradient is not finite, changes nothing.
+    """
+    exact = dataclasses.replace(setup, precision="float32")
+    pull_back = jax.vjp(lambda x: _assemble(exact, x, state.scales).leaves, state.parameters)[1]
+    (gradient,) = pull_back([x / sums.loss.divisor for x in sums.gradient.leaves])
+    norm = optax.tree.norm(gradient)
+    updates, moments = setup.optimizer.build().update(gradient, state.optimizer, state.parameters)
+    parameters = jax.tree.map(lambda x, update: x + rate * update, state.parameters, updates)
+    new = state._replace(parameters=parameters, optimizer=moments)
+    return jax.tree.map(functools.partial(jnp.where, jnp.isfinite(norm)), new, state), norm
+
+
+@functools.cache
+def programs() -> tuple[Any, Any, Any]:
+    """`begin_step`, `add_pass` and `update`, jitted."""
+    options = _CPU_OPTIONS if jax.default_backend() == "cpu" else {}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except Exception:  # The option is experimental, and another XLA may refuse it in any way.
+        options = {}
+    jit = functools.partial(jax.jit, compiler_options=options)
+    return (
+        jit(begin_step, static_argnames="setup"),
+        jit(add_pass, static_argnames="objective", donate_argnames="sums"),
+        jit(update, static_argnames="setup", donate_argnames="state"),
+    )
+
+
+def rate_at(progress: float, warmup: float) -> float:
+    """The share of the peak rate: a linear rise, and then a cosine down to zero."""
+    if progress < warmup:
+        return progress / warmup
+    return 0.5 + 0.5 * math.cos(math.pi * (progress - warmup) / max(1 - warmup, 1e-9))

@@ -1,0 +1,145 @@
+"""The store: tokenised examples, their answers and perhaps their features, shared between runs.
+
+A store is a folder named after everything that decides its tokens. Its files only grow, and are
+read a row at a time, so memory does not depend on their size. `docs/training.md` has the format.
+"""
+
+import hashlib
+import itertools
+import json
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from specjax.errors import SpecjaxError
+from specjax.training.files import read_versioned, size_of, write_at, write_json
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+_TOKEN = np.dtype("<i4")
+_ENTRY = np.dtype([("start", "<i8"), ("prompt_length", "<i4"), ("length", "<i4")])
+
+
+class Row(NamedTuple):
+    """A prompt and then its answer, if it has one."""
+
+    tokens: Int[np.ndarray, " length"]
+    prompt_length: int
+
+
+class Table:
+    """Rows of tokens. A row exists once its entry in the index is whole, which is written last."""
+
+    def __init__(self, stem: Path) -> None:
+        self._tokens, self._index = stem.with_suffix(".tokens"), stem.with_suffix(".index")
+
+    def __len__(self) -> int:
+        return size_of(self._index) // _ENTRY.itemsize
+
+    def entries(self, first: int = 0, count: int | None = None) -> np.ndarray:
+        """The `start`, `prompt_length` and `length` of some rows."""
+        return _read(self._index, _ENTRY, first, len(self) - first if count is None else count)
+
+    def __getitem__(self, row: int) -> Row:
+        start, prompt_length, length = self.entries(row, 1)[0].item()
+        return Row(_read(self._tokens, _TOKEN, start, length), prompt_length)
+
+    def append(self, rows: Sequence[Row]) -> None:
+        """Whatever an interrupted call left behind is overwritten."""
+        count = len(self)
+        last = self.entries(max(count - 1, 0))
+        end = int(last["start"].sum() + last["length"].sum())
+        entries = np.array([(0, row.prompt_length, len(row.tokens)) for row in rows], _ENTRY)
+        entries["start"] = end + np.cumsum(entries["length"]) - entries["length"]
+        tokens = np.concatenate([row.tokens for row in rows]).astype(_TOKEN)
+        write_at(self._tokens, end * _TOKEN.itemsize, tokens.tobytes())
+        write_at(self._index, count * _ENTRY.itemsize, entries.tobytes())
+
+    def fill_shuffled(self, rows: Iterable[Row]) -> None:
+        """Replace the contents. Any stretch of the rows is then a fair sample of them all."""
+        self._index.unlink(missing_ok=True)
+        rows = iter(rows)
+        while some := list(itertools.islice(rows, 1024)):
+            self.append(some)
+        entries = self.entries()
+        write_at(self._index, 0, entries[np.random.RandomState(0).permutation(len(self))].tobytes())
+
+
+class FeatureFile:
+    """A vector for each token of a table's first rows, in the order of its tokens."""
+
+    def __init__(self, path: Path, table: Table, width: int, word: np.dtype) -> None:
+        self._path, self._table = path, table
+        self._vector = np.dtype((word, width))
+
+    def __len__(self) -> int:
+        entries = self._table.entries()
+        ends = (entries["start"] + entries["length"]) * self._vector.itemsize
+        return int(np.searchsorted(ends, size_of(self._path), side="right"))
+
+    def __getitem__(self, row: int) -> Shaped[np.ndarray, "length width"]:
+        start, _, length = self._table.entries(row, 1)[0].item()
+        return _read(self._path, self._vector, start, length)
+
+    def append(self, rows: Sequence[Shaped[np.ndarray, "_ width"]]) -> None:
+        start = int(self._table.entries(len(self), 1)["start"][0])
+        write_at(self._path, start * self._vector.itemsize, np.concatenate(rows).data)
+
+
+class Store:
+    """`examples` is the data, shuffled. `answers` holds the first of them with their answers.
+
+    Attributes:
+        lock: Held while a file grows, so that runs at the same time share the work.
+        report: What was kept, dropped and cut when the data was read.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        inputs: Mapping[str, Any],
+        read: Callable[[], Iterable[Row]],
+        report: Callable[[], list[str]],
+    ) -> None:
+        """Open the store for these inputs. Only if it is new, `read` and then `report` run."""
+        key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:20]
+        self.folder = root / key
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.lock = filelock.FileLock(self.folder / "lock")
+        self.examples, self.answers = (Table(self.folder / n) for n in ("examples", "answers"))
+        manifest = self.folder / "store.json"
+        if not manifest.exists():
+            with self.lock:
+                if not manifest.exists():
+                    logger.info("Reading the data")
+                    self.examples.fill_shuffled(read())
+                    about = {"inputs": inputs, "examples": len(self.examples), "report": report()}
+                    write_json(manifest, {"format": FORMAT, **about})
+        about = read_versioned(manifest, FORMAT)
+        if about["examples"] != len(self.examples):
+            raise _damaged(self.folder / "examples.index")
+        self.report: list[str] = about["report"]
+
+    def features_path(self, taps: Sequence[int]) -> Path:
+        return self.folder / f"features-{'-'.join(map(str, taps))}.vectors"
+
+    def features(self, taps: Sequence[int], width: int, word: np.dtype) -> FeatureFile:
+        return FeatureFile(self.features_path(taps), self.answers, width, word)
+
+
+def _read(path: Path, item: np.dtype, first: int, count: int) -> np.ndarray:
+    if count == 0:
+        return np.empty(0, item)
+    if size_of(path) < (first + count) * item.itemsize:
+        raise _damaged(path)
+    return np.fromfile(path, item, count, offset=first * item.itemsize)
+
+
+def _damaged(path: Path) -> SpecjaxError:
+    return SpecjaxError(f"{path} is cut. Restore it, or delete its folder to have it made again.")
