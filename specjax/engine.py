@@ -14,8 +14,10 @@ from specjax.options import Options, fit_length, is_whole, resolve_options
 from specjax.reply import Reply, Stream
 from specjax.runner import Runner
 from specjax.sampling import Sampler, Stop
+from specjax.sidecars import Origin
 from specjax.targets import Decoder
 from specjax.text import Prompt, TextStream, Tokenizer
+from specjax.text.tokenizer import is_token_ids
 
 # When nobody waits for text, the loop returns to Python only this often, so that Ctrl-C is heard.
 _ROUNDS_PER_CALL = 32
@@ -70,7 +72,7 @@ def load(
     read_target = files.plan(dtype)
     tokenizer = files.tokenizer()
     model = Model(read_target(), tokenizer, files.defaults, max_length and int(max_length))
-    return Engine(model, build_drafter(model.target))
+    return Engine(model, *build_drafter(model.target))
 
 
 class Engine:
@@ -91,8 +93,8 @@ class Engine:
         dtype, kernels: The precision, and the name of the kernels in use.
     """
 
-    def __init__(self, model: Model, drafter: AnyDrafter) -> None:
-        self._model = model
+    def __init__(self, model: Model, drafter: AnyDrafter, origin: Origin | None = None) -> None:
+        self._model, self._origin = model, origin
         self.target, self.drafter = model.target, drafter
         self.vocab_size = model.target.config.vocab_size
         self.max_length = model.max_length or model.target.config.max_positions
@@ -116,7 +118,7 @@ class Engine:
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
         build_drafter = plan_drafter(drafter, self.target.config, nodes, width)
-        return Engine(self._model, build_drafter(self.target))
+        return Engine(self._model, *build_drafter(self.target))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         return self._complete(self._request(prompt, self._resolve(options), options))
@@ -163,6 +165,8 @@ class Engine:
 
     def _request(self, prompt: Any, options: Options, given: Mapping[str, Any]) -> _Request:
         ids = self._model.tokenizer.encode(prompt, self.max_length, options.chat_template_kwargs)
+        if self._origin and not is_token_ids(prompt):
+            self._origin.check_mode(options.chat_template_kwargs)
         explicit = given.get("max_new_tokens") is not None
         return _Request(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
 

@@ -1,36 +1,62 @@
 """The files that specjax keeps beside a drafter's weights, which other tools pass over."""
 
-from typing import Any
+import logging
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
 from specjax.checkpoint import Checkpoint
-from specjax.settings import Settings
+from specjax.errors import SpecjaxError
+
+logger = logging.getLogger(__name__)
 
 VOCABULARY, RECORD = "draft_vocabulary.json", "training.json"
 FORMAT = 1
+_NOT_MODES = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 
 
 def read_vocabulary(checkpoint: Checkpoint, vocab_size: int) -> Int[np.ndarray, " draft"] | None:
     """The tokens that the drafter may propose, in rising order; None for all."""
-    settings = _read(checkpoint, VOCABULARY)
+    settings = checkpoint.settings(VOCABULARY)
     if settings is None:
         return None
+    if settings.integer("format") != FORMAT:
+        raise settings.error(f"its format is {settings.get('format')}. Upgrade specjax to read it.")
     tokens = sorted(set(settings.sequence("token_ids", int)))
     if not tokens or tokens[0] < 0 or tokens[-1] >= vocab_size:
         raise settings.error(f"token_ids must list ids from 0 to {vocab_size - 1}. Restore it.")
     return np.array(tokens, np.int32)
 
 
-def read_template_mode(checkpoint: Checkpoint) -> dict[str, Any] | None:
-    """The `chat_template_kwargs` that the drafter was trained with, if it says."""
-    settings = _read(checkpoint, RECORD)
-    return None if settings is None else dict(settings.section("chat_template_kwargs").values)
+class Origin(NamedTuple):
+    """What a drafter was trained for: a target, by its fingerprint, and a template's mode."""
+
+    fingerprint: str
+    template_kwargs: Mapping[str, Any]
+
+    def check_mode(self, template_kwargs: Mapping[str, Any]) -> None:
+        then, now = (
+            {key: value for key, value in kwargs.items() if key not in _NOT_MODES}
+            for kwargs in (self.template_kwargs, template_kwargs)
+        )
+        if then != now:
+            logger.warning(
+                "The drafter was trained with chat_template_kwargs %s, and this request has %s. "
+                "The text is unaffected, but fewer drafts may be accepted.",
+                *(then, now),
+            )
 
 
-def _read(checkpoint: Checkpoint, filename: str) -> Settings | None:
-    settings = checkpoint.settings(filename)
-    if settings is not None and settings.integer("format") != FORMAT:
-        raise settings.error(f"its format is {settings.get('format')}. Upgrade specjax to read it.")
-    return settings
+def read_origin(checkpoint: Checkpoint) -> Origin | None:
+    """None if the drafter does not say. It only serves warnings, so it never stops one loading."""
+    try:
+        record = checkpoint.settings(RECORD)
+        if record is None or record.get("format") != FORMAT or "target_fingerprint" not in record:
+            return None
+        mode = record.section("chat_template_kwargs").values
+    except SpecjaxError as error:
+        logger.warning("%s", error)
+        return None
+    return Origin(record.get("target_fingerprint"), mode)

@@ -14,6 +14,8 @@ def encode_rows(
     """Each row's prompt as token ids. A bad row is an error, unless there is a tally."""
     kwargs = options.get("chat_template_kwargs", {})
     template = Template(engine._model.tokenizer, engine.max_length, kwargs)
+    if engine._origin:  # The engine will see only ids, which do not show the template's mode.
+        engine._origin.check_mode(kwargs)
     # With one token, only the options can be at fault, and no row should take the blame.
     engine.encode([0], **for_token_ids(options))
     for row in rows:

@@ -33,11 +33,11 @@ class Flags(Recipe):
     """Files, folders or hub data sets of prompts."""
     chat_template_kwargs: Annotated[str | None, flag("JSON")] = None  # pyright: ignore[reportIncompatibleVariableOverride]
     """The template's mode, such as '{"enable_thinking": false}'. Decode with the same."""
-    dry_run: Annotated[bool, flag()] = False
+    dry_run: Annotated[tyro.conf.FlagCreatePairsOff[bool], flag()] = False
     """Read the data, state the memory and the disk that training needs, and stop."""
     show_example: Annotated[int | None, flag("N")] = None
     """Print example N with the tokens that are trained on marked, and stop."""
-    json: Annotated[bool, flag()] = False
+    json: Annotated[tyro.conf.FlagCreatePairsOff[bool], flag()] = False
     """Print the result as JSON."""
 
 
@@ -50,8 +50,8 @@ def run(arguments: Sequence[str]) -> None:
         Flags,
         prog="specjax train",
         description=f"{SUMMARY} What you leave out is sized from the target and the budget.",
-        args=_with_switches(arguments),
-        config=(tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff),
+        args=arguments,
+        config=(tyro.conf.DisallowNone,),
     )
     known = [field.name for field in dataclasses.fields(Recipe)]
     given = {name: getattr(flags, name) for name in known} | {
@@ -90,17 +90,6 @@ def _show(example: dict[str, Any], as_json: bool) -> None:
         count = example["loss_mask"].count(trained)
         text = example["answer" if trained else "prompt"]
         write(f"--- {title}: {count} tokens ---\n{printable(text)}\n")
-
-
-def _with_switches(arguments: Sequence[str]) -> list[str]:
-    """tyro wants a value after a flag that may be true, false or left out. People give none."""
-    names = [f.name.replace("_", "-") for f in dataclasses.fields(Recipe) if f.type == bool | None]
-    spelled = {f"--{name}": f"--{name}=True" for name in names}
-    spelled |= {f"--no-{name}": f"--{name}=False" for name in names}
-    return [
-        word if after in ("True", "False") else spelled.get(word, word)
-        for word, after in zip(arguments, [*arguments[1:], ""], strict=False)
-    ]
 
 
 def _keep_freed_memory() -> None:

@@ -185,6 +185,11 @@ class Tokenizer:
             raise SpecjaxError(f"The chat template refused these messages: {error}") from None
 
 
+def is_token_ids(prompt: Any) -> bool:
+    """Of a prompt that `encode` has accepted."""
+    return not isinstance(prompt, str) and not isinstance(prompt[0], Mapping)
+
+
 def _too_long(size: str, limit: int) -> SpecjaxError:
     return SpecjaxError(
         f"The prompt has {size}, past the limit of {limit} tokens. Shorten it, or raise "

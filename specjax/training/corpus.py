@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.data import Tally
+from specjax.errors import SpecjaxError
 from specjax.options import Options
 from specjax.recipe import Recipe
 from specjax.targets import Decoder
@@ -141,6 +142,8 @@ class Corpus:
                 jnp.dtype(self._target.precision.dtype)
             )
             samples.append(taps[np.isfinite(taps).all(axis=1)].astype(np.float32))
+        if not sum(map(len, samples)):
+            raise SpecjaxError("The target's features are not finite. Check its weights.")
         return np.concatenate(samples)
 
     def _extend(self, first: int, count: int) -> None:

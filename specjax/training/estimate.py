@@ -13,7 +13,7 @@ import psutil
 from specjax.errors import SpecjaxError
 from specjax.loading import dflash_shapes
 from specjax.targets import DecoderConfig
-from specjax.training.plan import Plan, parameter_count
+from specjax.training.plan import Plan, cache_bytes, parameter_count
 
 logger = logging.getLogger(__name__)
 
@@ -28,14 +28,14 @@ def feature_bytes(plan: Plan, target: DecoderConfig, dtype: str) -> int:
 
 
 def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int]:
-    """Bytes on the device, for the longest sequences. The last two are never needed at once."""
+    """Bytes on the device, for the longest sequences. Answers are written before training."""
     drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
     block, length = drafter.blocks[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
     slots = plan.batch * plan.anchors * drafter.block_size
     # Attention scores and the MLP, each with its gradient and a copy in passing.
     layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp_width + target.hidden_size)
-    cached = sum(2 * b.attention.kv_heads * b.attention.head_size * word for b in target.blocks)
+    cached = cache_bytes(target, dtype)
     features = feature_bytes(plan, target, dtype)
     return {
         "target": parameter_count(target) * word,
@@ -54,10 +54,14 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
     }
 
 
+def memory_total(needs: dict[str, int]) -> int:
+    target, drafter, training, answering = needs.values()
+    return target + max(drafter + training, answering)
+
+
 def check_memory(plan: Plan, target: DecoderConfig, dtype: str) -> None:
     needs = memory_needs(plan, target, dtype)
-    *held, training, answering = needs.values()
-    total = sum(held) + max(training, answering)
+    total = memory_total(needs)
     statistics = jax.devices()[0].memory_stats() or {}
     limit = statistics.get("bytes_limit") or psutil.virtual_memory().total
     parts = ", ".join(f"{name} {shown(size)}" for name, size in needs.items())

@@ -62,10 +62,11 @@ class Trainer:
         """Step `number`, counted from 0, and its figures. The old state is used up."""
         begin, add, update = programs()
         drafter, sums = begin(self.setup, state.parameters, state.scales)
-        anchors = 0
+        anchors = context = 0
         for index in range(number * self.plan.accumulate, (number + 1) * self.plan.accumulate):
             given = self.batches[index]
             anchors += int(given.anchor_count.sum())
+            context += int(given.length.sum())
             jax.block_until_ready(sums.skipped)  # One pass is made ready ahead, and no more.
             sums = add(self.setup.objective, self.frozen, drafter, sums, given)
         state, norm = update(self.setup, state, sums, np.float32(rate))
@@ -77,6 +78,7 @@ class Trainer:
             "learning_rate": rate * self.plan.learning_rate,
             "gradient_norm": float(norm),
             "anchors": anchors,
+            "context_tokens": context,
             "skipped": int(skipped),
         }
 

@@ -61,7 +61,7 @@ class RunFolder:
         values = read_versioned(self.path / _RECORD, FORMAT)
         del values["format"]
         try:
-            record = Record(**values | {"plan": Plan(**values["plan"])})
+            record = Record(plan=Plan(**values.pop("plan")), **values)
         except (KeyError, TypeError) as error:
             raise SpecjaxError(f"{self.path / _RECORD} is damaged ({error}). Restore it.") from None
         for name in sorted(identity.keys() | record.identity.keys()):

@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from specjax.drafters.dflash import DFlashConfig
 from specjax.drafters.losses import Objective
@@ -98,17 +99,19 @@ def make_plan(
             return recipe.steps * anchors * batch * (recipe.accumulate or 8), count
         return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * drafter.block_size), count
 
+    def is_affordable(config: dict[str, Any]) -> bool:
+        """Whether the budget has a training position for each parameter."""
+        blocks, count = blocks_in_budget(config)
+        return blocks * config["block_size"] >= count
+
     if init:
         config = _resized(dict(init.checkpoint.config.values), recipe, init.config)
     else:
-        # The deepest drafter that gets a training position for each of its parameters.
-        for layers in (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2):
-            config = _new_config(
-                recipe, target, layers, max_prompt + max_new, on_cpu, small_machine
-            )
-            blocks, count = blocks_in_budget(config)
-            if blocks * config["block_size"] >= count:
-                break
+        choices = [
+            _new_config(recipe, target, layers, max_prompt + max_new, on_cpu, small_machine)
+            for layers in ((recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2))
+        ]
+        config = next(filter(is_affordable, choices), choices[-1])
     # Steps are as large as leaves a thousand of them, but never so small that Muon's cost leads.
     passes = blocks_in_budget(config)[0] / (1000 * anchors * batch)
     accumulate = 1 if tiny else 8 if recipe.steps else _clamp(passes, 6, 12 if on_cpu else 32)
@@ -120,7 +123,9 @@ def make_plan(
         visits = recipe.steps * accumulate * batch
         examples = max(visits * min(anchors / max_new, 0.5) / (1 if tiny else 2), min(visits, 32))
     muon = recipe.optimizer != "adamw"
-    answer_batch = _clamp(examples / 8, 4, 48 if on_cpu else 128)
+    row_bytes = cache_bytes(target, "bfloat16") * (max_prompt + max_new)
+    widest = min(48, 4e9 // row_bytes) if on_cpu else min(256, 24e9 // row_bytes)
+    answer_batch = _clamp(examples / 8, 4, max(int(widest), 1))
     # A fast machine may write more than the nominal one; the clock then decides.
     most = examples * (4 if minutes else 1)
     defaults = Plan(
@@ -138,7 +143,7 @@ def make_plan(
         labels="soft",
         label_temperature=0.6,
         position_weights="dpace",
-        gamma=_PUBLISHED_GAMMAS.get(config["block_size"], config["block_size"] / 2),
+        gamma=_PUBLISHED_GAMMAS.get(config["block_size"]) or config["block_size"] / 2,
         optimizer="muon",
         learning_rate=(0.015 if muon else 1.5e-3 if on_cpu else 6e-4) / (3 if init else 1),
         warmup=0.04,
@@ -161,6 +166,12 @@ def parameter_count(target: DecoderConfig) -> int:
     wanted = Inventory()
     Decoder(wanted, target)
     return sum(map(math.prod, wanted.shapes.values()))
+
+
+def cache_bytes(target: DecoderConfig, dtype: str) -> int:
+    """The target's keys and values for one token."""
+    channels = sum(2 * b.attention.kv_heads * b.attention.head_size for b in target.blocks)
+    return channels * jnp.dtype(dtype).itemsize
 
 
 def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:

@@ -123,7 +123,9 @@ def add_pass(objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, give
         loss = drafter.modules().loss(target, head, batch, objective)
         return loss.total, loss
 
-    gradient, loss = jax.grad(total, has_aux=True)(drafter)
+    # Otherwise a bfloat16 product's gradients would be float32 products. Those of float32 stay so.
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        gradient, loss = jax.grad(total, has_aux=True)(drafter)
     # Whatever is not finite spreads to some norm's gradient, so the matrices need no check.
     probes = [loss.total, *(x.sum() for x in gradient.leaves if x.ndim == 1)]
     finite = jnp.isfinite(jnp.stack(probes)).all()

@@ -132,7 +132,7 @@ def tf32_products(program: Program) -> list[str]:
         is_float32 = {one.name: one.result.startswith("f32") for one in body}
         for one in body:
             is_product = one.opcode == "dot" or 'custom_call_target="__cublas' in one.attributes
-            exact = re.search(r"highest\W+highest", one.attributes, re.IGNORECASE)
+            exact = re.search(r"highest\W+highest|dot_bf16_bf16_f32", one.attributes, re.IGNORECASE)
             if is_product and is_float32[one.operands[0]] and not exact:
                 found.append(str(one))
     return found

@@ -1,0 +1,110 @@
+"""A training step of the Qwen3 recipes, with their longest sequences, on one 80 GB card."""
+
+import dataclasses
+import math
+import tomllib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from specjax.drafters.head import DraftHead
+from specjax.loading import dflash_shapes
+from specjax.recipe import check_recipe
+from specjax.runner import Flat, decode_program
+from specjax.sampling import Sampler, Stop
+from specjax.settings import Settings
+from specjax.targets import build_target, read_target_config
+from specjax.training import estimate, rollout
+from specjax.training.batches import Pass
+from specjax.training.plan import make_plan
+from specjax.training.step import TrainState, add_pass, begin_step, update
+from specjax.weights import Precision, RandomWeights
+from tests.gpu_compile.checks import tf32_products
+from tests.gpu_compile.test_programs import BLOCK, VOCABULARY, compile_and_report
+
+MODELS = {
+    "4b": {**BLOCK, "tie_word_embeddings": True},
+    "8b": {**BLOCK, "hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
+}
+USABLE = 0.75 * 80e9  # JAX takes three quarters of a card unless told otherwise.
+
+
+def size(tree):
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+@pytest.mark.parametrize(
+    ("model", "layers"), [pytest.param("4b", 2, marks=pytest.mark.quick), ("4b", 36), ("8b", 36)]
+)
+def test_a_step_fits(model, layers, report):
+    path = Path(__file__).parents[2] / "configs" / f"train-qwen3-{model}.toml"
+    recipe = check_recipe({**tomllib.loads(path.read_text()), "data": "x", "out": "x"})
+    if layers == 2:
+        recipe = dataclasses.replace(recipe, layers=1, taps=(0,))
+    settings = Settings({**MODELS[model], "num_hidden_layers": layers}, "target")
+    config = read_target_config(settings)
+    plan = make_plan(recipe, config, None, platform="gpu")
+    setup, length = plan.setup(config), plan.max_prompt_tokens + plan.max_new_tokens
+    shapes = dflash_shapes(setup.config)
+    published = {"4b": 537_427_200, "8b": 1_048_626_432}[model]
+    assert layers == 2 or sum(map(math.prod, shapes.values())) == published
+    recorder = rollout.Recorder(setup.config.taps, config.hidden_size, "bfloat16")
+
+    def build():
+        target = build_target(settings, RandomWeights(Precision("bfloat16", "pallas")))
+        tokens = jnp.arange(VOCABULARY)
+        head = DraftHead(
+            tokens, target.head_rows(tokens), target.norm, Precision("bfloat16", "xla")
+        )
+        parameters = {name: jnp.zeros(shape) for name, shape in shapes.items()}
+        state = TrainState(parameters, {}, setup.optimizer.build().init(parameters), tokens)
+        rows, counts = jnp.zeros((plan.batch, length), int), jnp.zeros(plan.batch, int)
+        features = recorder.init_state(plan.batch, length)
+        given = Pass(rows, counts, features, rows[:, : plan.anchors], counts)
+        models = Flat.of((target, recorder)), Flat.of((target, rollout.Recorder((), 0, "bfloat16")))
+        return Flat.of((target, head)), state, *begin_step(setup, parameters, {}), given, models
+
+    frozen, state, drafter, sums, given, (recording, answering) = jax.eval_shape(build)
+
+    def compiled(function, *arguments, donate=()):
+        jitted = jax.jit(function, donate_argnums=donate)
+        return compile_and_report(report, "h100", jitted, *arguments)
+
+    def prefill(batch):
+        common = Sampler.create([0] * batch), Stop.create(VOCABULARY, 1, batch=batch)
+        return lambda models, *rows: rollout.prefill_program(models, *common, *rows, 256), common
+
+    passing = compiled(
+        lambda *x: add_pass(setup.objective, *x), frozen, drafter, sums, given, donate=2
+    )
+    assert tf32_products(passing) == []
+    updating = compiled(lambda *x: update(setup, *x), state, sums, jnp.float32(1), donate=0)
+    assert updating.aliased_bytes >= size(state.parameters) * 3
+    scratch = max(passing.temporary_bytes, updating.temporary_bytes)
+    if layers == 2:
+        assert scratch < USABLE
+        return
+
+    # The next pass's features are made while this one runs.
+    program = prefill(plan.batch)[0]
+    featuring = compiled(program, recording, given.tokens, given.length)
+    ahead = featuring.temporary_bytes + size(jax.eval_shape(program, recording, *given[:2]))
+    training = size((frozen, state, drafter, sums, given)) + scratch + ahead
+
+    program, common = prefill(plan.answer_batch)
+    prompts = jnp.zeros((plan.answer_batch, length), int), jnp.zeros(plan.answer_batch, int)
+    loop = jax.eval_shape(program, answering, *prompts)
+    decoding = compile_and_report(
+        report, "h100", decode_program, answering, *common, loop, jnp.int32(1)
+    )
+    writing = size((answering, loop)) + decoding.temporary_bytes
+
+    estimated = estimate.memory_total(estimate.memory_needs(plan, config, "bfloat16"))
+    report(
+        f"{training / 1e9:.1f} GB to train, {writing / 1e9:.1f} GB to answer, "
+        f"{estimated / 1e9:.1f} GB estimated"
+    )
+    assert max(training, writing) < USABLE
+    assert 0.7 < estimated / max(training, writing) < 1.4
