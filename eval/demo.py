@@ -7,12 +7,7 @@ from specjax.cli.flags import DEFAULT_TARGET
 from specjax.cli.terminal import progress_on_stderr, write
 from specjax.evaluation.speed import run_pairs, summarise
 
-# Lookup drafts from the context, so it shows best on a question about a given text.
-QUESTION = """Can you read this notice back to me, word for word?
-
-The night train to the coast leaves from platform four at half past ten. Passengers with a \
-sleeper ticket may board half an hour earlier, and the dining car serves soup and sandwiches \
-until midnight. Breakfast is brought to each compartment shortly before the train arrives."""
+QUESTION = "Write a Python function that checks whether a number is prime."
 
 
 def main(

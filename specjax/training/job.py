@@ -121,7 +121,7 @@ class Job:
             "target": _public(recipe.target or ""),
             "target_digest": self._sources["target"],
             "dtype": self._dtype,
-            "data": [_public(source) for source in recipe.data or ()],
+            "data": [name for source in recipe.data or () for name in _data_names(source)],
             "data_digest": self._sources["data"][0],
             "keep_answers": bool(recipe.keep_answers),
             "chat_template_kwargs": dict(self.options.chat_template_kwargs),
@@ -135,6 +135,12 @@ def _digest_of(files: TargetFiles | DrafterFiles, more: tuple[str, ...]) -> str:
     weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
     others = [checkpoint.folder / name for name in ("config.json", *more)]
     return digest([*weights, *filter(Path.is_file, others)])
+
+
+def _data_names(source: str) -> list[str]:
+    """A folder's files, unless they are many."""
+    files = data_files(source) if Path(source).expanduser().is_dir() else []
+    return [path.name for path in files] if 0 < len(files) <= 20 else [_public(source)]
 
 
 def _public(name: str) -> str:

@@ -1,0 +1,93 @@
+"""The share of a round that goes into drafting and tree search.
+
+Decoding is timed in turns with the drafter, and with a stand-in that replays the drafter's trees at
+no cost. The target does the same work in both, and the drafter's weights are as cold as in use.
+"""
+
+import itertools
+import statistics
+import time
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tyro
+
+import specjax
+from specjax import core, runner
+from specjax.cli.flags import DEFAULT_TARGET
+from specjax.data import read_prompts
+from specjax.machine import device_name
+
+CAPACITY = runner.FIRST_BUCKET
+
+
+class Replay(NamedTuple):
+    """`trees` has a tree for each length of the cache."""
+
+    trees: core.Tree
+    taps: tuple[int, ...] = ()
+
+    def init_state(self, batch: int, capacity: int) -> None:
+        return None
+
+    def observe(self, state: None, target: core.Target, accepted: core.Accepted) -> None:
+        return None
+
+    def propose(self, state: None, target: Any, cache: core.Cache, anchor: Any) -> core.Tree:
+        return core.Tree(*(part[cache.length] for part in self.trees))
+
+
+@jax.jit
+def next_tree(models: runner.Flat, state: core.State) -> core.Tree:
+    target, drafter = models.modules()
+    anchor = state.tokens[0, state.cache.length]
+    return drafter.propose(state.draft, target, state.cache, anchor)
+
+
+def main(
+    prompts: str,
+    target: str = DEFAULT_TARGET,
+    drafter: str = "auto",
+    nodes: int | Literal["auto"] = 15,
+    limit: int = 3,
+    rounds: int = 12,
+    repeats: int = 7,
+) -> None:
+    engine = specjax.load(target, drafter, nodes=nodes)
+    request = core.Sampler.create(), core.Stop.create(engine.vocab_size, CAPACITY)
+    real, ratios, seconds = runner.Flat.of((engine.target, engine.drafter)), [], []
+    for row in itertools.islice(read_prompts(prompts), limit):
+        ids = engine.encode(row.prompt)
+        prompt = np.pad([ids], ((0, 0), (0, CAPACITY - len(ids)))), np.array([len(ids)])
+        start = runner.prefill_program(real, *request, *prompt)
+        state = jax.tree.map(jnp.copy, start)
+        trees = [np.zeros((CAPACITY, *x.shape[1:]), np.int32) for x in next_tree(real, state)]
+        for _ in range(rounds):
+            for table, part in zip(trees, next_tree(real, state), strict=True):
+                table[int(state.cache.length[0])] = part[0]
+            state = runner.decode_program(real, *request, state, np.int32(1))
+        replay = runner.Flat.of((engine.target, Replay(core.Tree(*jax.device_put(trees)))))
+
+        def timed(models: runner.Flat, start: core.State, end: core.State = state) -> float:
+            state = jax.block_until_ready(jax.tree.map(jnp.copy, start))
+            began = time.perf_counter()
+            state = runner.decode_program(models, *request, state, np.int32(rounds))
+            if not np.array_equal(state.rounds, end.rounds):
+                raise SystemExit("The replay took other rounds than the drafter.")
+            return time.perf_counter() - began
+
+        arms = (real, start), (replay, start._replace(draft=None))
+        for repeat in range(repeats + 1):
+            times = {arm: timed(*arms[arm]) for arm in (repeat % 2, 1 - repeat % 2)}
+            if repeat:  # The first has to compile.
+                ratios.append(times[1] / times[0])
+                seconds.append(times[0] / rounds)
+    low, middle, high = (1 - ratio for ratio in reversed(statistics.quantiles(ratios)))
+    print(f"{device_name()}, {engine}: {1e3 * statistics.median(seconds):.1f} ms a round")
+    print(f"Drafting and search: {middle:.1%} (quartiles {low:.1%} and {high:.1%})")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
