@@ -9,6 +9,7 @@ from pallas_kernels.implementations import (
     Implementation,
     branches_are_cheap,
     default_implementation,
+    is_shape_invariant,
     row_cost,
 )
 from pallas_kernels.matrix import Matrix, prepare_matrix
@@ -32,6 +33,7 @@ __all__ = [
     "branches_are_cheap",
     "cache_folder",
     "default_implementation",
+    "is_shape_invariant",
     "linear",
     "prepare_matrix",
     "rotary_heads",

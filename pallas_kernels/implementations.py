@@ -1,11 +1,12 @@
 """The names of the implementations, and the choice between them."""
 
 import os
+from collections.abc import Iterable
 from typing import Literal, get_args
 
 import jax
 
-from pallas_kernels.cpu import build
+from pallas_kernels.cpu import build, packing
 
 Implementation = Literal["xla", "pallas", "interpret", "avx512bf16", "avx512", "avx2", "portable"]
 """Plain XLA; the GPU kernels, compiled or interpreted; or one variant of the CPU kernels."""
@@ -53,6 +54,11 @@ def branches_are_cheap(implementation: Implementation) -> bool:
     return implementation in build.VARIANTS or (
         implementation == "xla" and _default_platform() == "cpu"
     )
+
+
+def is_shape_invariant(implementation: Implementation, head_sizes: Iterable[int]) -> bool:
+    """Whether a token's results are the same to the bit in passes of any shape."""
+    return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
 
 
 def _default_platform() -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import json
 import math
 import os
 import reprlib
@@ -31,7 +32,7 @@ class Recipe:
     steps: int | None = None
     """Optimiser steps, in place of minutes. The result is then reproducible."""
     epochs: float | None = None
-    """Passes over the answers, in place of minutes."""
+    """Sequences trained on, as a multiple of the examples, in place of minutes."""
     seed: int | None = None
     """Decides the first weights and the order of the batches (default: 0)."""
     dtype: str | None = None
@@ -73,7 +74,7 @@ class Recipe:
     window: int | None = None
     """How many positions back the drafter attends; 0 for all."""
     mask_token_id: int | None = None
-    """The token that stands for an unknown position (default: the last)."""
+    """The token that stands for an unknown position (default: a rare one)."""
     draft_vocabulary: int | None = None
     """Draft only this many of the commonest tokens; 0 for all."""
 
@@ -113,7 +114,7 @@ class Recipe:
     eval_every: int | None = None
     """Steps between measurements (default: up to five in the run)."""
     save_every: int | None = None
-    """Steps between checkpoints (default: every few minutes)."""
+    """Steps between checkpoints (default: about every minute)."""
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
@@ -195,15 +196,24 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
             raise SpecjaxError(f"Training needs its {name}: --{name} {example}.")
     if len(budgets := [name for name in BUDGETS if name in values]) > 1:
         raise SpecjaxError(f"Both {budgets[0]} and {budgets[1]} are given. Choose one budget.")
-    for names, is_unused, reason in (
+    for name, reason in without_effect(values).items():
+        raise SpecjaxError(f"{name} would have no effect: {reason}. Leave it out.")
+    try:
+        json.dumps(values.get("chat_template_kwargs"))
+    except (TypeError, ValueError) as error:
+        raise SpecjaxError(f"chat_template_kwargs must fit JSON ({error}). Quote it.") from None
+    return Recipe(**values)
+
+
+def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that others make pointless, each with the reason."""
+    cases = (
         (SHAPE, "init" in values, "the drafter of init decides it"),
         (("answer_batch",), values.get("keep_answers"), "keep_answers writes no answers"),
         (("label_temperature",), values.get("labels") == "hard", "the labels are hard"),
         (("gamma",), values.get("position_weights") != "decay", "position_weights is not decay"),
-    ):
-        if is_unused and (unused := [name for name in names if name in values]):
-            raise SpecjaxError(f"{unused[0]} would have no effect: {reason}. Leave it out.")
-    return Recipe(**values)
+    )
+    return {n: reason for names, holds, reason in cases for n in names if holds and n in values}
 
 
 def _plain(value: Any) -> Any:

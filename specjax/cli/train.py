@@ -15,7 +15,8 @@ import tyro
 from specjax.cli.flags import flag, keep_compiled_programs, parse_json
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, progress_bar, write
-from specjax.recipe import BUDGETS, Recipe, check_recipe
+from specjax.errors import SpecjaxError
+from specjax.recipe import BUDGETS, Recipe, check_recipe, without_effect
 
 logger = logging.getLogger(__name__)
 
@@ -43,9 +44,8 @@ class Flags(Recipe):
 
 def run(arguments: Sequence[str]) -> None:
     # Starting Python counts towards the minutes, unless this process has been at other things.
-    began = time.monotonic() - (
-        age if (age := time.time() - psutil.Process().create_time()) < 15 else 0
-    )
+    age = time.time() - psutil.Process().create_time()
+    began = time.monotonic() - (age if 0 < age < 15 else 0)
     flags = tyro.cli(
         Flags,
         prog="specjax train",
@@ -62,7 +62,12 @@ def run(arguments: Sequence[str]) -> None:
     settings = {} if flags.recipe is None else read_recipe(flags.recipe, known)
     if given.keys() & BUDGETS:  # A budget on the command line replaces the recipe's.
         settings = {name: value for name, value in settings.items() if name not in BUDGETS}
+    for name in without_effect(settings | given).keys() - without_effect(settings) - given.keys():
+        logger.info("The flags supersede the recipe's %s", name)
+        del settings[name]
     settings |= given
+    if flags.dry_run and flags.show_example is not None:
+        raise SpecjaxError("Choose one of --dry-run and --show-example.")
     check_recipe(settings)
 
     _keep_freed_memory()

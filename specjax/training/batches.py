@@ -28,9 +28,9 @@ class Pass(NamedTuple):
 
 
 class Batches:
-    """An epoch visits each row about once for every `anchors` tokens of its answer.
+    """A sweep visits each row about once for every `anchors` tokens of its answer.
 
-    The visits of an epoch share out the row's anchors, so each token is about as likely as any.
+    The visits of a sweep share out the row's anchors, so each token is about as likely as any.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Batches:
         self._table, self._source = table, source
         self._batch, self._anchors, self._seed = batch, anchors, seed
         entries = table.entries(0, rows)
+        self.rows = rows
         self._longest = int(entries["length"].max())
         # An anchor is an answer token with another after it.
         room = entries["length"] - entries["prompt_length"] - 1
@@ -46,14 +47,14 @@ class Batches:
         self._ends = np.cumsum(self._visits)
         self.too_short = int(np.sum(room <= 0))
         self.answer_tokens = int(np.sum(room + 1))
-        self.per_epoch = int(self._ends[-1])
-        if not self.per_epoch:
+        self.per_sweep = int(self._ends[-1])
+        if not self.per_sweep:
             raise SpecjaxError(
                 f"None of the {rows} answers has two tokens, so there is nothing to learn. "
                 "Check the prompts and the chat template with --show-example 0."
             )
         self._order = functools.lru_cache(2)(
-            lambda epoch: np.random.RandomState([seed, epoch]).permutation(self.per_epoch)
+            lambda sweep: np.random.RandomState([seed, sweep]).permutation(self.per_sweep)
         )
 
     def __getitem__(self, number: int) -> Pass:
@@ -69,12 +70,12 @@ class Batches:
         )
 
     def _visit(self, count: int) -> tuple[int, Row, Int[np.ndarray, " anchors"]]:
-        epoch, place = divmod(count, self.per_epoch)
-        visit = self._order(epoch)[place]
+        sweep, place = divmod(count, self.per_sweep)
+        visit = self._order(sweep)[place]
         number = int(np.searchsorted(self._ends, visit, side="right"))
         row, share = self._table[number], self._ends[number] - 1 - visit
         positions = np.arange(row.prompt_length, len(row.tokens) - 1)
-        np.random.RandomState([self._seed, epoch, number]).shuffle(positions)
+        np.random.RandomState([self._seed, sweep, number]).shuffle(positions)
         # The last share is filled up from the first, which costs no more than padding would.
         chosen = np.roll(positions, -share * self._anchors)[: self._anchors]
         return number, row, np.sort(chosen)

@@ -31,7 +31,12 @@ class Checkpoints:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
         )
-        self._manager = ocp.CheckpointManager(self._folder, options=options)
+        # Orbax's default, OCDBT, saves nothing that it can restore under a path with brackets.
+        handlers = {
+            "state": ocp.StandardCheckpointHandler(use_ocdbt="[" not in str(self._folder)),
+            "position": ocp.JsonCheckpointHandler(),
+        }
+        self._manager = ocp.CheckpointManager(self._folder, options=options, item_handlers=handlers)
 
     def exist(self) -> bool:
         return self._manager.latest_step() is not None

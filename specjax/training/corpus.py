@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import is_shape_invariant
 from specjax.data import Tally
 from specjax.errors import SpecjaxError
 from specjax.options import Options
@@ -81,10 +83,17 @@ class Corpus:
         self._store, self._target, self._plan, self._options = store, target, plan, options
         taps = plan.drafter(target.config).taps
         self._rollout = Rollout(target, taps)
-        self._answerer = self._rollout if plan.feature_cache else Rollout(target, ())
+        # Features come for nothing while answering. But a resumed run may have to make them by
+        # prefill, so they are taken only where the two agree to the bit.
+        head_sizes = [block.attention.head_size for block in target.config.blocks]
+        records = plan.feature_cache and is_shape_invariant(
+            target.precision.implementation, head_sizes
+        )
+        self._answerer = self._rollout if records else Rollout(target, ())
         recorder = self._rollout.recorder
         self._cache = store.features(taps, recorder.width, recorder.word)
-        self._longest = int(store.examples.entries()["prompt_length"].max()) + plan.max_new_tokens
+        longest = int(store.examples.entries()["prompt_length"].max()) + plan.max_new_tokens
+        self._capacity = bucket(longest, longest)
 
     def ready(self) -> int:
         """The examples that have all that training reads."""
@@ -95,25 +104,29 @@ class Corpus:
 
         Those that were ready before count as if they had been made at this run's pace.
         """
-        began, first, pace = time.monotonic(), self.ready(), float("inf")
-        while (ready := self.ready()) < wanted:
-            now = time.monotonic()
-            with self._store.lock:
-                if self.ready() == ready:  # Otherwise another run did this batch meanwhile.
-                    self._extend(ready, min(self._plan.answer_batch, wanted - ready))
-            ready, batch = self.ready(), time.monotonic() - now
-            pace = min(pace, batch / self._plan.answer_batch)
-            spent = time.monotonic() - began + first * pace
+        began, first, pace, waited = time.monotonic(), self.ready(), 0.0, False
+        while self.ready() < wanted:
+            try:
+                with self._store.lock.acquire(timeout=1):
+                    now, ready = time.monotonic(), self.ready()
+                    if ready < wanted:
+                        self._extend(ready, min(self._plan.answer_batch, wanted - ready))
+                    took = (time.monotonic() - now) / self._plan.answer_batch
+                    pace = min(pace or took, took)  # The first batch has to compile.
+            except filelock.Timeout:
+                if not waited:
+                    logger.info("Another run is writing these answers, and this one shares them")
+                waited = True
+            ready, spent = self.ready(), time.monotonic() - began + first * pace
             report(min(max(ready / wanted, spent / seconds if seconds else 0), 1))
-            if seconds is not None and spent + pace * self._plan.answer_batch / 2 > seconds:
+            if ready and seconds and spent + pace * self._plan.answer_batch / 2 > seconds:
                 break
         return min(self.ready(), wanted)
 
     def answer_one(self, number: int) -> Row:
         """What `fill` would store for this example."""
         rows = [self._store.examples[number]]
-        capacity = self._capacity(rows, self._plan.max_new_tokens)
-        return self._answerer.answer(rows, [number], self._options, capacity).rows[0]
+        return self._answerer.answer(rows, [number], self._options, self._capacity).rows[0]
 
     def batches(self, rows: int) -> Batches:
         plan = self._plan
@@ -136,7 +149,7 @@ class Corpus:
         samples, hidden = [], self._target.config.hidden_size
         for index in range(min(rows, 64)):
             row = self._store.answers[index]
-            bits = self._features([index], [row], bucket(len(row.tokens), self._longest))
+            bits = self._features([index], [row], bucket(len(row.tokens), self._capacity))
             bits = np.asarray(bits)[0, row.prompt_length - 1 : len(row.tokens) - 1, :-hidden]
             taps = bits[:: -(-len(bits) * 64 // SAMPLE)].view(
                 jnp.dtype(self._target.precision.dtype)
@@ -147,25 +160,20 @@ class Corpus:
         return np.concatenate(samples)
 
     def _extend(self, first: int, count: int) -> None:
-        store, batch = self._store, self._plan.answer_batch
-        answered = len(store.answers)
-        if first < answered:  # The answers exist, and their features are missing.
-            rows = [store.answers[index] for index in range(first, min(first + count, answered))]
-            bits = np.asarray(self._rollout.features(rows, batch, self._capacity(rows, 0)))
-            self._cache.append([bits[i, : len(row.tokens)] for i, row in enumerate(rows)])
-            return
-        rows = [store.examples[index] for index in range(first, first + count)]
-        if rows[0].prompt_length < len(rows[0].tokens):  # The data's own answers are kept.
+        store, batch, features = self._store, self._plan.answer_batch, None
+        if first == len(store.answers):
+            rows = [store.examples[index] for index in range(first, first + count)]
+            if rows[0].prompt_length == len(rows[0].tokens):  # The data's answers are not kept.
+                seeds = range(first, first + batch)
+                rows, features = self._answerer.answer(rows, seeds, self._options, self._capacity)
             store.answers.append(rows)
+        if not self._plan.feature_cache:
             return
-        capacity = self._capacity(rows, self._plan.max_new_tokens)
-        made = self._answerer.answer(rows, range(first, first + batch), self._options, capacity)
-        store.answers.append(made.rows)
-        if self._plan.feature_cache:
-            self._cache.append(made.features)
-
-    def _capacity(self, rows: list[Row], more: int) -> int:
-        return bucket(max(max(len(row.tokens) for row in rows) + more, 1024), self._longest)
+        if features is None or self._answerer is not self._rollout:
+            rows = [store.answers[i] for i in range(first, min(first + count, len(store.answers)))]
+            bits = np.asarray(self._rollout.features(rows, batch, self._capacity))
+            features = [bits[index, : len(row.tokens)] for index, row in enumerate(rows)]
+        self._cache.append(features)
 
     def _features(self, numbers: list[int], rows: list[Row], capacity: int) -> np.ndarray | Array:
         if not self._plan.feature_cache:

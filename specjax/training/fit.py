@@ -53,7 +53,7 @@ class Trainer:
         """None when the clock decides."""
         plan = self.plan
         if plan.epochs:
-            return math.ceil(plan.epochs * self.batches.per_epoch / (plan.batch * plan.accumulate))
+            return math.ceil(plan.epochs * self.batches.rows / (plan.batch * plan.accumulate))
         return plan.steps
 
     def step(
@@ -94,6 +94,7 @@ class Trainer:
                 rate = rate_at((before + position.progress) / 2, self.plan.warmup)
                 state, figures = self.step(state, position.step, rate)
                 # The shortest of three recent steps, since a step may have had to compile.
+                # By the clock, the first three thus make no progress and only warm the optimiser.
                 durations = [*durations[-2:], time.monotonic() - began]
                 position.step, position.seconds = position.step + 1, time.monotonic() - origin
                 position.skipped += figures["skipped"]
@@ -124,7 +125,7 @@ class Trainer:
                 else:
                     due = time.monotonic() - saved > max(_SAVE_SECONDS, saving / _SAVING_SHARE)
                 position.seconds = time.monotonic() - origin
-                if due:
+                if due and not empty:
                     saving, saved = _timed(hooks.save, state, position), time.monotonic()
             hooks.save(state, position)
         if interrupted.is_set():

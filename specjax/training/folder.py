@@ -17,7 +17,7 @@ from specjax.training.plan import Plan
 FORMAT = 1
 _RECORD, _LOCK = "run.json", ".run.lock"
 # These may change between attempts at a run: they are names of what is compared by its contents,
-# or leave the weights as they are.
+# or they alter at most the rounding.
 _FREE = ("target", "data", "init", "out", "store", "eval_every", "save_every")
 _RESIZABLE = ("feature_cache", "answer_batch", "remat", "nodes")
 
@@ -41,18 +41,22 @@ def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, store: Path | None = None) -> None:
         self.path = path
         if path.exists() and not path.is_dir():
             raise SpecjaxError(f"{path} is a file. Name a new folder as out.")
-        ours = (_LOCK, f".{_RECORD}.partial")
+        if not str(path.absolute()).isprintable():
+            raise SpecjaxError(
+                f"Orbax cannot write to {str(path.absolute())!r}. Choose a plainer name."
+            )
         if path.exists() and not (path / _RECORD).exists():
-            others = sorted(entry.name for entry in path.iterdir() if entry.name not in ours)
-            if others:
-                raise SpecjaxError(
-                    f"{path} holds {others[0]} and is not a run of specjax's. Nothing is "
-                    "overwritten: name a new or empty folder as out."
-                )
+            for entry in sorted(path.iterdir()):
+                is_store = store and store.resolve().is_relative_to(entry.resolve())
+                if not is_store and entry.name not in (_LOCK, f".{_RECORD}.partial"):
+                    raise SpecjaxError(
+                        f"{path} holds {entry.name} and is not a run of specjax's. Nothing is "
+                        "overwritten: name a new or empty folder as out."
+                    )
 
     def read(self, identity: Mapping[str, Any], recipe: Recipe) -> Record | None:
         """This run's record, if it has begun. It keeps its plan, whatever the defaults are now."""
@@ -68,10 +72,11 @@ class RunFolder:
             then, now = record.identity.get(name), identity.get(name)
             if then != now:
                 change = "differs" if name in _FREE else f"was {_shown(then)} and is {_shown(now)}"
+                has_drafter = (self.path / "config.json").exists()
+                hint = f", with --init {self.path} to start from its drafter" * has_drafter
                 raise SpecjaxError(
                     f"{self.path} belongs to another run: {name} {change}. Repeat that run's "
-                    f"command to resume it, or name a new folder as out (with --init {self.path} "
-                    "to start from its drafter)."
+                    f"command to resume it, or name a new folder as out{hint}."
                 )
         resized = {k: v for k, v in recipe.given().items() if k in _RESIZABLE}
         record.plan = dataclasses.replace(record.plan, **resized)

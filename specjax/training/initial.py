@@ -57,7 +57,7 @@ def fresh_start(
     parameters = {name: _draw(name, shape, seed) for name, shape in shapes.items()}
     parameters["norm.weight"] *= _FINAL_NORM
     embeddings = _embed(target, _spread(vocabulary))
-    tap_size = np.sqrt(np.mean(taps**2, axis=0)) + 1e-6
+    tap_size = _size(taps)
     scales = {"fc.weight": 1 / tap_size}
 
     # A few directions of a head move the logits far more than the rest. Write little along them.
@@ -90,9 +90,30 @@ def fresh_start(
     )
 
 
-def scale_shapes(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
-    """Those of `fresh_start`'s scales."""
-    return {"fc.weight": shapes["fc.weight"][1:]} | {n: () for n in shapes if n.endswith(_WRITERS)}
+def warm_start(
+    tensors: Mapping[str, np.ndarray], taps: Float[np.ndarray, "sample tapped"]
+) -> Start:
+    """The same weights, under scales that give each matrix the size of a fresh one."""
+    parameters = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
+    scales = {}
+    for name, weight in parameters.items():
+        if weight.ndim == 2:
+            by_input = 1 / _size(taps) if name == "fc.weight" else np.float32(1)
+            size = np.sqrt(np.mean((weight / by_input) ** 2) * weight.shape[1])
+            scales[name] = np.asarray(by_input * (size or 1), np.float32)
+            weight /= scales[name]
+    return Start(parameters, scales)
+
+
+def scale_shapes(shapes: Mapping[str, Shape], *, warm: bool) -> dict[str, Shape]:
+    names = [
+        n for n, shape in shapes.items() if (len(shape) == 2 if warm else n.endswith(_WRITERS))
+    ]
+    return {**dict.fromkeys(names, ()), "fc.weight": shapes["fc.weight"][1:]}
+
+
+def _size(taps: Float[np.ndarray, "sample tapped"]) -> Float[np.ndarray, " tapped"]:
+    return np.sqrt(np.mean(taps**2, axis=0)) + 1e-6
 
 
 def _looking(attention: AttentionConfig, offset: int | None) -> Float[np.ndarray, " head_size"]:

@@ -1,4 +1,4 @@
-"""A recipe with its files: everything that is checked and planned before any weight is read."""
+"""A recipe with its files: everything that is checked and planned before the target is loaded."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels import cache_folder
+from specjax import sidecars
 from specjax.data import data_files
 from specjax.drafters import Plain
 from specjax.engine import Engine, Model
@@ -20,10 +21,10 @@ from specjax.recipe import Recipe
 from specjax.text import tokenizer
 from specjax.training import estimate
 from specjax.training.corpus import Corpus, open_store, split
-from specjax.training.files import digest, size_of
+from specjax.training.files import digest, read_versioned, size_of
 from specjax.training.folder import Record, RunFolder, identify
 from specjax.training.initial import choose_mask_token
-from specjax.training.plan import make_plan
+from specjax.training.plan import Plan, make_plan
 from specjax.training.store import Row, Store
 
 logger = logging.getLogger(__name__)
@@ -32,13 +33,19 @@ _SAMPLING = ("temperature", "top_k", "top_p")
 
 
 class Job:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, *, states_needs: bool = True) -> None:
         self.recipe = recipe
-        self.folder = RunFolder(Path(recipe.out or "").expanduser())
-        data = [path for source in recipe.data or () for path in data_files(source)]
+        out = Path(recipe.out or "").expanduser()
+        self._root = Path(recipe.store).expanduser() if recipe.store else cache_folder("store")
+        self.folder = RunFolder(out, self._root)
+        for source in recipe.data or ():
+            _check_source(Path(source).expanduser(), {"out": out, "store": self._root})
         self._files = files = TargetFiles(recipe.target)
         self.init = DrafterFiles(recipe.init, files.config) if recipe.init else None
         plan = make_plan(recipe, files.config, self.init)
+        if states_needs:  # Before the weights and the data, which may have to be downloaded.
+            self._state_memory(plan)
+        data = [path for source in recipe.data or () for path in data_files(source)]
         self._read_target = files.plan(recipe.dtype or "auto")
         self.tokenizer = files.tokenizer()
 
@@ -62,25 +69,28 @@ class Job:
 
     @functools.cached_property
     def store(self) -> Store:
-        root = Path(self.recipe.store).expanduser() if self.recipe.store else cache_folder("store")
         plan = self.record.plan
-        store = open_store(root, self.recipe, plan, self.options, self.tokenizer, self._sources)
+        store = open_store(
+            self._root, self.recipe, plan, self.options, self.tokenizer, self._sources
+        )
         for line in store.report:
             logger.info("%s", line)
         return store
 
+    def is_complete(self) -> bool:
+        """Whether the run has ended, and left its drafter, measured as this recipe asks."""
+        paths = [
+            self.folder.path / name
+            for name in (sidecars.RECORD, "config.json", "model.safetensors")
+        ]
+        if not self.record.finished or not all(map(Path.exists, paths)):
+            return False
+        return read_versioned(paths[0], sidecars.FORMAT).get("nodes") == self.record.plan.nodes
+
     def prepare(self) -> None:
-        """Say what will be trained and what that takes, and refuse what cannot fit."""
+        """Read the data, say how much disk the run takes, and refuse it if that cannot fit."""
         plan, config = self.record.plan, self._files.config
         drafter = plan.drafter(config)
-        logger.info(
-            "Drafter: %.1fM parameters, %d layers, blocks of %d, taps %s. "
-            "A step: %d passes of %d by %d anchors",
-            estimate.drafter_size(plan, config) / 1e6,
-            *(len(drafter.blocks), drafter.block_size, list(drafter.taps)),
-            *(plan.accumulate, plan.batch, plan.anchors),
-        )
-        estimate.check_memory(plan, config, self._dtype)
         entries = self.store.examples.entries(0, self.record.examples or split(self.store, plan)[0])
         unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
         tokens = int(np.sum(entries["length"] + unwritten))
@@ -128,6 +138,35 @@ class Job:
             "sampling": {name: getattr(self.options, name) for name in _SAMPLING},
             "init": recipe.init and _public(recipe.init),
         }
+
+    def _state_memory(self, plan: Plan) -> None:
+        config, stated = self._files.config, self._files.checkpoint.config
+        drafter, dtype = plan.drafter(config), self.recipe.dtype or "auto"
+        logger.info(
+            "Drafter: %.1fM parameters, %d layers, blocks of %d, taps %s. "
+            "A step: %d passes of %d by %d anchors",
+            estimate.drafter_size(plan, config) / 1e6,
+            *(len(drafter.blocks), drafter.block_size, list(drafter.taps)),
+            *(plan.accumulate, plan.batch, plan.anchors),
+        )
+        if len(config.blocks) - 1 in drafter.taps:
+            logger.warning("Tools built on transformers read the last layer's tap after the norm.")
+        if dtype == "auto":
+            is_narrow = stated.get("dtype", stated.get("torch_dtype", "bfloat16")) == "bfloat16"
+            dtype = "bfloat16" if is_narrow else "float32"
+        estimate.check_memory(plan, config, dtype)
+
+
+def _check_source(source: Path, written: dict[str, Path]) -> None:
+    """Data is read twice, to identify it and to tokenise it, and must be the same on resuming."""
+    if source.exists() and not source.is_file() and not source.is_dir():
+        raise SpecjaxError(f"{source} is a pipe or a device. Save the data to a file first.")
+    for name, path in written.items():
+        if source.is_dir() and path.resolve().is_relative_to(source.resolve()):
+            raise SpecjaxError(
+                f"{name} ({path}) lies in the data folder {source}, and would be read as data. "
+                "Move it, or name the data's files."
+            )
 
 
 def _digest_of(files: TargetFiles | DrafterFiles, more: tuple[str, ...]) -> str:

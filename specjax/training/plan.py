@@ -119,9 +119,10 @@ def make_plan(
     sequence_cost = 2 * size * (max_new + max_prompt / 4)
     examples = ANSWER_SHARE * operations / sequence_cost
     accumulate = recipe.accumulate or accumulate
-    if recipe.steps:  # About two epochs.
+    if recipe.steps:  # Enough that each token is an anchor once or twice, if answers are long.
         visits = recipe.steps * accumulate * batch
-        examples = max(visits * min(anchors / max_new, 0.5) / (1 if tiny else 2), min(visits, 32))
+        share = 1 if recipe.keep_answers or tiny else min(anchors / max_new, 0.5)
+        examples = max(visits * share, min(visits, 32))
     muon = recipe.optimizer != "adamw"
     row_bytes = cache_bytes(target, "bfloat16") * (max_prompt + max_new)
     widest = min(48, 4e9 // row_bytes) if on_cpu else min(256, 24e9 // row_bytes)

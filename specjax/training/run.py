@@ -14,7 +14,7 @@ import numpy as np
 from specjax import sidecars
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.loading import dflash_shapes, draft_head
+from specjax.loading import draft_head
 from specjax.machine import device_name
 from specjax.recipe import check_recipe
 from specjax.runner import Flat
@@ -24,10 +24,10 @@ from specjax.training.corpus import Corpus, split
 from specjax.training.estimate import drafter_size
 from specjax.training.fit import Hooks, Trainer
 from specjax.training.folder import Record
-from specjax.training.initial import Start, fresh_start, scale_shapes
 from specjax.training.job import Job
 from specjax.training.metrics import Metrics
 from specjax.training.plan import ANSWER_SHARE
+from specjax.training.state import Beginning
 from specjax.training.step import TrainState
 from specjax.weights import Precision
 
@@ -47,21 +47,21 @@ def train(*, progress: Progress | None = None, **settings: Any) -> dict[str, Any
 
 def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[str, Any]:
     """`began` is the moment, on the monotonic clock, from which `minutes` count."""
-    with _file_errors():
+    with _explained():
         job = Job(check_recipe(settings))
-        if not job.record.finished:
+        if job.is_complete():
+            logger.info("The run in %s is finished already.", job.folder.path)
+        else:
             job.prepare()
             with job.folder.claimed():
                 job.check_unchanged()
                 _Run(job, progress, began).complete()
-        else:
-            logger.info("The run in %s is finished already.", job.folder.path)
         return json.loads((job.folder.path / sidecars.RECORD).read_bytes())
 
 
 def dry_run(settings: dict[str, Any]) -> dict[str, Any]:
-    """The plan, once its needs have been logged. No weight is read and `out` is not touched."""
-    with _file_errors():
+    """The plan, once its needs are logged. The target is not loaded and `out` is not touched."""
+    with _explained():
         job = Job(check_recipe(settings))
         job.prepare()
     return {k: v for k, v in dataclasses.asdict(job.record.plan).items() if k != "config"}
@@ -69,8 +69,8 @@ def dry_run(settings: dict[str, Any]) -> dict[str, Any]:
 
 def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
     """An example's tokens and loss mask, and its two parts as text, special tokens included."""
-    with _file_errors():
-        job = Job(check_recipe(settings))
+    with _explained():
+        job = Job(check_recipe(settings), states_needs=False)
         row = job.example(number)
     tokens, cut = row.tokens.tolist(), row.prompt_length
     return {
@@ -82,13 +82,20 @@ def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _file_errors() -> Iterator[None]:
+def _explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise SpecjaxError(
             f"{error.filename or 'A file'} cannot be used: {error.strerror or error}. Make room or "
             "mend the path. What was saved is intact, and the same command resumes."
+        ) from None
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise SpecjaxError(
+            f"The device ran out of memory ({str(error).partition(chr(10))[0]}). Resume with remat "
+            "or a lower answer_batch, or begin in a new folder with fewer anchors or a lower batch."
         ) from None
 
 
@@ -108,23 +115,32 @@ class _Run:
 
     def complete(self) -> None:
         plan, batches = self.plan, self.batches
-        logger.info("Training on %d answers of %d tokens", self.examples, batches.answer_tokens)
+        logger.info(
+            "Training on %d of the %d examples, with %d answer tokens. --examples sets the most.",
+            *(self.examples, len(self.job.store.examples), batches.answer_tokens),
+        )
         if batches.too_short:
             logger.warning("%d answers are skipped for having only one token.", batches.too_short)
         if not self.held_out:
             logger.warning("With under ten examples, acceptance is measured on training prompts.")
+        elif len(self.held_out) < (self.job.recipe.held_out or 0):
+            logger.warning("Only %d prompts are held out: a tenth of the data.", len(self.held_out))
         with contextlib.ExitStack() as stack:
             checkpoints = stack.enter_context(
                 contextlib.closing(Checkpoints(self.out / "checkpoints"))
             )
+            beginning = Beginning(plan, self.target, self.job.init, self.corpus, self.examples)
             if checkpoints.exist():
-                state, position = checkpoints.restore(self._shapes())
+                state, position = checkpoints.restore(beginning.shapes())
                 logger.info("Resuming from step %d", position.step)
                 position.seconds += self._clock() - self.record.seconds
             else:
-                state, position = self._state(*self._start()), Position()
+                state, position = beginning.state(), Position()
                 position.seconds = self._clock()
             self.metrics = stack.enter_context(contextlib.closing(Metrics(self.out, position.step)))
+            if self.job.init and position.step == 0:  # What training has to beat.
+                self._measure(state, position)
+                position.seconds = self._clock()
             precision = Precision(plan.precision, "xla")
             head = draft_head(self.target, np.asarray(state.vocabulary), precision)
             trainer = Trainer(plan, self.setup, Flat.of((self.target, head)), batches)
@@ -164,42 +180,6 @@ class _Run:
         if is_open:
             self.job.folder.write(dataclasses.replace(record, seconds=self._clock()))
         return record.examples
-
-    def _vocabulary(self) -> np.ndarray:
-        count, init = self.plan.draft_vocabulary, self.job.init
-        if count is None and init and init.vocabulary is not None:
-            return init.vocabulary
-        if not count:
-            return np.arange(self.target.config.vocab_size, dtype=np.int32)
-        tokens, share = self.corpus.commonest_tokens(self.examples, count)
-        logger.info(
-            "The %d tokens of the draft vocabulary make %.1f%% of the answers", count, 100 * share
-        )
-        return tokens
-
-    def _start(self) -> tuple[Start, np.ndarray]:
-        vocabulary, init, config = self._vocabulary(), self.job.init, self.setup.config
-        if init:
-            tensors = {
-                name: tensor.read().astype(np.float32) for name, tensor in init.tensors.items()
-            }
-            return Start(tensors, {}), vocabulary
-        taps, shapes = self.corpus.sample_taps(self.examples), dflash_shapes(config)
-        return fresh_start(
-            config, shapes, self.target, vocabulary, taps, self.plan.seed
-        ), vocabulary
-
-    def _shapes(self) -> TrainState:
-        def like(shapes: dict[str, Any]) -> dict[str, Any]:
-            return {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
-
-        shapes, init = dflash_shapes(self.setup.config), self.job.init
-        start = Start(like(shapes), {} if init else like(scale_shapes(shapes)))
-        return jax.eval_shape(self._state, start, self._vocabulary())
-
-    def _state(self, start: Start, vocabulary: np.ndarray) -> TrainState:
-        parameters, scales, tokens = jax.device_put((*start, vocabulary))
-        return TrainState(parameters, scales, self.setup.optimizer.build().init(parameters), tokens)
 
     def _log(self, position: Position, figures: dict[str, Any]) -> None:
         self.metrics.write(

@@ -1,6 +1,6 @@
 """The compiled parts of training: a pass that adds to the gradient, and the update.
 
-They know nothing of a drafter but its `loss`.
+They know nothing of a drafter but how `Setup` builds it, and its `loss`.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.interfaces import Features
 from specjax.runner import Flat
 from specjax.training.batches import Pass
-from specjax.weights import GivenWeights, Precision
+from specjax.weights import GivenWeights, Precision, Weights
 
 Tensors = dict[str, Any]
 """Float32 arrays under their checkpoint names."""
@@ -72,6 +72,9 @@ class Setup:
     objective: Objective
     optimizer: Optimizer
 
+    def build(self, weights: Weights) -> DFlash:
+        return DFlash(weights, self.config, self.config.block_size)
+
 
 class TrainState(NamedTuple):
     """A weight is its parameter times its fixed scale, if it has one. See `initial`."""
@@ -103,7 +106,7 @@ def as_batch(given: Pass, dtype: str, hidden_size: int) -> Batch:
 
 def _assemble(setup: Setup, parameters: Tensors, scales: Tensors) -> Flat:
     weights = GivenWeights(Precision(setup.precision, "xla"), scaled(parameters, scales))
-    return Flat.of(DFlash(weights, setup.config, setup.config.block_size))
+    return Flat.of(setup.build(weights))
 
 
 def begin_step(setup: Setup, parameters: Tensors, scales: Tensors) -> tuple[Flat, Sums]:

@@ -45,6 +45,7 @@ def planned(platform="gpu", **settings):
         ({"kind": "eagle"}, "kind must be dflash"),
         ({"learning_rat": 1}, "Did you mean learning_rate"),
         ({"temperature": -1}, "temperature must be"),
+        ({"chat_template_kwargs": {"day": {1}}}, "must fit JSON"),
         ({"init": "x", "layers": 3}, "layers would have no effect"),
         ({"gamma": 3}, "gamma would have no effect"),
         ({"labels": "hard", "label_temperature": 1}, "label_temperature would have no effect"),
@@ -117,7 +118,7 @@ def test_fault_32_a_run_without_a_finite_step_ends_and_saves_nothing():
             return state, {"skipped": 1, "anchors": 1, "gradient_norm": float("nan")}
 
     plan, saved = planned(steps=100), []
-    hooks = fit.Hooks(lambda *_: None, lambda *_: None, lambda *x: saved.append(x), 0, None, None)
+    hooks = fit.Hooks(lambda *_: None, lambda *_: None, lambda *x: saved.append(x), 0, None, 1)
     with pytest.raises(SpecjaxError, match="last 20 steps had no finite loss"):
         Diverged(plan, plan.setup(QWEN), None, None).fit(None, Position(), hooks)
     assert not saved

@@ -1,6 +1,7 @@
 """Whole runs on a tiny target. They share their shapes, so that each program compiles once."""
 
 import json
+import os
 import resource
 import shutil
 import signal
@@ -18,12 +19,15 @@ from tensorboardX.proto.event_pb2 import Event
 from specjax import SpecjaxError, core
 from specjax.cli import main
 from specjax.drafters import DFlash
+from specjax.recipe import check_recipe
 from specjax.training import train
+from specjax.training.corpus import Corpus
 from specjax.training.folder import RunFolder
+from specjax.training.job import Job
 from specjax.training.rollout import Rollout
 from specjax.training.store import Row, Table
 from tests.support import slow
-from tests.support.checkpoints import END, edit_json, write_drafter, write_target
+from tests.support.checkpoints import END, edit_json, edit_tensors, write_drafter, write_target
 from tests.support.core import padded, prefilled
 
 SHAPES = {
@@ -158,7 +162,9 @@ def test_features_computed_online_give_the_same_weights(settings, unbroken, tmp_
 def test_fault_33_ctrl_c_while_answering_and_while_training(
     settings, unbroken, tmp_path, monkeypatch
 ):
-    settings = settings | {"out": tmp_path / "out", "store": tmp_path / "store"}
+    out = tmp_path / "run [1] é"
+    settings = settings | {"out": out, "store": out / "store"}
+    assert main([*flags(settings), "--dry-run"]) == 0
     answered, answer = [], Rollout.answer
     monkeypatch.setattr(
         Rollout,
@@ -168,11 +174,33 @@ def test_fault_33_ctrl_c_while_answering_and_while_training(
     for progress in (lambda *_: signal.raise_signal(2), at_step(7, lambda: signal.raise_signal(2))):
         with pytest.raises(KeyboardInterrupt):
             train(**settings, progress=progress)
-    assert lines(tmp_path / "out")[-1]["step"] == 7
+    assert lines(out)[-1]["step"] == 7
     steps = []
     train(**settings, progress=lambda stage, share, note: steps.append(note))
     assert steps[0].startswith("step 8,") and len(answered) == 18
-    assert_same_run(tmp_path / "out", unbroken)
+    assert_same_run(out, unbroken)
+
+    (out / "model.safetensors").unlink()
+    train(**settings)
+    assert_same_run(out, unbroken)
+
+
+@pytest.mark.parametrize("kernels", ["", "xla"])
+def test_fault_33_features_cut_off_while_answering(settings, tmp_path, monkeypatch, kernels):
+    monkeypatch.setenv("SPECJAX_KERNELS", kernels)
+
+    def cached(name, cut_at):
+        job = Job(check_recipe(settings | {"out": tmp_path / "out", "store": tmp_path / name}))
+        job.prepare()
+        corpus = Corpus(job.store, job.load().target, job.record.plan, job.options)
+        corpus.fill(8, None, lambda share: None)
+        (path,) = job.store.folder.glob("*.vectors")
+        path.write_bytes(path.read_bytes()[:cut_at])
+        corpus.fill(12, None, lambda share: None)
+        return path.read_bytes()
+
+    whole = cached("whole", None)
+    assert cached("cut", len(whole) // 2) == whole
 
 
 def test_fault_33_a_full_disk(settings, unbroken, tmp_path):
@@ -224,6 +252,7 @@ def test_no_other_run_is_overwritten(settings, unbroken, tmp_path):
         }
 
     drafter, data = write_drafter(tmp_path / "drafter"), write_prompts(tmp_path / "p.jsonl", 21)
+    os.mkfifo(tmp_path / "pipe")
     before = snapshot()
     for changes, message in (
         ({"out": unbroken, "steps": 30}, "steps was 20 and is 30"),
@@ -231,6 +260,8 @@ def test_no_other_run_is_overwritten(settings, unbroken, tmp_path):
         ({"out": unbroken, "data": data}, "data differs"),
         ({"out": drafter}, "is not a run of specjax's"),
         ({"out": data}, "is a file"),
+        ({"out": tmp_path / "new", "data": tmp_path}, "lies in the data folder"),
+        ({"out": tmp_path / "new", "data": tmp_path / "pipe"}, "is a pipe"),
     ):
         with pytest.raises(SpecjaxError, match=message):
             train(**settings | changes)
@@ -313,6 +344,8 @@ def test_the_datas_own_answers_and_the_templates_mode(settings, plain, tmp_path,
 
 def test_warm_start_with_the_papers_recipe_and_a_draft_vocabulary(settings, plain, tmp_path):
     init = write_drafter(tmp_path / "init", auto_map={"AutoModel": "dflash.DFlashDraftModel"})
+    # The norm after it hides this size, which a drafter for a target with large features has.
+    edit_tensors(init, lambda tensors: tensors.update({"fc.weight": tensors["fc.weight"] / 256}))
     given = {k: v for k, v in settings.items() if k not in FRESH} | {"steps": 3, "block_size": 4}
     papers = {"optimizer": "adamw", "labels": "hard", "position_weights": "decay", "remat": True}
     out = tmp_path / "out"
@@ -327,12 +360,10 @@ def test_warm_start_with_the_papers_recipe_and_a_draft_vocabulary(settings, plai
     )
     before, after = (load_file(folder / "model.safetensors") for folder in (init, out))
     assert after.keys() == before.keys()
-    moved = [
-        np.abs(np.float32(after[k]) - np.float32(before[k])).max()
-        for k in after
-        if after[k].ndim == 2
-    ]
-    assert min(moved) > 1e-3 and max(moved) < 0.02
+    for name in (name for name in after if after[name].ndim == 2):
+        old, new = np.float32(before[name]), np.float32(after[name])
+        assert 0.005 < np.linalg.norm(new - old) / np.linalg.norm(old) < 0.15
+    assert [line["step"] for line in lines(out) if "tokens_per_round" in line] == [0, 3]
     assert "auto_map" not in json.loads((out / "config.json").read_text())
 
     tokens = json.loads((out / "draft_vocabulary.json").read_text())["token_ids"]
@@ -352,7 +383,7 @@ def test_warm_start_with_the_papers_recipe_and_a_draft_vocabulary(settings, plai
         plain.with_drafter(out)
 
 
-def test_a_recipe_gives_way_to_flags(settings, tmp_path, capsys):
+def test_a_recipe_gives_way_to_flags(settings, drafter_folder, tmp_path, capsys):
     recipe = tmp_path / "recipe.toml"
     recipe.write_text("".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
     arguments = ["train", str(recipe), "--out", str(tmp_path / "out"), "--dry-run"]
@@ -360,5 +391,7 @@ def test_a_recipe_gives_way_to_flags(settings, tmp_path, capsys):
     plan = json.loads(capsys.readouterr().out)
     found = [plan[name] for name in ("steps", "minutes", "feature_cache", "anchors", "batch")]
     assert found == [None, 2, False, 3, 2]
+    assert main([*arguments, "--init", str(drafter_folder)]) == 0
+    assert "supersede the recipe's mlp_width" in capsys.readouterr().err
     recipe.write_text("format = 2")
     assert main(arguments) == 2 and "format 2" in capsys.readouterr().err

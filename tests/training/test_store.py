@@ -87,7 +87,7 @@ def test_format_1_opens(tmp_path):
 
 @settings(max_examples=40)
 @given(ROWS, st.integers(1, 12), st.integers(0, 9))
-def test_an_epoch_spreads_anchors_over_the_answers(sizes, anchors, seed):
+def test_a_sweep_spreads_anchors_over_the_answers(sizes, anchors, seed):
     sizes = [*sizes, (3, 2)]
     with tempfile.TemporaryDirectory() as name:
         table = Table(Path(name) / "t")
@@ -96,7 +96,7 @@ def test_an_epoch_spreads_anchors_over_the_answers(sizes, anchors, seed):
             Batches(table, len(sizes), 1, anchors, seed, lambda numbers, *_: numbers) for _ in "ab"
         )
         seen = collections.defaultdict(list)
-        for number in range(batches.per_epoch, 2 * batches.per_epoch):
+        for number in range(batches.per_sweep, 2 * batches.per_sweep):
             given = batches[number]
             chosen = given.anchors[0, : given.anchor_count[0]].tolist()
             assert len(set(chosen)) == len(chosen)

@@ -1,0 +1,60 @@
+"""The state that a run begins with, and its shapes for a run that resumes."""
+
+import logging
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from specjax.loading import DrafterFiles, dflash_shapes
+from specjax.targets import Decoder
+from specjax.training.corpus import Corpus
+from specjax.training.initial import Start, fresh_start, scale_shapes, warm_start
+from specjax.training.plan import Plan
+from specjax.training.step import TrainState
+
+logger = logging.getLogger(__name__)
+
+
+class Beginning:
+    """For training on the first `rows` examples of the corpus."""
+
+    def __init__(
+        self, plan: Plan, target: Decoder, init: DrafterFiles | None, corpus: Corpus, rows: int
+    ) -> None:
+        self._plan, self._target, self._init = plan, target, init
+        self._corpus, self._rows = corpus, rows
+        self._setup = plan.setup(target.config)
+        self._shapes = dflash_shapes(self._setup.config)
+
+    def state(self) -> TrainState:
+        vocabulary, taps = self._vocabulary(), self._corpus.sample_taps(self._rows)
+        if self._init:
+            start = warm_start({k: tensor.read() for k, tensor in self._init.tensors.items()}, taps)
+        else:
+            config, seed = self._setup.config, self._plan.seed
+            start = fresh_start(config, self._shapes, self._target, vocabulary, taps, seed)
+        return self._with_optimizer(start, vocabulary)
+
+    def shapes(self) -> TrainState:
+        parts = self._shapes, scale_shapes(self._shapes, warm=bool(self._init))
+        parameters, scales = (
+            {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in part.items()}
+            for part in parts
+        )
+        return jax.eval_shape(self._with_optimizer, (parameters, scales), self._vocabulary())
+
+    def _vocabulary(self) -> Int[np.ndarray, " draft"]:
+        count, init = self._plan.draft_vocabulary, self._init
+        if count is None and init and init.vocabulary is not None:
+            return init.vocabulary
+        if not count:
+            return np.arange(self._target.config.vocab_size, dtype=np.int32)
+        tokens, share = self._corpus.commonest_tokens(self._rows, count)
+        logger.info("The %d draft tokens make %.1f%% of the answers", count, 100 * share)
+        return tokens
+
+    def _with_optimizer(self, start: Start, vocabulary: np.ndarray) -> TrainState:
+        parameters, scales, tokens = jax.device_put((*start, vocabulary))
+        moments = self._setup.optimizer.build().init(parameters)
+        return TrainState(parameters, scales, moments, tokens)
