@@ -2,7 +2,7 @@
 
 It runs `specjax train` twice, each time with an empty store: on a tenth of the data's rows and of
 the examples, and on all. The share counts the products that the drafter's loss and gradient need.
-Attention's scores, padding and the optimiser count as time and not as work.
+Padding, masked attention and the optimiser count as time and not as work.
 """
 
 import itertools
@@ -43,18 +43,22 @@ def operations(out: Path, step: dict[str, Any]) -> float:
     sizes = {name: math.prod(t.shape) for name, t in drafter.tensors().items() if len(t.shape) == 2}
     layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
     keys = sum(size for name, size in sizes.items() if "k_proj" in name or "v_proj" in name)
-    head = record["draft_vocabulary"] * drafter.config.integer("hidden_size")
+    hidden = drafter.config.integer("hidden_size")
+    head = record["draft_vocabulary"] * hidden
     head *= 6 if record["settings"]["labels"] == "soft" else 4
     block = drafter.config.integer("block_size")
     for_context = step["context_tokens"] * (4 * sizes["fc.weight"] + 6 * keys)
-    return for_context + step["anchors"] * (6 * block * layers + (block - 1) * head)
+    queries = sum(size for name, size in sizes.items() if "q_proj" in name) // hidden
+    seen = min(step["mean_anchor_position"], drafter.config.get("sliding_window", math.inf))
+    for_block = 6 * block * (layers + 2 * queries * seen) + (block - 1) * head
+    return for_context + step["anchors"] * for_block
 
 
 def main(
     data: str,
     recipe: Path = ROOT / "configs/train-smollm2-135m.toml",
     examples: int = 240,
-    steps: int = 16,
+    steps: int = 30,
 ) -> None:
     variant = build.load_best()
     if variant is None:

@@ -170,6 +170,8 @@ def plan_drafter(
         # A width asks for a tree of a certain shape, such as the published chain.
         floor = 0.0 if width else _NODE_WORTH * cost
         count = budget or _automatic_nodes(implementation, is_sparse=name == "auto")
+        if floor:  # Few nodes pass the floor beside the best chain, and padding is not quite free.
+            count = min(count, max(files.config.block_size + 1, round(1 / floor)))
         return DFlash(weights, files.config, count, width, head, floor), files.origin
 
     return build

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import sys
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from specjax import Reply, cli
 from specjax.cli import evaluate, terminal
+from specjax.cli.recipes import read_recipe
 from specjax.evaluation import speed
 
 
@@ -95,7 +97,8 @@ def test_a_filter_without_a_temperature_is_named_once(run, prompts):
 def test_the_shipped_recipes_have_known_settings():
     recipes = list((Path(__file__).parents[1] / "configs").glob("eval-*.toml"))
     assert recipes
-    assert all("target" in evaluate._read_recipe(str(recipe)) for recipe in recipes)
+    known = [field.name for field in dataclasses.fields(evaluate.Flags)]
+    assert all("target" in read_recipe(str(recipe), known) for recipe in recipes)
 
 
 def reply(rounds, seconds):

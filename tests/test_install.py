@@ -23,6 +23,7 @@ def test_from_a_wheel_and_from_git(tmp_path, tiny_folder, plain):
     (wheel,) = tmp_path.glob("specjax-*-py3-none-any.whl")
     folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
     assert {name for name in folders if "dist-info" not in name} == {"specjax", "pallas_kernels"}
+    assert any(name.endswith("/model.safetensors") for name in zipfile.ZipFile(wheel).namelist())
 
     expected = plain.generate("hi", max_new_tokens=8).tokens
     model = "--target", tiny_folder, "--dtype", "float32", "--max-new-tokens", "8", "--json"

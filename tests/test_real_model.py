@@ -19,9 +19,9 @@ def test_float32_gives_transformers_tokens_with_and_without_a_drafter(caplog):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    drafted = specjax.load(MODEL, dtype="float32")
+    shipped = specjax.load(MODEL, dtype="float32", nodes=15)
     assert not [record for record in caplog.records if record.name.startswith("specjax")]
-    for engine in (drafted.with_drafter(None), drafted):
+    for engine in (shipped.with_drafter(None), shipped, shipped.with_drafter("lookup")):
         for prompt in PROMPTS:
             messages = [{"role": "user", "content": prompt}]
             ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -33,6 +33,10 @@ def test_float32_gives_transformers_tokens_with_and_without_a_drafter(caplog):
             assert reply.tokens == expected
             assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
     assert reply.tokens_per_round > 2
+
+    # Nothing in this answer repeats, so only a trained drafter gets this far.
+    reply = shipped.generate("Why is the sky blue?", max_new_tokens=48)
+    assert reply.tokens_per_round > 1.8
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/decoding.md"])

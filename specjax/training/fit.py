@@ -62,11 +62,12 @@ class Trainer:
         """Step `number`, counted from 0, and its figures. The old state is used up."""
         begin, add, update = programs()
         drafter, sums = begin(self.setup, state.parameters, state.scales)
-        anchors = context = 0
+        anchors = context = positions = 0
         for index in range(number * self.plan.accumulate, (number + 1) * self.plan.accumulate):
             given = self.batches[index]
             anchors += int(given.anchor_count.sum())
             context += int(given.length.sum())
+            positions += int(given.anchors.sum())
             jax.block_until_ready(sums.skipped)  # One pass is made ready ahead, and no more.
             sums = add(self.setup.objective, self.frozen, drafter, sums, given)
         state, norm = update(self.setup, state, sums, np.float32(rate))
@@ -79,6 +80,7 @@ class Trainer:
             "gradient_norm": float(norm),
             "anchors": anchors,
             "context_tokens": context,
+            "mean_anchor_position": round(positions / anchors, 1),
             "skipped": int(skipped),
         }
 
