@@ -13,7 +13,6 @@ from specjax.loading import AnyDrafter, TargetFiles, check_dtype, plan_drafter
 from specjax.options import Options, fit_length, is_whole, resolve_options
 from specjax.reply import Reply, Stream
 from specjax.runner import Runner
-from specjax.sampling import Sampler, Stop
 from specjax.sidecars import Origin
 from specjax.targets import Decoder
 from specjax.text import Prompt, TextStream, Tokenizer
@@ -180,22 +179,7 @@ class Engine:
 
     def _run(self, request: _Request, rounds_per_call: int) -> Generator[str, None, Reply]:
         prompt, options = request
-        sampler = Sampler.create(
-            [options.seed],
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            presence_penalty=options.presence_penalty,
-            logprobs=options.logprobs,
-        )
-        stop = Stop.create(
-            self.vocab_size,
-            options.max_new_tokens,
-            eos_token_id=options.eos_token_id,
-            min_new_tokens=options.min_new_tokens,
-        )
+        sampler, stop = options.for_loop([options.seed], self.vocab_size)
         text, count = TextStream(self._model.tokenizer.decode, options.stop), 0
         reports = self._runner.run(prompt, sampler, stop, rounds_per_call)
         progress = next(reports)

@@ -5,13 +5,14 @@ import difflib
 import logging
 import reprlib
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from specjax.errors import SpecjaxError
+from specjax.sampling import Sampler, Stop
 from specjax.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,27 @@ class Options:
     stop: tuple[str, ...] = ()
     logprobs: bool = False
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def for_loop(self, seeds: Sequence[int], vocab_size: int) -> tuple[Sampler, Stop]:
+        """What the loop takes, with a batch row for each seed."""
+        sampler = Sampler.create(
+            seeds,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty,
+            logprobs=self.logprobs,
+        )
+        stop = Stop.create(
+            vocab_size,
+            self.max_new_tokens,
+            eos_token_id=self.eos_token_id,
+            min_new_tokens=self.min_new_tokens,
+            batch=len(seeds),
+        )
+        return sampler, stop
 
 
 def is_whole(value: Any, least: int, most: int) -> bool:

@@ -7,113 +7,118 @@ import math
 import os
 import reprlib
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
+import tyro
 
 from specjax.errors import SpecjaxError
 from specjax.options import check_options, is_whole
+
+Value = TypeVar("Value")
+# The help of each flag states its own default, in place of None.
+Setting = Annotated[Value | None, tyro.conf.arg(help_behavior_hint="")]
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """None leaves a setting to be sized from the target, the device and the budget."""
 
-    target: str | None = None
+    target: Setting[str] = None
     """The model to draft for: a hub id or a folder."""
-    data: tuple[str, ...] | None = None
+    data: Setting[tuple[str, ...]] = None
     """Files, folders or hub data sets of prompts."""
-    out: str | None = None
+    out: Setting[str] = None
     """The drafter's folder. The same command resumes a run in it."""
-    kind: str | None = None
+    kind: Setting[str] = None
     """The kind of drafter: dflash."""
-    minutes: float | None = None
+    minutes: Setting[float] = None
     """The time for everything, writing answers included (default: 30)."""
-    steps: int | None = None
+    steps: Setting[int] = None
     """Optimiser steps, in place of minutes. The result is then reproducible."""
-    epochs: float | None = None
+    epochs: Setting[float] = None
     """Sequences trained on, as a multiple of the examples, in place of minutes."""
-    seed: int | None = None
+    seed: Setting[int] = None
     """Decides the first weights and the order of the batches (default: 0)."""
-    dtype: str | None = None
+    dtype: Setting[str] = None
     """The target's type: float32, bfloat16, or auto for the checkpoint's (the default)."""
 
-    keep_answers: bool | None = None
+    keep_answers: Setting[bool] = None
     """Train on the data's own answers. The target's, which are the default, draft better."""
-    examples: int | None = None
+    examples: Setting[int] = None
     """The most examples to train on."""
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: Setting[int] = None
     """Longer prompts are dropped."""
-    max_new_tokens: int | None = None
+    max_new_tokens: Setting[int] = None
     """Longer answers are cut."""
-    temperature: float | None = None
+    temperature: Setting[float] = None
     """Of the answers. This and the next two default to the target's generation_config.json."""
-    top_k: int | None = None
+    top_k: Setting[int] = None
     """Of the answers; 0 is off."""
-    top_p: float | None = None
+    top_p: Setting[float] = None
     """Of the answers; 1 is off."""
-    chat_template_kwargs: Mapping[str, Any] | None = None
+    chat_template_kwargs: Setting[Mapping[str, Any]] = None
     """The template's mode. Use the one that you will decode with."""
-    store: str | None = None
+    store: Setting[str] = None
     """The folder of answers and features that runs share (default: in the user's cache)."""
-    feature_cache: bool | None = None
+    feature_cache: Setting[bool] = None
     """Keep the target's features on disk (default: on a CPU, if they fit)."""
-    answer_batch: int | None = None
+    answer_batch: Setting[int] = None
     """Answers written at once."""
 
-    init: str | None = None
+    init: Setting[str] = None
     """A drafter to start from, which also gives the shape."""
-    layers: int | None = None
+    layers: Setting[int] = None
     """The drafter's layers."""
-    block_size: int | None = None
+    block_size: Setting[int] = None
     """The anchor and the positions drafted after it."""
-    mlp_width: int | None = None
+    mlp_width: Setting[int] = None
     """The drafter's intermediate size."""
-    taps: tuple[int, ...] | None = None
+    taps: Setting[tuple[int, ...]] = None
     """The target layers whose outputs the drafter reads, counted from 0."""
-    window: int | None = None
+    window: Setting[int] = None
     """How many positions back the drafter attends; 0 for all."""
-    mask_token_id: int | None = None
+    mask_token_id: Setting[int] = None
     """The token that stands for an unknown position (default: a rare one)."""
-    draft_vocabulary: int | None = None
+    draft_vocabulary: Setting[int] = None
     """Draft only this many of the commonest tokens; 0 for all."""
 
-    labels: str | None = None
+    labels: Setting[str] = None
     """soft for the target's distribution (the default), or hard for its token."""
-    label_temperature: float | None = None
+    label_temperature: Setting[float] = None
     """Of soft labels."""
-    position_weights: str | None = None
+    position_weights: Setting[str] = None
     """dpace (the default), decay or uniform."""
-    gamma: float | None = None
+    gamma: Setting[float] = None
     """With decay, the weight falls by a factor of e over this many positions."""
-    optimizer: str | None = None
+    optimizer: Setting[str] = None
     """muon (the default) or adamw."""
-    learning_rate: float | None = None
+    learning_rate: Setting[float] = None
     """The peak, from which it falls along a cosine."""
-    warmup: float | None = None
+    warmup: Setting[float] = None
     """The share of the run in which the learning rate rises."""
-    weight_decay: float | None = None
+    weight_decay: Setting[float] = None
     """Of the matrices."""
-    clip: float | None = None
+    clip: Setting[float] = None
     """The limit of the gradient's norm."""
-    anchors: int | None = None
+    anchors: Setting[int] = None
     """Blocks trained in each sequence of a pass."""
-    batch: int | None = None
+    batch: Setting[int] = None
     """Sequences in a pass."""
-    accumulate: int | None = None
+    accumulate: Setting[int] = None
     """Passes in a step."""
-    precision: str | None = None
+    precision: Setting[str] = None
     """Of the drafter's products: float32 or bfloat16. Its weights stay float32."""
-    remat: bool | None = None
+    remat: Setting[bool] = None
     """Compute each layer again for its gradient, to save memory."""
 
-    held_out: int | None = None
+    held_out: Setting[int] = None
     """Prompts set aside to measure tokens per round on."""
-    nodes: int | None = None
+    nodes: Setting[int] = None
     """The tree size of that measurement."""
-    eval_every: int | None = None
+    eval_every: Setting[int] = None
     """Steps between measurements (default: up to five in the run)."""
-    save_every: int | None = None
+    save_every: Setting[int] = None
     """Steps between checkpoints (default: about every minute)."""
 
     def given(self) -> dict[str, Any]:

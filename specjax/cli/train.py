@@ -74,6 +74,8 @@ def run(arguments: Sequence[str]) -> None:
     keep_compiled_programs()
     from specjax.training import run  # Orbax and optax take seconds to import.
 
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
+
     if flags.show_example is not None:
         _show(run.show_example(settings, flags.show_example), flags.json)
     elif flags.dry_run:

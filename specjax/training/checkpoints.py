@@ -2,6 +2,8 @@
 
 import dataclasses
 import errno
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +53,13 @@ class Checkpoints:
         try:
             self._manager.save(position.step, args=items, force=True)
         except ValueError as error:  # This is how TensorStore reports a failed write.
-            raise OSError(errno.EIO, str(error).partition("[")[0], str(self._folder)) from error
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error)
+            raise OSError(errno.EIO, cause, str(self._folder)) from error
 
     def restore(self, like: TrainState) -> tuple[TrainState, Position]:
         """`like` has the shapes. The arrays go to the default device, wherever they came from."""
-        sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        sharding = jax.device_put(0).sharding
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
         )

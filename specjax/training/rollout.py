@@ -96,22 +96,7 @@ class Rollout:
         self, prompts: Sequence[Row], seeds: Sequence[int], options: Options, capacity: int
     ) -> Answered:
         """Each row equals `generate` with its seed. There may be more seeds, to fill a batch."""
-        sampler = Sampler.create(
-            seeds,
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            presence_penalty=options.presence_penalty,
-        )
-        stop = Stop.create(
-            self._vocabulary,
-            options.max_new_tokens,
-            eos_token_id=options.eos_token_id,
-            min_new_tokens=options.min_new_tokens,
-            batch=len(seeds),
-        )
+        sampler, stop = options.for_loop(seeds, self._vocabulary)
         tokens, lengths = padded([row.tokens for row in prompts], len(seeds), capacity)
         state = self._prefill(sampler, stop, tokens, lengths)
         while np.array(state.active).any():
