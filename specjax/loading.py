@@ -33,7 +33,7 @@ MAX_NODES = 1024
 SHIPPED = Path(__file__).parent / "shipped"
 # A trained drafter's node must be this many times likelier than its cost, because the time that
 # it takes would otherwise go into rounds that emit more than one token.
-_NODE_WORTH = 1.5
+_NODE_WORTH = 2.0
 _DTYPES = ("float32", "bfloat16")
 
 AnyDrafter = DFlash | Lookup | Plain
@@ -171,7 +171,7 @@ def plan_drafter(
         floor = 0.0 if width else _NODE_WORTH * cost
         count = budget or _automatic_nodes(implementation, is_sparse=name == "auto")
         if floor:  # Few nodes pass the floor beside the best chain, and padding is not quite free.
-            count = min(count, max(files.config.block_size + 1, round(1 / floor)))
+            count = min(count, max(files.config.block_size - 1, round(1 / floor)))
         return DFlash(weights, files.config, count, width, head, floor), files.origin
 
     return build

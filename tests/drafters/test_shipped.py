@@ -51,7 +51,7 @@ def test_only_automatic_nodes_leave_out_unlikely_paths(plain, drafter_folder, mo
         plain.with_drafter(drafter_folder, **given).drafter.floor
         for given in ({}, {"nodes": 15}, {"width": 1})
     ]
-    assert floors == [pytest.approx(math.log(0.15)), -math.inf, -math.inf]
+    assert floors == [pytest.approx(math.log(0.2)), -math.inf, -math.inf]
 
     logits = 4 * np.random.default_rng(0).standard_normal((4, 20), np.float32)
     search = jax.jit(best_tree, static_argnums=(2, 3, 4))
