@@ -60,7 +60,7 @@ def main(
     real, ratios, seconds = runner.Flat.of((engine.target, engine.drafter)), [], []
     for row in itertools.islice(read_prompts(prompts), limit):
         ids = engine.encode(row.prompt)
-        prompt = np.pad([ids], ((0, 0), (0, CAPACITY - len(ids)))), np.array([len(ids)])
+        prompt = runner.padded([ids], 1, CAPACITY)
         start = runner.prefill_program(real, *request, *prompt)
         state = jax.tree.map(jnp.copy, start)
         trees = [np.zeros((CAPACITY, *x.shape[1:]), np.int32) for x in next_tree(real, state)]

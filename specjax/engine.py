@@ -12,14 +12,11 @@ from specjax.errors import SpecjaxError
 from specjax.loading import AnyDrafter, TargetFiles, check_dtype, plan_drafter
 from specjax.options import Options, fit_length, is_whole, resolve_options
 from specjax.reply import Reply, Stream
-from specjax.runner import Runner
+from specjax.runner import ROUNDS_PER_CALL, Runner
 from specjax.sidecars import Origin
 from specjax.targets import Decoder
 from specjax.text import Prompt, TextStream, Tokenizer
 from specjax.text.tokenizer import is_token_ids
-
-# When nobody waits for text, the loop returns to Python only this often, so that Ctrl-C is heard.
-_ROUNDS_PER_CALL = 32
 
 Source = str | os.PathLike[str]
 
@@ -170,7 +167,7 @@ class Engine:
         return _Request(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
 
     def _complete(self, request: _Request) -> Reply:
-        pieces = self._run(request, 1 if request.options.stop else _ROUNDS_PER_CALL)
+        pieces = self._run(request, 1 if request.options.stop else ROUNDS_PER_CALL)
         while True:
             try:
                 next(pieces)

@@ -23,6 +23,8 @@ logger = logging.getLogger(__name__)
 FIRST_BUCKET = 1024
 # A request starts with room for this many new tokens, and the cache grows if it needs more.
 _FIRST_ROOM = 256
+# When nobody waits for text, the loop returns to Python only this often, so that Ctrl-C is heard.
+ROUNDS_PER_CALL = 32
 
 
 class Progress(NamedTuple):
@@ -201,6 +203,13 @@ def _row(array: Array) -> Any:
 
 
 def _padded(tokens: Sequence[int], width: int) -> tuple[Int[Array, "1 width"], Int[Array, " 1"]]:
-    padded = np.zeros((1, width), np.int32)
-    padded[0, : len(tokens)] = tokens
-    return jax.device_put((padded, np.array([len(tokens)], np.int32)))
+    return jax.device_put(padded([tokens], 1, width))
+
+
+def padded(
+    rows: Sequence[Sequence[int] | Int[np.ndarray, " _"]], batch: int, capacity: int
+) -> tuple[Int[np.ndarray, "batch capacity"], Int[np.ndarray, " batch"]]:
+    tokens, lengths = np.zeros((batch, capacity), np.int32), np.zeros(batch, np.int32)
+    for index, row in enumerate(rows):
+        tokens[index, : len(row)], lengths[index] = row, len(row)
+    return tokens, lengths

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Int, UInt
 
 from specjax.errors import SpecjaxError
-from specjax.training.rollout import padded
+from specjax.runner import padded
 from specjax.training.store import Row, Table
 
 _SHORTEST_BUCKET = 128
@@ -43,8 +43,8 @@ class Batches:
         self._longest = int(entries["length"].max())
         # An anchor is an answer token with another after it.
         room = entries["length"] - entries["prompt_length"] - 1
-        self._visits = np.where(room > 0, np.maximum(np.rint(room / anchors), 1), 0).astype(int)
-        self._ends = np.cumsum(self._visits)
+        visits = np.where(room > 0, np.maximum(np.rint(room / anchors), 1), 0).astype(int)
+        self._ends = np.cumsum(visits)
         self.too_short = int(np.sum(room <= 0))
         self.answer_tokens = int(np.sum(room + 1))
         self.per_sweep = int(self._ends[-1])

@@ -18,14 +18,11 @@ from pallas_kernels import branches_are_cheap
 from specjax import loop
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.options import Options
-from specjax.runner import Flat, decode_program
+from specjax.runner import ROUNDS_PER_CALL, Flat, decode_program, padded
 from specjax.sampling import Sampler, Stop
 from specjax.targets import Decoder
 from specjax.training.store import Row
 from specjax.tree import Tree
-
-# The loop returns to Python this often, so that Ctrl-C is heard and a deadline is met.
-_ROUNDS_PER_CALL = 32
 
 
 class Recorder(nnx.Module):
@@ -100,7 +97,7 @@ class Rollout:
         tokens, lengths = padded([row.tokens for row in prompts], len(seeds), capacity)
         state = self._prefill(sampler, stop, tokens, lengths)
         while np.array(state.active).any():
-            state = decode_program(self._models, sampler, stop, state, np.int32(_ROUNDS_PER_CALL))
+            state = decode_program(self._models, sampler, stop, state, np.int32(ROUNDS_PER_CALL))
         tokens, ends, features = jax.device_get((state.tokens, state.cache.length + 1, state.draft))
         return Answered(
             [Row(tokens[i, : ends[i]], row.prompt_length) for i, row in enumerate(prompts)],
@@ -120,12 +117,3 @@ class Rollout:
         batch, capacity = tokens.shape
         chunk = min(max(self._rows_per_pass // batch, 8), 256, capacity)
         return prefill_program(self._models, sampler, stop, tokens, lengths, chunk)
-
-
-def padded(
-    rows: Sequence[Int[np.ndarray, " _"]], batch: int, capacity: int
-) -> tuple[Int[np.ndarray, "batch capacity"], Int[np.ndarray, " batch"]]:
-    tokens, lengths = np.zeros((batch, capacity), np.int32), np.zeros(batch, np.int32)
-    for index, row in enumerate(rows):
-        tokens[index, : len(row)], lengths[index] = row, len(row)
-    return tokens, lengths

@@ -19,8 +19,9 @@ from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Objective, block_loss, chunked_sum
 from specjax.interfaces import Features
 from specjax.loading import DrafterFiles, draft_head
+from specjax.runner import padded
 from specjax.training.batches import Pass
-from specjax.training.rollout import Rollout, padded
+from specjax.training.rollout import Rollout
 from specjax.training.step import as_batch
 from specjax.training.store import Row
 from specjax.weights import Precision
