@@ -86,3 +86,12 @@ class Drafter(Protocol):
     ) -> Tree:
         """A tree under the anchor, which stands at position `cache.length`."""
         ...
+
+
+@runtime_checkable
+class NoiseReader(Protocol):
+    """A drafter whose trees depend on how the target will sample. The loop prefers this method."""
+
+    def propose_for(
+        self, sampler: Any, state: Any, target: Target, cache: Cache, anchor: Int[Array, " batch"]
+    ) -> Tree: ...

@@ -4,6 +4,7 @@ A round is propose, verify, choose, accept, commit, observe. Plain decoding is i
 and prefill is a chain accepted whole.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.errors import SpecjaxError
-from specjax.interfaces import Accepted, Cache, Drafter, Features, Target
+from specjax.interfaces import Accepted, Cache, Drafter, Features, NoiseReader, Target
 from specjax.sampling import Choices, History, Sampler, Stop, choose
 from specjax.tree import Path, Tree, accept, pick, write
 
@@ -100,13 +101,21 @@ def prefill(
     return lax.while_loop(lambda s: jnp.any(s.cache.length < s.prompt_length), feed, state)
 
 
+def draft_tree(target: Target, drafter: Drafter, sampler: Sampler, state: State) -> Tree:
+    """The next round's tree, which is empty in rows that are not active."""
+    anchor = pick(state.tokens, state.cache.length[:, None])[:, 0]
+    propose = drafter.propose
+    if isinstance(drafter, NoiseReader):
+        propose = functools.partial(drafter.propose_for, sampler)
+    tree = propose(state.draft, target, state.cache, anchor)
+    return tree._replace(size=tree.size * state.active)
+
+
 def step(target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: State) -> State:
     """One round. Rows that are not active stay exactly as they are."""
     length, active = state.cache.length, state.active
     with jax.named_scope("propose"):
-        anchor = pick(state.tokens, length[:, None])[:, 0]
-        tree = drafter.propose(state.draft, target, state.cache, anchor)
-        tree = tree._replace(size=tree.size * active)
+        tree = draft_tree(target, drafter, sampler, state)
     with jax.named_scope("verify"):
         features, pending = target(tree, state.cache, drafter.taps)
         logits = target.logits(features.hidden, tree.size)
