@@ -1,0 +1,145 @@
+"""A drafter's rounds on recorded text, exactly as decoding has them, without verifying a tree.
+
+The target's choice at a node on the text is the text's next token, and other choices do not
+matter. The drafter gets a target cache that has a length and no layers.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, UInt
+
+from specjax import loop
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.evaluation.recording import Recording, capacity_for, feature_type, identity, record
+from specjax.interfaces import Accepted, Cache, Features
+from specjax.runner import Flat
+from specjax.sampling import Sampler
+from specjax.tree import Tree, accept, pick
+
+__all__ = ["Draft", "Recording", "Replayer", "record", "replay"]
+
+_OBSERVED = 16  # tokens per call of `observe`
+
+
+class Draft(NamedTuple):
+    """A round: the position of its anchor in the text, its tree, and the tokens that it emits."""
+
+    anchor: int
+    tree: Tree
+    emitted: int
+
+
+def replay(engine: Engine, recording: Recording) -> list[list[int]]:
+    """`Reply.rounds` of each recorded prompt with this engine's drafter."""
+    replayer = Replayer(engine, recording)
+    return [replayer.rounds(index) for index in range(len(recording.lengths))]
+
+
+class Replayer:
+    """One compiled program serves every method and text."""
+
+    def __init__(self, engine: Engine, recording: Recording) -> None:
+        recorded, taps = recording.taps.tolist(), engine.drafter.taps
+        if str(recording.target) != identity(engine):
+            raise SpecjaxError("The recording is of another target or dtype. Record with this one.")
+        if missing := sorted(set(taps) - set(recorded)):
+            raise SpecjaxError(
+                f"The drafter reads layers {missing}, and the recording has only {recorded}. "
+                "Record again with those taps too."
+            )
+        self._recording, self._dtype = recording, feature_type(engine)
+        self._models = Flat.of((engine.target, engine.drafter))
+        self._capacity = capacity_for(int(recording.lengths.max()))
+        self._hidden = engine.target.config.hidden_size
+        self._columns = [*map(recorded.index, taps), len(recorded)]
+
+    def rounds(self, index: int) -> list[int]:
+        return self._run(index)[0].tolist()
+
+    def drafts(self, index: int) -> list[Draft]:
+        """Every round of a text."""
+        rounds, trees = self._run(index)
+        anchors = self._recording.prompt_lengths[index] + np.cumsum(rounds) - rounds
+        return [
+            Draft(int(anchor), Tree(*(jax.device_put(part[i]) for part in trees)), int(rounds[i]))
+            for i, anchor in enumerate(anchors)
+        ]
+
+    def tree_at(self, index: int, anchor: int) -> Tree:
+        """The tree that a round would have if it began at this position, before the last."""
+        _, trees = self._run(index, (anchor, anchor + 1))
+        return Tree(*(jax.device_put(part[0]) for part in trees))
+
+    def _run(
+        self, index: int, between: tuple[int, int] | None = None
+    ) -> tuple[Int[np.ndarray, " rounds"], list[np.ndarray]]:
+        recording, span = self._recording, self._recording.span(index)
+        length, prompt_length = recording.lengths[index], recording.prompt_lengths[index]
+        tokens = np.zeros((1, self._capacity), np.int32)
+        tokens[0, :length] = recording.tokens[span]
+        shape = (1, self._capacity, len(self._columns), self._hidden)
+        bits = np.zeros(shape, recording.features.dtype)
+        if len(recording.taps):
+            vectors = recording.features[span].reshape(length, -1, self._hidden)
+            bits[0, :length] = vectors[:, self._columns]
+        bounds = np.array([prompt_length, *(between or (prompt_length, length - 1))], np.int32)
+        count, rounds, trees = jax.device_get(
+            _program(self._models, recording.sampler(index), tokens, bits, bounds, self._dtype)
+        )
+        return rounds[:count], [part[:count].copy() for part in trees]
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _program(
+    models: Flat,
+    sampler: Sampler,
+    tokens: Int[Array, "1 capacity"],
+    bits: UInt[Array, "1 capacity layers hidden"],
+    bounds: Int[Array, " 3"],
+    dtype: str,
+) -> tuple[Int[Array, ""], Int[Array, " capacity"], tuple[Array, ...]]:
+    """The number of rounds, what each emits, and the parts of their trees.
+
+    `bounds` is the prompt's length, the first anchor's position, and that of the last token.
+    """
+    target, drafter = models.modules()
+    prompt_length, first, last = bounds[:, None]
+    capacity = tokens.shape[1]
+    start = loop.start(target, drafter, tokens, prompt_length, capacity)
+
+    def observe(seen: Array, draft: Any, anchor: Array) -> tuple[Array, Any]:
+        slots = seen[:, None] + jnp.arange(_OBSERVED, dtype=jnp.int32)
+        vectors = lax.bitcast_convert_type(pick(bits, slots), dtype)
+        features = Features(vectors[:, :, -1], vectors[:, :, :-1].reshape(1, _OBSERVED, -1))
+        count = jnp.minimum(anchor - seen, _OBSERVED)
+        accepted = Accepted(pick(tokens, slots), pick(tokens, slots + 1), features, seen, count)
+        return seen + count, drafter.observe(draft, target, accepted)
+
+    @jax.jit  # Traced once, for its shapes and for the loop.
+    def propose(draft: Any, anchor: Array) -> Tree:
+        state = start._replace(cache=Cache((), anchor), draft=draft)
+        return loop.draft_tree(target, drafter, sampler, state)
+
+    def one_round(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        anchor, seen, draft, count, rounds, trees = carry
+        seen, draft = lax.while_loop(
+            lambda so_far: (so_far[0] < anchor)[0],
+            lambda so_far: observe(*so_far, anchor),
+            (seen, draft),
+        )
+        tree = propose(draft, anchor)
+        path = accept(tree, pick(tokens, anchor[:, None] + tree.depths() + 1))
+        emitted = jnp.clip(path.length, 1, last - anchor)
+        trees = tuple(kept.at[count].set(part) for kept, part in zip(trees, tree, strict=True))
+        return anchor + emitted, seen, draft, count + 1, rounds.at[count].set(emitted[0]), trees
+
+    shapes = jax.eval_shape(propose, start.draft, first)
+    trees = tuple(jnp.zeros((capacity, *part.shape), part.dtype) for part in shapes)
+    carry = (first, jnp.zeros_like(first), start.draft, jnp.int32(0), start.rounds[0], trees)
+    return lax.while_loop(lambda carry: (carry[0] < last)[0], one_round, carry)[3:]

@@ -1,0 +1,80 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import Engine, SpecjaxError
+from specjax.drafters import Plain
+from specjax.evaluation import recording
+from specjax.evaluation.replay import Recording, Replayer, record, replay
+from specjax.sampling import gumbel_noise
+from specjax.tree import Tree
+
+PROMPTS = [[1], [3, 1, 4, 1, 5, 9, 2, 6] * 5, [7, 7, 2], [0, 10] * 8, [5, 8, 9, 7, 9]]
+TAPS = (0, 1, 2)
+
+
+class NoiseChain(Plain):
+    """Drafts what a flat distribution would sample, in chains longer than one `observe` takes."""
+
+    nodes: int = 20
+
+    def propose_for(self, sampler, state, target, cache, anchor):
+        positions = cache.length[:, None] + jnp.arange(1, self.nodes + 1)
+        tokens = gumbel_noise(sampler.seed, positions, 12).argmax(-1).astype(jnp.int32)
+        return Tree.chain(jnp.concatenate([anchor[:, None], tokens], axis=1))
+
+
+@pytest.fixture(autouse=True)
+def uneven_batches(monkeypatch):
+    monkeypatch.setattr(recording, "_BATCH", 2)
+
+
+@pytest.mark.parametrize("temperature", [0, 1.5])
+def test_rounds_equal_those_of_decoding(engine, tmp_path, temperature):
+    options = {"temperature": temperature, "max_new_tokens": 25}
+    endless = [set(reply.tokens) for reply in engine.generate_many(PROMPTS, seed=7, **options)]
+    options["eos_token_id"] = min(set.union(*endless) - set.intersection(*endless))
+    replies = engine.generate_many(PROMPTS, seed=7, **options)
+    assert {reply.finish_reason for reply in replies} == {"stop", "length"}
+    assert max(max(reply.rounds, default=0) for reply in replies) > 2
+
+    np.savez(tmp_path / "kept.npz", **record(engine, PROMPTS, TAPS, 7, **options)._asdict())
+    kept = Recording.load(tmp_path / "kept.npz")
+    answers = [reply.tokens for reply in replies]
+    assert [kept.answer(index) for index in range(len(PROMPTS))] == answers
+    assert replay(engine, kept) == [reply.rounds for reply in replies]
+    known = record(engine, PROMPTS, TAPS, 7, answers=answers, **options)
+    assert replay(engine, known) == [reply.rounds for reply in replies]
+
+
+def test_a_drafter_gets_the_noise_of_each_prompt(engine):
+    reader = Engine(engine._model, NoiseChain())
+    options = {"temperature": 30, "max_new_tokens": 60}
+    rounds = [reply.rounds for reply in reader.generate_many(PROMPTS, seed=2**64 - 2, **options)]
+    assert replay(reader, record(engine, PROMPTS, TAPS, 2**64 - 2, **options)) == rounds
+    assert max(map(max, rounds)) > 16
+
+
+def test_a_tree_at_an_anchor_is_that_of_the_round(engine):
+    replayer = Replayer(engine, record(engine, PROMPTS, TAPS, 0, temperature=1, max_new_tokens=20))
+    drafts = replayer.drafts(1)
+    assert len({str(draft.tree.tokens[0, 1:]) for draft in drafts}) > 1
+    for draft in drafts:
+        np.testing.assert_equal(
+            *([*map(np.asarray, tree)] for tree in (draft.tree, replayer.tree_at(1, draft.anchor)))
+        )
+
+
+def test_mistakes_are_named(engine, tmp_path):
+    good = record(engine, PROMPTS, TAPS, 0, max_new_tokens=2)
+    (tmp_path / "cut.npz").write_bytes(b"PK\3\4")
+    for mistake, cause in [
+        (lambda: replay(engine, good._replace(taps=np.array([2]))), r"reads layers \[1\]"),
+        (lambda: replay(engine, good._replace(target=np.array("other"))), "another target"),
+        (lambda: record(engine, PROMPTS, (3,), 0), "layers from 0 to 2"),
+        (lambda: record(engine, PROMPTS, TAPS, 0, stop="a"), "stop string"),
+        (lambda: record(engine, [], TAPS, 0), "at least one prompt"),
+        (lambda: Recording.load(tmp_path / "cut.npz"), "not a recording"),
+    ]:
+        with pytest.raises(SpecjaxError, match=cause):
+            mistake()
