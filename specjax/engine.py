@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
-from specjax.loading import AnyDrafter, TargetFiles, check_dtype, plan_drafter
+from specjax.loading import TargetFiles, check_dtype
 from specjax.options import Options, fit_length, is_whole, resolve_options
 from specjax.reply import Reply, Stream
 from specjax.runner import ROUNDS_PER_CALL, Runner
@@ -43,18 +44,28 @@ def load(
     nodes: int | str = "auto",
     width: int | None = None,
     max_length: int | None = None,
+    noise_aware: bool | None = None,
+    prior: str | None = None,
+    mode_switch: int | None = None,
+    sliding: str | None = None,
 ) -> "Engine":
     """Load a target and a drafter. Nothing compiles until the first request.
 
     Args:
         target: A hub id or a folder.
-        drafter: A DFlash checkpoint's hub id or folder; "lookup", which copies from the context;
-            None for plain decoding; or "auto", the best that is known for this target.
+        drafter: A block drafter's hub id or folder; "lookup", which copies from the context; a list
+            of these, for one tree from all; None for plain decoding; or "auto", the best that is
+            known for this target.
         dtype: "float32", "bfloat16", or "auto" for the checkpoint's.
         nodes: Draft nodes verified per round, the anchor not counted, or "auto".
-        width: Paths kept per depth. 1 gives a chain, and None the exact best-first tree.
+        width: Paths kept per depth. 1 gives a chain. None takes the drafter's own setting, or else
+            the exact best-first tree.
         max_length: The most tokens that a request may hold. With None, the cache grows in buckets
             up to the model's limit.
+        noise_aware: When sampling, build trees with the sampler's own noise. The text is the same.
+        prior: Over an MFD drafter's modes: "uniform" (the default) or "gate".
+        mode_switch: An MFD-D drafter runs without modes in batches of this many rows or more.
+        sliding: What a drafter's sliding layers see: "causal", "window" or "full".
     """
     dtype = check_dtype(dtype)
     files = TargetFiles(target)
@@ -64,7 +75,8 @@ def load(
             f"max_length must be a whole number from 2 to the model's limit of {limit}, "
             f"not {max_length!r}."
         )
-    build_drafter = plan_drafter(drafter, files.config, nodes, width)
+    drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding)
+    build_drafter = plan_drafter(drafter, files.config, drafting)
     read_target = files.plan(dtype)
     tokenizer = files.tokenizer()
     model = Model(read_target(), tokenizer, files.defaults, max_length and int(max_length))
@@ -111,9 +123,14 @@ class Engine:
         *,
         nodes: int | str = "auto",
         width: int | None = None,
+        noise_aware: bool | None = None,
+        prior: str | None = None,
+        mode_switch: int | None = None,
+        sliding: str | None = None,
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
-        build_drafter = plan_drafter(drafter, self.target.config, nodes, width)
+        drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding)
+        build_drafter = plan_drafter(drafter, self.target.config, drafting)
         return Engine(self._model, *build_drafter(self.target))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:

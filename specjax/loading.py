@@ -1,42 +1,25 @@
-"""From a name to a target or a drafter. Everything is checked before any weight is read."""
+"""From a name to a target. Everything is checked before any weight is read."""
 
-import contextlib
 import dataclasses
 import logging
-import os
-import reprlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int
 
-from pallas_kernels import Implementation, branches_are_cheap, default_implementation, row_cost
+from pallas_kernels import default_implementation
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
-from specjax.drafters import DFlash, Lookup, Plain, read_dflash_config
-from specjax.drafters.dflash import DFlashConfig
-from specjax.drafters.head import DraftHead
 from specjax.errors import SpecjaxError
-from specjax.options import is_whole, read_defaults
-from specjax.settings import Settings
-from specjax.sidecars import RECORD, Origin, read_origin, read_vocabulary
+from specjax.options import read_defaults
 from specjax.targets import Decoder, DecoderConfig, read_target_config
 from specjax.targets.decoder import EMBEDDING, HEAD
 from specjax.text import Tokenizer, tokenizer
-from specjax.weights import Inventory, Precision, Shape
+from specjax.weights import Inventory, Precision
 
 logger = logging.getLogger(__name__)
 
-MAX_NODES = 1024
-SHIPPED = Path(__file__).parent / "shipped"
-# A trained drafter's node must be this many times likelier than its cost, because the time that
-# it takes would otherwise go into rounds that emit more than one token.
-_NODE_WORTH = 2.0
 _DTYPES = ("float32", "bfloat16")
-
-AnyDrafter = DFlash | Lookup | Plain
 
 
 class TargetFiles:
@@ -93,33 +76,6 @@ class TargetFiles:
         return self.config
 
 
-class DrafterFiles:
-    """A drafter's checkpoint, checked against its target. No weight has been read."""
-
-    def __init__(self, name: Any, target: DecoderConfig) -> None:
-        self.checkpoint = checkpoint = Checkpoint(name)
-        self.config = dflash_config(checkpoint.config, target)
-        self.tensors = checkpoint.tensors()
-        check_tensors(checkpoint.name, self.tensors, dflash_shapes(self.config))
-        self.vocabulary = read_vocabulary(checkpoint, target.vocab_size)
-        self.origin = read_origin(checkpoint)
-
-
-def dflash_config(settings: Settings, target: DecoderConfig) -> DFlashConfig:
-    return read_dflash_config(
-        settings,
-        hidden_size=target.hidden_size,
-        vocab_size=target.vocab_size,
-        target_layers=len(target.blocks),
-    )
-
-
-def dflash_shapes(config: DFlashConfig) -> dict[str, Shape]:
-    wanted = Inventory()
-    DFlash(wanted, config, 1)
-    return wanted.shapes
-
-
 def check_dtype(dtype: Any) -> str:
     try:
         name = dtype if isinstance(dtype, str) or dtype is None else jnp.dtype(dtype).name
@@ -128,78 +84,6 @@ def check_dtype(dtype: Any) -> str:
     if name is None or name not in ("auto", *_DTYPES):
         raise SpecjaxError(f"dtype must be auto, {' or '.join(_DTYPES)}, not {dtype!r}.")
     return name
-
-
-def plan_drafter(
-    name: Any, target: DecoderConfig, nodes: Any, width: Any
-) -> Callable[[Decoder], tuple[AnyDrafter, Origin | None]]:
-    """Check a drafter against its target, and return the function that builds it."""
-    automatic = isinstance(nodes, str) and nodes == "auto"
-    if not automatic and not is_whole(nodes, 1, MAX_NODES):
-        raise SpecjaxError(
-            f"nodes must be auto or a whole number from 1 to {MAX_NODES}, not {nodes!r}. "
-            "For plain decoding, choose no drafter."
-        )
-    if width is not None and not is_whole(width, 1, MAX_NODES):
-        raise SpecjaxError(f"width must be a whole number from 1 to {MAX_NODES}, not {width!r}.")
-    budget, width = None if automatic else int(nodes), None if width is None else int(width)
-
-    if isinstance(name, list | tuple) and len(name) == 1:
-        name = name[0]
-    if name is None:
-        if not automatic or width:
-            logger.warning("Plain decoding drafts nothing, so nodes and width have no effect.")
-        return lambda model: (Plain(), None)
-    if not isinstance(name, str | os.PathLike) or name == "mtp":
-        raise SpecjaxError(
-            f"The drafter {reprlib.repr(name)} is not supported. Choose auto, lookup, "
-            "one DFlash checkpoint, or none."
-        )
-    named = None if name in ("auto", "lookup") else DrafterFiles(name, target)
-
-    def build(model: Decoder) -> tuple[AnyDrafter, Origin | None]:
-        files = _shipped_drafter(model) if name == "auto" else named
-        implementation = model.precision.implementation
-        cost = row_cost(implementation) if automatic else 0.0
-        if files is None:
-            return Lookup(budget or _automatic_nodes(implementation), width, cost), None
-        if files.origin and files.origin.fingerprint != model.fingerprint():
-            logger.warning("%s was trained for another target, and may draft poorly.", name)
-        weights, tokens = StoredWeights(model.precision, files.tensors), files.vocabulary
-        head = None if tokens is None else draft_head(model, tokens, model.precision)
-        # A width asks for a tree of a certain shape, such as the published chain.
-        floor = 0.0 if width else _NODE_WORTH * cost
-        count = budget or _automatic_nodes(implementation, is_sparse=name == "auto")
-        if floor:  # Few nodes pass the floor beside the best chain, and padding is not quite free.
-            count = min(count, max(files.config.block_size - 1, round(1 / floor)))
-        return DFlash(weights, files.config, count, width, head, floor), files.origin
-
-    return build
-
-
-def _shipped_drafter(target: Decoder) -> DrafterFiles | None:
-    """The package's own drafter for this very model, under whatever name it was loaded."""
-    for record in sorted(SHIPPED.glob(f"*/{RECORD}")):
-        origin = read_origin(Checkpoint(record.parent))
-        if origin and origin.fingerprint == target.fingerprint():
-            with contextlib.suppress(SpecjaxError):  # A model may have been pruned or extended.
-                return DrafterFiles(record.parent, target.config)
-    return None
-
-
-def draft_head(
-    target: Decoder, tokens: Int[np.ndarray, " draft"], precision: Precision
-) -> DraftHead:
-    ids = jnp.asarray(tokens, jnp.int32)
-    return DraftHead(ids, target.head_rows(ids), target.norm, precision)
-
-
-def _automatic_nodes(implementation: Implementation, *, is_sparse: bool = True) -> int:
-    """With the anchor, a tree fills 64 rows on a GPU and 16 on a CPU."""
-    if not branches_are_cheap(implementation):
-        return 63
-    # Plain XLA pays for every row, and lookup or a small drafter has few that are worth it.
-    return 3 if is_sparse and implementation == "xla" else 15
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -12,6 +12,9 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 import tyro
 
+from specjax.drafters import DFlash
+from specjax.drafters.kinds import TRAINABLE
+from specjax.drafters.mfd import MAX_MODES
 from specjax.errors import SpecjaxError
 from specjax.options import check_options, is_whole
 
@@ -31,7 +34,7 @@ class Recipe:
     out: Setting[str] = None
     """The drafter's folder. The same command resumes a run in it."""
     kind: Setting[str] = None
-    """The kind of drafter: dflash."""
+    """dflash, ubtree, mfd or mfd+ubtree (default: that of init, else dflash)."""
     minutes: Setting[float] = None
     """The time for everything, writing answers included (default: 30)."""
     steps: Setting[int] = None
@@ -52,7 +55,8 @@ class Recipe:
     max_new_tokens: Setting[int] = None
     """Longer answers are cut."""
     temperature: Setting[float] = None
-    """Of the answers. This and the next two default to the target's generation_config.json."""
+    """Of the answers. This and the next two default to the target's generation_config.json, and
+    with a selector to 1 without filters."""
     top_k: Setting[int] = None
     """Of the answers; 0 is off."""
     top_p: Setting[float] = None
@@ -112,6 +116,25 @@ class Recipe:
     remat: Setting[bool] = None
     """Compute each layer again for its gradient, to save memory."""
 
+    modes: Setting[int] = None
+    """MFD's futures (default: 8)."""
+    mode_layer: Setting[int] = None
+    """The layer from which each mode has its own copy of the block (default: 0)."""
+    default_path: Setting[bool] = None
+    """MFD-D: also train the pass without a mode, which batches of 3 or more then use."""
+    selector_rank: Setting[int] = None
+    """Of UBTree's pair scores (default: up to 256)."""
+    selector_width: Setting[int] = None
+    """Of the MLPs that give a token's factors."""
+    support: Setting[int] = None
+    """The proposer's best tokens, on which the selector learns (default: 256); 0 for all."""
+    selector_weights: Setting[str] = None
+    """The position weights once the selector takes part (default: the same)."""
+    proposer_share: Setting[float] = None
+    """The share of the run in which the proposer trains alone (default: 0.25, or 0 with init)."""
+    proposer_learning_rate: Setting[float] = None
+    """The proposer's peak beside the selector, whose own is learning_rate."""
+
     held_out: Setting[int] = None
     """Prompts set aside to measure tokens per round on."""
     nodes: Setting[int] = None
@@ -155,7 +178,8 @@ _GENERATION = ("temperature", "top_k", "top_p", "chat_template_kwargs")
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("target", "out", "store", "init"), (_is_name, "a name")),
     **dict.fromkeys(
-        ("keep_answers", "feature_cache", "remat"), (lambda v: type(v) is bool, "true or false")
+        ("keep_answers", "feature_cache", "remat", "default_path"),
+        (lambda v: type(v) is bool, "true or false"),
     ),
     **dict.fromkeys(("steps", "examples", "eval_every", "save_every"), _whole(1)),
     **dict.fromkeys(("seed", "window", "mask_token_id", "draft_vocabulary"), _whole(0)),
@@ -165,21 +189,27 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("minutes", "epochs"), _real(1e-3, 1e6)),
     **dict.fromkeys(("warmup", "weight_decay"), _real(0, 1)),
     "data": _list_of(_is_name, "one or more files, folders or hub data sets"),
-    "kind": _one_of("dflash"),
+    "kind": _one_of(*TRAINABLE),
     "dtype": _one_of("auto", "float32", "bfloat16"),
     "max_new_tokens": _whole(2, 2**20),
     "layers": _whole(1, 64),
     "block_size": _whole(2, 256),
     "taps": _list_of(lambda v: is_whole(v, 0, 1023), "a list of layer numbers"),
     "labels": _one_of("soft", "hard"),
-    "position_weights": _one_of("dpace", "decay", "uniform"),
+    **dict.fromkeys(("position_weights", "selector_weights"), _one_of("dpace", "decay", "uniform")),
     "optimizer": _one_of("muon", "adamw"),
-    "learning_rate": _real(1e-9, 1),
+    **dict.fromkeys(("learning_rate", "proposer_learning_rate"), _real(1e-9, 1)),
+    **dict.fromkeys(("selector_rank", "selector_width"), _whole(1, 2**14)),
+    "support": (lambda v: is_whole(v, 0, 2**31 - 1) and v != 1, "0 for all, or 2 or more"),
+    "proposer_share": _real(0, 0.99),
+    "modes": _whole(1, MAX_MODES),
+    "mode_layer": _whole(0, 63),
     "precision": _one_of("float32", "bfloat16"),
     "held_out": _whole(1, 2**16),
     "nodes": _whole(1, 1024),
 }
 BUDGETS = ("minutes", "steps", "epochs")
+_PART_SHAPES = ("modes", "mode_layer", "selector_rank", "selector_width")
 SHAPE = ("layers", "mlp_width", "taps", "window", "mask_token_id")
 
 
@@ -212,13 +242,28 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
 
 def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that others make pointless, each with the reason."""
+    # A selector learns the target's distribution, whatever the proposer's labels are.
+    is_hard = values.get("labels") == "hard" and "ubtree" not in str(values.get("kind"))
+    weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
         (SHAPE, "init" in values, "the drafter of init decides it"),
         (("answer_batch",), values.get("keep_answers"), "keep_answers writes no answers"),
-        (("label_temperature",), values.get("labels") == "hard", "the labels are hard"),
-        (("gamma",), values.get("position_weights") != "decay", "position_weights is not decay"),
+        (("label_temperature",), is_hard, "the labels are hard"),
+        (("gamma",), "decay" not in weights, "position_weights is not decay"),
     )
     return {n: reason for names, holds, reason in cases for n in names if holds and n in values}
+
+
+def check_kind_settings(values: Mapping[str, Any], kind: type[DFlash], start: type[DFlash]) -> None:
+    """Refuse those of other kinds, and those that shape a part which `start` has already."""
+    for name in values:
+        owners = [other.kind for other in TRAINABLE.values() if name in other.own_settings]
+        if owners and kind.kind not in owners:
+            raise SpecjaxError(f"{name} would have no effect: it needs --kind {owners[0]}.")
+        if name in _PART_SHAPES and name in start.own_settings:
+            raise SpecjaxError(
+                f"{name} would have no effect: the drafter of init decides it. Leave it out."
+            )
 
 
 def _plain(value: Any) -> Any:

@@ -137,9 +137,16 @@ def gumbel_noise(
     seed: UInt32[Array, "batch 2"], positions: Int[Array, "batch nodes"], vocabulary: int
 ) -> Float[Array, "batch nodes vocabulary"]:
     """The noise for every token at these positions."""
+    return gumbel_noise_for(seed, positions, jnp.arange(vocabulary, dtype=jnp.int32))
+
+
+def gumbel_noise_for(
+    seed: UInt32[Array, "batch 2"],
+    positions: Int[Array, "batch nodes"],
+    tokens: Int[Array, " some"],
+) -> Float[Array, "batch nodes some"]:
     key = seed[:, 0, None, None], seed[:, 1, None, None]
-    tokens = jnp.arange(vocabulary, dtype=jnp.uint32)
-    bits = threefry(key, (positions[..., None].astype(jnp.uint32), tokens))
+    bits = threefry(key, (positions[..., None].astype(jnp.uint32), tokens.astype(jnp.uint32)))
     # Small draws give the large noise that lets a rare token win, and keep all their 32 bits.
     uniform = (bits.astype(jnp.float32) + 0.5) * 2.0**-32
     return -jnp.log(-jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)))

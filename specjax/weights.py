@@ -38,7 +38,10 @@ class Weights(abc.ABC):
         return inner
 
     def vector(self, name: str, size: int) -> Float[Array, " size"]:
-        return jax.device_put(self.read(self._prefix + name, (size,)).astype(np.float32))
+        return self.array(name, (size,))
+
+    def array(self, name: str, shape: Shape) -> Float[Array, "*shape"]:
+        return jax.device_put(self.read(self._prefix + name, shape).astype(np.float32))
 
     def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
         """The named matrices, each with its number of rows, stacked into one."""

@@ -28,14 +28,25 @@ class SharedFlags:
 
     target: Annotated[str | None, flag("MODEL")] = None
     """A hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
-    drafter: Annotated[str | None, flag("DRAFTER")] = None
-    """A hub id or a folder; lookup; none for plain decoding; or auto (the default)."""
+    drafter: Annotated[tyro.conf.UseAppendAction[list[str]], flag("DRAFTER")] = dataclasses.field(
+        default_factory=list
+    )
+    """A hub id or a folder; lookup; none for plain decoding; or auto (the default). Repeat the
+    flag for one tree from several."""
     dtype: Annotated[str | None, flag("TYPE")] = None
     """float32, bfloat16, or auto for the checkpoint's (the default)."""
     nodes: Annotated[int | Literal["auto"] | None, flag("N")] = None
     """Draft nodes verified per round, or auto (the default)."""
     width: Annotated[int | None, flag("N")] = None
     """Paths kept per depth; 1 gives a chain."""
+    noise_aware: Annotated[Literal["on", "off"] | None, flag("on|off")] = None
+    """When sampling, build trees with the sampler's own noise. The text is the same."""
+    prior: Annotated[str | None, flag("PRIOR")] = None
+    """Over an MFD drafter's modes: uniform (the default) or gate."""
+    mode_switch: Annotated[int | None, flag("N")] = None
+    """An MFD-D drafter runs without modes in batches of N rows or more."""
+    sliding: Annotated[str | None, flag("RULE")] = None
+    """What a drafter's sliding layers see: causal, window or full."""
     max_length: Annotated[int | None, flag("N")] = None
     """The most tokens that a request may hold."""
     max_new_tokens: Annotated[int | None, flag("N")] = None
@@ -73,6 +84,8 @@ class SharedFlags:
         """The shared flags that were given, under their Python names and in their Python types."""
         names = (field.name for field in dataclasses.fields(SharedFlags))
         values = {name: getattr(self, name) for name in names if name != "json"}
+        values["drafter"] = self.drafter if self.drafter[1:] else next(iter(self.drafter), None)
+        values["noise_aware"] = self.noise_aware and self.noise_aware == "on"
         if [] in self.stop:
             raise SpecjaxError("--stop needs a text to stop at.")
         for name in ("eos_token_id", "stop"):

@@ -1,12 +1,13 @@
 """DFlash (arXiv 2602.06036): one pass over a block of masks predicts every draft position.
 
 The block attends to the target's own features of the context. With `width=1` the draft is the
-paper's chain, and otherwise DDTree's best-first tree (arXiv 2604.12989).
+paper's chain, and otherwise DDTree's best-first tree (arXiv 2604.12989). The other kinds of block
+drafter are subclasses, which override the methods marked as hooks.
 """
 
-import dataclasses
 import functools
-import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,113 +16,63 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
+from specjax.drafters.block_config import DFlashConfig, TargetSizes, read_block_fields
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Loss, Objective, block_loss
-from specjax.drafters.search import best_tree
+from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
+from specjax.drafters.noise import Noise, read_noise
+from specjax.drafters.search import Candidates, Search, independent, select_tree
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.layers.basic import Linear, RMSNorm
-from specjax.layers.block import FULL, SLIDING, Block, BlockConfig, read_blocks, read_layer_types
+from specjax.layers.block import Block
+from specjax.sampling import Sampler
 from specjax.settings import Settings
 from specjax.tree import Path, Tree, pick
 from specjax.weights import Weights
 
-_ARCHITECTURE = "DFlashDraftModel"
-_MAX_BLOCK_SIZE = 256
-_DRAFT_KEYS = {
-    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers"),
-    *("causal", "use_swa", "swa_window_size"),
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class DFlashConfig:
-    blocks: tuple[BlockConfig, ...]
-    causal: tuple[bool, ...]  # for each layer, whether a slot sees only the slots up to itself
-    block_size: int
-    mask_token_id: int
-    taps: tuple[int, ...]
-
-
-def read_dflash_config(
-    config: Settings, *, hidden_size: int, vocab_size: int, target_layers: int
-) -> DFlashConfig:
-    """Read a drafter's `config.json`, and check that it is for a target of these dimensions."""
-    named, draft = config.sequence("architectures", str), config.section("dflash_config")
-    if set(named) - {_ARCHITECTURE} or not (named or draft.values):
-        found = ", ".join(named) or config.get("model_type", "this model")
-        raise config.error(f"{found} is not a supported drafter. Use a {_ARCHITECTURE}, or lookup.")
-    if unknown := {key for key in draft.values if key in draft} - _DRAFT_KEYS:
-        raise config.error(f"dflash_config has unsupported settings: {', '.join(sorted(unknown))}.")
-    config = config.merged(draft)
-    config.require("sample_from_anchor", False)
-    config.require("draft_vocab_size", config.get("vocab_size"))
-    for key, expected in (
-        ("hidden_size", hidden_size),
-        ("vocab_size", vocab_size),
-        ("num_target_layers", target_layers),
-    ):
-        if config.integer(key, expected) != expected:
-            raise config.error(
-                f"this drafter is for another target: its {key} is {config.get(key)} and the "
-                f"target's is {expected}. Use a drafter trained for this target, or lookup."
-            )
-
-    layer_types = read_layer_types(config)
-    if config.flag("use_swa", False) and SLIDING not in layer_types:
-        layer_types = (SLIDING,) * len(layer_types)
-    if "swa_window_size" in config:
-        window = config.integer("swa_window_size")
-        config = Settings({**config.values, "sliding_window": window}, config.source)
-    config = config.merged(Settings({"causal": config.get("is_causal")}, config.source))
-    causal = tuple(config.flag("causal", kind != FULL) for kind in layer_types)
-
-    taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(layer_types))
-    if not all(0 <= tap < target_layers for tap in taps):
-        raise config.error(
-            f"target_layer_ids is {list(taps)}, but the target's {target_layers} layers are "
-            f"numbered 0 to {target_layers - 1}. Use a drafter trained for this target."
-        )
-    mask_token_id = config.integer("mask_token_id", least=0)
-    if mask_token_id >= vocab_size:
-        raise config.error(f"mask_token_id {mask_token_id} is outside {vocab_size} embedding rows.")
-    block_size = config.integer("block_size", least=2)
-    if block_size > _MAX_BLOCK_SIZE:
-        raise config.error(f"block_size is {block_size}; the limit is {_MAX_BLOCK_SIZE}.")
-    blocks = read_blocks(config, layer_types, head_size=128, max_positions=32768, head_norms=True)
-    return DFlashConfig(blocks, causal, block_size, mask_token_id, taps)
-
-
-def default_taps(target_layers: int, draft_layers: int) -> tuple[int, ...]:
-    """The published choice: spread evenly from the second layer to the third last."""
-    if draft_layers == 1:
-        return (target_layers // 2,)
-    return tuple(
-        round(1 + i * (target_layers - 4) / (draft_layers - 1)) for i in range(draft_layers)
-    )
+Context = tuple[KeyValues, ...]
 
 
 class DFlash(nnx.Module):
     """Its state is each layer's keys and values of the committed context.
 
-    Without a `head` it uses the target's. Paths less likely than `min_probability` are left out.
+    Without a `head` it uses the target's. `tabulate` must follow construction.
     """
 
+    kind: ClassVar[str] = "dflash"
+    title: ClassVar[str] = "DFlash"
+    config_type: ClassVar[type[DFlashConfig]] = DFlashConfig
+    architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
+    draft_keys: ClassVar[tuple[str, ...]] = ()  # its own keys in `dflash_config`
+    own_settings: ClassVar[tuple[str, ...]] = ()  # the settings of training that only it takes
+    second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
+
+    @classmethod
+    def recognises(cls, config: Settings) -> bool:
+        return True
+
+    @classmethod
+    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+        """Those of its `config_type`, from `config.json`."""
+        return read_block_fields(config, target, cls.architectures, cls.draft_keys)
+
+    @classmethod
+    def configure(cls, config: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """Hook: the `config.json` to train, from a simpler kind's and the user's settings."""
+        return config
+
+    @classmethod
+    def first_sizes(cls, config: Any, embedding_size: float) -> dict[str, tuple[float, float]]:
+        """Hook: for each tensor that it adds, its first size and the scale of its steps."""
+        return {}
+
     def __init__(
-        self,
-        weights: Weights,
-        config: DFlashConfig,
-        nodes: int,
-        width: int | None = None,
-        head: DraftHead | None = None,
-        min_probability: float = 0.0,
+        self, weights: Weights, config: DFlashConfig, search: Search, head: DraftHead | None = None
     ) -> None:
-        self.config = config
-        self.head = head
-        self.floor = math.log(min_probability) if min_probability else -math.inf
-        self.taps = config.taps
-        self.nodes = min(nodes, (width or nodes) * (config.block_size - 1))
-        self.width = width
-        hidden, eps = config.blocks[0].hidden_size, config.blocks[0].eps
+        self.config, self.search, self.head, self.taps = config, search, head, config.taps
+        self.depth = min(config.depth, search.nodes)
+        self.width = min(search.width or config.width or search.nodes, search.nodes)
+        self.nodes = min(search.nodes, self.width * self.depth)
+        hidden, eps = config.hidden_size, config.blocks[0].eps
         self.fc = Linear(weights, {"fc": hidden}, len(config.taps) * hidden)
         self.hidden_norm = RMSNorm(weights.at("hidden_norm"), hidden, eps)
         self.layers = nnx.List(
@@ -129,12 +80,13 @@ class DFlash(nnx.Module):
         )
         self.norm = RMSNorm(weights.at("norm"), hidden, eps)
 
-    def init_state(self, batch: int, capacity: int) -> tuple[KeyValues, ...]:
+    def tabulate(self, target: Target, head: DraftHead | None, *, training: bool = False) -> None:
+        """Hook: compute once what follows from the target's weights and the drafter's."""
+
+    def init_state(self, batch: int, capacity: int) -> Context:
         return tuple(layer.self_attn.init_cache(batch, capacity) for layer in self.layers)
 
-    def observe(
-        self, state: tuple[KeyValues, ...], target: Target, accepted: Accepted
-    ) -> tuple[KeyValues, ...]:
+    def observe(self, state: Context, target: Target, accepted: Accepted) -> Context:
         start, size = accepted.start, accepted.length
         steps = Tree.chain(accepted.tokens).parents + 1
         context = self._context(accepted.features.taps, start[:, None] + steps, size)
@@ -145,46 +97,125 @@ class DFlash(nnx.Module):
 
     def draft_logits(
         self,
-        state: tuple[KeyValues, ...],
+        state: Context,
         target: Target,
         length: Int[Array, " batch"],
         anchor: Int[Array, " batch"],
-    ) -> Float[Array, "batch depth vocabulary"]:
+    ) -> Float[Array, "blocks depth columns"]:
         """The logits for each position after the anchor, as deep as the tree can reach.
 
-        With a head of its own, the columns are the head's tokens.
+        A row has a block for each mode. With a head of its own, the columns are the head's tokens.
         """
-        x, norm = self._block(state, target, length, anchor)[:, : self.nodes], self.norm.operand
-        return target.logits(x, norm=norm) if self.head is None else self.head(x, norm)
+        states = self._block(state, target, length, anchor, self._modes(len(anchor)))
+        return self._logits(target, self._predicting(states))
+
+    def candidates(
+        self,
+        state: Context,
+        target: Target,
+        length: Int[Array, " batch"],
+        anchor: Int[Array, " batch"],
+        sampler: Sampler | None = None,
+    ) -> Candidates:
+        """Its likeliest prefixes; given a `sampler`, the likeliest under that one's noise."""
+        states = self._block(state, target, length, anchor, self._modes(len(anchor)))
+        hidden, noise = self._predicting(states), None
+        if sampler is not None:
+            tokens, kernels = self._tokens(self.head), target.precision.implementation
+            noise = read_noise(sampler, length, self.depth, tokens, kernels)
+        anchor, noise = jax.tree.map(lambda x: jnp.repeat(x, states.shape[1], 0), (anchor, noise))
+        found = self._grow(target, anchor, hidden, self._logits(target, hidden), noise)
+        if self.head is not None:
+            found = found._replace(tokens=self.head.token(found.tokens))
+        return self._mix(found, states)
 
     def propose(
-        self,
-        state: tuple[KeyValues, ...],
-        target: Target,
-        cache: Cache,
-        anchor: Int[Array, " batch"],
+        self, state: Context, target: Target, cache: Cache, anchor: Int[Array, " batch"]
     ) -> Tree:
-        logits = self.draft_logits(state, target, cache.length, anchor)
-        tree = best_tree(anchor, logits, self.nodes, self.width, self.floor)
-        if self.head is None:
-            return tree
-        return tree._replace(tokens=self.head.token(tree.tokens).at[:, 0].set(anchor))
+        found = self.candidates(state, target, cache.length, anchor)
+        return select_tree(anchor, found, self.nodes, self.search.floor)
 
     def blocks(
         self, target: Target, batch: Batch, *, remat: bool = False
-    ) -> Float[Array, "batch anchors depth hidden"]:
+    ) -> Float[Array, "batch anchors modes slots hidden"]:
         """Decoding's pass at every anchor at once: each block sees the context before its own."""
         steps = Tree.chain(batch.tokens).parents + 1
         context = tuple(self._context(batch.features.taps, steps, batch.length))
-        run = functools.partial(self._block, context, target, remat=remat)
+        run = functools.partial(self._block, context, target, modes=self._modes(None), remat=remat)
         return jax.vmap(run, in_axes=1, out_axes=1)(
             batch.anchors, pick(batch.tokens, batch.anchors)
         )
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
         """Only the "xla" implementation has gradients."""
-        hidden = self.blocks(target, batch, remat=objective.remat)
-        return block_loss(hidden, self.norm.operand, head, batch, objective)
+        states = self.blocks(target, batch, remat=objective.remat)
+        criterion = self._criterion(target, batch, states, objective)
+        hidden = states[..., self.config.first_slot :, :]
+        return block_loss(hidden, self.norm.operand, head, batch, objective, criterion)
+
+    def _modes(self, batch: int | None) -> Float[Array, "modes hidden"] | None:
+        """Hook: the vectors of the copies of the block, for this many rows or for training."""
+        return None
+
+    def _embed(
+        self, target: Target, block: Int[Array, "batch slots"]
+    ) -> Float[Array, "batch slots hidden"]:
+        """Hook."""
+        return target.embed(block)
+
+    def _layer(
+        self,
+        index: int,
+        x: Float[Array, "batch nodes hidden"],
+        context: KeyValues,
+        visibility: Visibility,
+        rotation: Any,
+    ) -> Float[Array, "batch nodes hidden"]:
+        """Hook."""
+        return self.layers[index](x, context, visibility, rotation)[0]
+
+    def _logits(
+        self, target: Target, hidden: Float[Array, "blocks depth hidden"]
+    ) -> Float[Array, "blocks depth columns"]:
+        """Hook."""
+        norm = self.norm.operand
+        return target.logits(hidden, norm=norm) if self.head is None else self.head(hidden, norm)
+
+    def _grow(
+        self,
+        target: Target,
+        anchor: Int[Array, " blocks"],
+        hidden: Float[Array, "blocks depth hidden"],
+        logits: Float[Array, "blocks depth columns"],
+        noise: Noise | None,
+    ) -> Candidates:
+        """Hook: each block's best prefixes, in columns. `hidden` is before the final norm."""
+        return independent(noise.gain * logits + noise.bonus if noise else logits, self.width)
+
+    def _mix(
+        self, found: Candidates, states: Float[Array, "batch modes slots hidden"]
+    ) -> Candidates:
+        """Hook: each row's candidates, from those of its blocks."""
+        return found
+
+    def _criterion(
+        self,
+        target: Target,
+        batch: Batch,
+        states: Float[Array, "batch anchors modes slots hidden"],
+        objective: Objective,
+    ) -> Criterion:
+        """Hook."""
+        return Criterion()
+
+    def _tokens(self, head: DraftHead | None) -> Int[Array, " columns"]:
+        every = jnp.arange(self.config.vocab_size, dtype=jnp.int32)
+        return every if head is None else head.tokens.get_value()
+
+    def _predicting(
+        self, states: Float[Array, "batch modes slots hidden"]
+    ) -> Float[Array, "blocks depth hidden"]:
+        return states.reshape(-1, *states.shape[2:])[:, self.config.first_slot :][:, : self.depth]
 
     def _context(
         self,
@@ -204,23 +235,33 @@ class DFlash(nnx.Module):
 
     def _block(
         self,
-        state: tuple[KeyValues, ...],
+        state: Context,
         target: Target,
         length: Int[Array, " batch"],
         anchor: Int[Array, " batch"],
+        modes: Float[Array, "modes hidden"] | None,
         *,
         remat: bool = False,
-    ) -> Float[Array, "batch depth hidden"]:
-        """The last layer's output at each mask."""
+    ) -> Float[Array, "batch modes slots hidden"]:
+        """The last layer's output. The modes' copies are rows that share the one context."""
         batch, slots = len(anchor), self.config.block_size
         block = jnp.full((batch, slots), self.config.mask_token_id, jnp.int32).at[:, 0].set(anchor)
-        steps = jnp.broadcast_to(jnp.arange(slots, dtype=jnp.int32), (batch, slots))
-        rotation = functools.cache(lambda rope: rope(length[:, None] + steps))
-        everything = jnp.ones((batch, slots, slots), bool)
-        run = jax.checkpoint(Block.__call__) if remat else Block.__call__
-        x = target.embed(block)
-        for layer, entry, causal in zip(self.layers, state, self.config.causal, strict=True):
-            mask = jnp.tril(everything) if causal else everything
-            visibility = Visibility(mask, steps, jnp.full(batch, slots, jnp.int32), length)
-            x, _ = run(layer, x, entry, visibility, rotation(layer.self_attn.config.rope))
-        return x[:, 1:]
+
+        @functools.cache
+        def steps(rows: int) -> Array:
+            return jnp.broadcast_to(jnp.arange(rows, dtype=jnp.int32) % slots, (batch, rows))
+
+        rotation = functools.cache(lambda rope, rows: rope(length[:, None] + steps(rows)))
+        x = self._embed(target, block)
+        for index, (entry, causal) in enumerate(zip(state, self.config.causal, strict=True)):
+            if modes is not None and index == self.config.mode_layer:
+                x = (x[:, None] + modes[:, None]).reshape(batch, -1, x.shape[-1])
+            rows = x.shape[1]
+            copy = jnp.arange(rows) // slots
+            mask = jnp.broadcast_to(copy[:, None] == copy, (batch, rows, rows))
+            size = jnp.full(batch, rows, jnp.int32)
+            visibility = Visibility(jnp.tril(mask) if causal else mask, steps(rows), size, length)
+            run = functools.partial(self._layer, index)
+            turn = rotation(self.config.blocks[index].attention.rope, rows)
+            x = (jax.checkpoint(run) if remat else run)(x, entry, visibility, turn)
+        return x.reshape(batch, -1, slots, x.shape[-1])

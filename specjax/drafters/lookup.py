@@ -8,8 +8,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.drafters.search import select_tree
+from specjax.drafters.search import Candidates, select_tree
 from specjax.interfaces import Accepted, Cache, Target
+from specjax.sampling import Sampler
 from specjax.tree import Tree, pick, write
 
 LONGEST_MATCH = 16
@@ -32,9 +33,9 @@ class Lookup(nnx.Module):
     taps: tuple[int, ...] = ()
 
     def __init__(self, nodes: int, width: int | None = None, min_probability: float = 0.0) -> None:
-        self.matches = min(width or nodes, nodes, MAX_MATCHES)
+        self.width = min(width or nodes, nodes, MAX_MATCHES)
         self.depth = min(nodes, MAX_DEPTH)
-        self.nodes = min(nodes, self.matches * self.depth)
+        self.nodes = min(nodes, self.width * self.depth)
         self.floor = math.log(min_probability) if min_probability else -math.inf
 
     def init_state(self, batch: int, capacity: int) -> Int[Array, "batch capacity"]:
@@ -52,14 +53,24 @@ class Lookup(nnx.Module):
         cache: Cache,
         anchor: Int[Array, " batch"],
     ) -> Tree:
-        text = write(state, cache.length, anchor[:, None], jnp.ones_like(anchor))
-        ends, lengths = _best_matches(text, cache.length, min(self.matches, text.shape[1]))
+        found = self.candidates(state, target, cache.length, anchor)
+        return select_tree(anchor, found, self.nodes, self.floor)
+
+    def candidates(
+        self,
+        state: Int[Array, "batch capacity"],
+        target: Target | None,
+        length: Int[Array, " batch"],
+        anchor: Int[Array, " batch"],
+        sampler: Sampler | None = None,
+    ) -> Candidates:
+        text = write(state, length, anchor[:, None], jnp.ones_like(anchor))
+        ends, lengths = _best_matches(text, length, min(self.width, text.shape[1]))
         # A continuation that runs into the anchor starts over, as a repeating text would.
-        period = jnp.maximum(cache.length[:, None] - ends, 1)[:, None]
+        period = jnp.maximum(length[:, None] - ends, 1)[:, None]
         slots = ends[:, None] + 1 + jnp.arange(self.depth, dtype=jnp.int32)[:, None] % period
         tokens = pick(text, slots.reshape(len(text), -1)).reshape(slots.shape)
-        prefixes, scores = jax.vmap(_merge)(tokens, lengths)
-        return select_tree(anchor, tokens, prefixes, scores, self.nodes, self.floor)
+        return Candidates(tokens, *jax.vmap(_merge)(tokens, lengths))
 
 
 def _best_matches(

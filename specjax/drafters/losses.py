@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -43,13 +43,15 @@ class Objective:
     gamma: float
     chunk_logits: int  # the most logits that exist at once, if one anchor has no more
     remat: bool
+    support: int = 0
+    selects: bool = False  # whether a selector, if there is one, takes part
 
 
 class Loss(NamedTuple):
     """Sums, so that micro-batches add up. The loss is `total / divisor`.
 
-    `total / weight` is the mean cross-entropy. Of the `labels` at each depth, the drafter's first
-    choice matched `hits`.
+    `total / weight` is the mean over positions. Of the `labels` at each depth, the winning mode's
+    first choice matched `hits`. `wins` counts the blocks that each mode won.
     """
 
     total: Float[Array, ""]
@@ -57,73 +59,144 @@ class Loss(NamedTuple):
     weight: Float[Array, ""]
     hits: Float[Array, " depth"]
     labels: Float[Array, " depth"]
+    wins: Float[Array, " modes"]
+
+
+class Labels(NamedTuple):
+    """For some anchors, with an axis for the modes. A label is `known` if it can be drafted.
+
+    `teacher` computes the target's logits, at the labels' temperature, in products of `dtype`.
+    """
+
+    columns: Int[Array, "anchors 1 depth"]
+    known: Bool[Array, "anchors 1 depth"]
+    teacher: Callable[[], Array]
+    dtype: Any
+
+    def of(self, scores: Float[Array, "anchors modes depth columns"]) -> Array:
+        return jnp.take_along_axis(scores, jnp.maximum(self.columns, 0)[..., None], axis=-1)[..., 0]
+
+
+class Terms(NamedTuple):
+    """Each position's loss, whether it counts, and how its label fared."""
+
+    loss: Float[Array, "anchors modes depth"]
+    counts: Bool[Array, "anchors 1 depth"]
+    chance: Float[Array, "anchors modes depth"]
+    hit: Bool[Array, "anchors modes depth"]
+
+
+class Shares(NamedTuple):
+    """How much each copy of a block counts, which mode won it, and a loss beside the positions'."""
+
+    shares: Float[Array, "anchors copies"]
+    wins: Float[Array, "anchors modes"]
+    loss: Float[Array, ""]
+
+
+def cross_entropy(
+    shared: Mapping[str, Array],
+    rows: Mapping[str, Array],
+    logits: Float[Array, "anchors modes depth columns"],
+    labels: Labels,
+    objective: Objective,
+) -> Terms:
+    best = lax.stop_gradient(logits.max(axis=-1))
+    normaliser = best + jnp.log(jnp.exp(logits - best[..., None]).sum(axis=-1))
+    label = labels.of(logits)
+    expected, counts = label, labels.known
+    if objective.labels == "soft":
+        expected = jnp.sum(jax.nn.softmax(labels.teacher()) * logits, axis=-1)
+        counts = jnp.ones_like(counts)
+    chance = lax.stop_gradient(jnp.where(labels.known, jnp.exp(label - normaliser), 0))
+    return Terms(normaliser - expected, counts, chance, labels.known & (label >= best))
+
+
+def _one_mode(rows: Mapping[str, Array], chance: Array, valid: Array) -> Shares:
+    return Shares(jnp.ones_like(chance[..., 0]), valid[:, :1].astype(jnp.float32), jnp.float32(0))
+
+
+class Criterion(NamedTuple):
+    """What a kind of drafter puts into `block_loss`. The defaults are DFlash's.
+
+    The functions get gradients only through `shared` and `rows`, whose arrays begin with the axes
+    `[batch, anchors]` and reach them a chunk of anchors at a time.
+    """
+
+    shared: Mapping[str, Any] = {}
+    rows: Mapping[str, Any] = {}
+    terms: Callable[..., Terms] = cross_entropy
+    shares: Callable[..., Shares] = _one_mode
 
 
 def block_loss(
-    hidden: Float[Array, "batch anchors depth hidden"],
+    hidden: Float[Array, "batch anchors modes depth hidden"],
     norm: Norm,
     head: DraftHead,
     batch: Batch,
     objective: Objective,
+    criterion: Criterion,
 ) -> Loss:
-    """The weighted cross-entropy of states that predict the tokens after each anchor."""
-    rows, anchors, depth, _ = hidden.shape
+    """The weighted loss of states that predict the tokens after each anchor."""
+    rows, anchors, copies, depth, size = hidden.shape
     positions = batch.anchors[..., None] + jnp.arange(1, depth + 1, dtype=jnp.int32)
     valid = positions < batch.length[:, None, None]
     valid &= (jnp.arange(anchors) < batch.anchor_count[:, None])[..., None]
     columns = pick(head.column(batch.tokens), positions.reshape(rows, -1)).reshape(-1, depth)
     # The target's state one position earlier is what chose the label.
     sources = positions - 1 + jnp.arange(rows)[:, None, None] * batch.tokens.shape[1]
-    target_states = batch.features.hidden.reshape(-1, hidden.shape[-1])
+    target_states = batch.features.hidden.reshape(-1, size)
 
-    def terms(weight: Array, hidden: Array, given: tuple[Array, ...]) -> tuple[Array, Any]:
+    def total_of(shared: Any, own: Any, given: tuple[Array, ...]) -> tuple[Array, Any]:
         columns, valid, sources = given
-        logits = head(hidden, Norm(weight, norm.eps))
-        best = lax.stop_gradient(logits.max(axis=-1))
-        normaliser = best + jnp.log(jnp.exp(logits - best[..., None]).sum(axis=-1))
-        label = jnp.take_along_axis(logits, jnp.maximum(columns, 0)[..., None], axis=-1)[..., 0]
-        known = valid & (columns >= 0)
-        chance = jnp.where(known, jnp.exp(label - normaliser), 0)
-        weights = position_weights(lax.stop_gradient(chance), valid, objective)
-        if objective.labels == "soft":
-            teacher = head(target_states.at[sources].get(mode="clip"))
-            expected = jnp.sum(jax.nn.softmax(teacher / objective.label_temperature) * logits, -1)
-        else:
-            expected, weights = label, weights * known
-        hits = jnp.sum(known & (label >= best), axis=0, dtype=jnp.float32)
-        return jnp.sum(weights * (normaliser - expected)), (weights.sum(), hits)
 
-    total, (weight, hits) = chunked_sum(
-        terms,
-        norm.weight,
-        hidden.reshape(-1, *hidden.shape[2:]),
+        @functools.cache
+        def teacher() -> Array:
+            logits = head(target_states.at[sources].get(mode="clip"))
+            return logits[:, None] / objective.label_temperature
+
+        known = valid & (columns >= 0)
+        labels = Labels(columns[:, None], known[:, None], teacher, head.weight.get_value().dtype)
+        logits = head(own["hidden"].reshape(-1, depth, size), Norm(shared["norm"], norm.eps))
+        logits = logits.reshape(-1, copies, depth, head.size)
+        terms = criterion.terms(shared, own, logits, labels, objective)
+        shares, wins, other = criterion.shares(own, terms.chance, valid)
+        weights = position_weights(terms.chance, valid[:, None], objective)
+        weights *= terms.counts * shares[..., None]
+        hits = jnp.sum(terms.hit[:, : wins.shape[1]] * wins[..., None], axis=(0, 1))
+        return jnp.sum(weights * terms.loss) + other, (weights.sum(), hits, wins.sum(axis=0))
+
+    total, (weight, hits, wins) = chunked_sum(
+        total_of,
+        {**criterion.shared, "norm": norm.weight},
+        jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), {**criterion.rows, "hidden": hidden}),
         (columns, valid.reshape(-1, depth), sources.reshape(-1, depth)),
-        max(objective.chunk_logits // (depth * head.size), 1),
+        max(objective.chunk_logits // (copies * depth * head.size), 1),
     )
     sequences = jnp.sum(batch.anchor_count > 0, dtype=jnp.float32)
     divisor = sequences if objective.position_weights == "dpace" else weight
-    return Loss(total, divisor, weight, hits, valid.sum(axis=(0, 1), dtype=jnp.float32))
+    return Loss(total, divisor, weight, hits, valid.sum(axis=(0, 1), dtype=jnp.float32), wins)
 
 
 def position_weights(
-    chance: Float[Array, "anchors depth"], valid: Bool[Array, "anchors depth"], objective: Objective
-) -> Float[Array, "anchors depth"]:
+    chance: Float[Array, "*rows depth"], valid: Bool[Array, "*#rows depth"], objective: Objective
+) -> Float[Array, "*#rows depth"]:
     """How much each depth counts, given the probability that the drafter gave its label.
 
     D-PACE weighs a position by the expected number of accepted tokens that depend on it.
     """
     if objective.position_weights == "dpace":
         smoothed = jnp.where(valid, (1 - _SMOOTHING) * chance + _SMOOTHING, 1)
-        reached = jnp.cumprod(smoothed, axis=1) * valid
-        return lax.cumsum(reached, axis=1, reverse=True) * valid
+        reached = jnp.cumprod(smoothed, axis=-1) * valid
+        return lax.cumsum(reached, axis=reached.ndim - 1, reverse=True) * valid
     gamma = objective.gamma if objective.position_weights == "decay" else math.inf
-    return jnp.exp(-jnp.arange(valid.shape[1], dtype=jnp.float32) / gamma) * valid
+    return jnp.exp(-jnp.arange(valid.shape[-1], dtype=jnp.float32) / gamma) * valid
 
 
 def chunked_sum(
-    terms: Callable[[Any, Array, Any], tuple[Array, Any]],
+    terms: Callable[[Any, Any, Any], tuple[Array, Any]],
     shared: Any,
-    rows: Float[Array, "rows *rest"],
+    rows: Any,
     given: Any,
     chunk: int,
 ) -> tuple[Float[Array, ""], Any]:
@@ -132,7 +205,7 @@ def chunked_sum(
     The result has gradients for `shared` and `rows`. They are taken with each chunk's value, so no
     chunk is kept or computed twice. Rows whose `given` is all zeros must add nothing.
     """
-    count = -(-len(rows) // chunk)
+    count = -(-len(jax.tree.leaves(rows)[0]) // chunk)
     if count == 1:
         return terms(shared, rows, given)
 
@@ -140,13 +213,18 @@ def chunked_sum(
         padding = [(0, -len(array) % count)] + [(0, 0)] * (array.ndim - 1)
         return jnp.pad(array, padding).reshape(count, -1, *array.shape[1:])
 
-    inputs = shared, split(rows)
+    inputs = shared, jax.tree.map(split, rows)
     fixed = lax.stop_gradient(inputs)
     each = functools.partial(jax.value_and_grad(terms, argnums=(0, 1), has_aux=True), fixed[0])
-    results, (shared_slopes, row_slopes) = lax.map(
-        lambda pieces: each(*pieces), (fixed[1], jax.tree.map(split, given))
+
+    def add(slope: Any, pieces: Any) -> tuple[Any, Any]:
+        result, (shared_slope, row_slope) = each(*pieces)
+        return jax.tree.map(jnp.add, slope, shared_slope), (result, row_slope)
+
+    shared_slope, (results, row_slopes) = lax.scan(
+        add, jax.tree.map(jnp.zeros_like, fixed[0]), (fixed[1], jax.tree.map(split, given))
     )
-    (total, extras), shared_slope = jax.tree.map(lambda x: x.sum(0), (results, shared_slopes))
+    total, extras = jax.tree.map(lambda x: x.sum(0), results)
     # Terms whose value is zero and whose gradients are the slopes.
     for slope, live, dead in zip(
         *map(jax.tree.leaves, ((shared_slope, row_slopes), inputs, fixed)), strict=True

@@ -1,78 +1,180 @@
-"""From a drafter's scores to the best tree of a fixed size, on the device."""
+"""From drafters' scores to the best tree of a fixed size, on the device.
 
+Every drafter offers `Candidates`, which `grow` finds with a beam. `merge` joins those of several
+modes or drafters, and `select_tree` takes the best.
+"""
+
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.tree import Tree, pick
 
 _BLOCK = 128
 
 
-def best_tree(
-    anchor: Int[Array, " batch"],
-    logits: Float[Array, "batch depth vocabulary"],
-    nodes: int,
-    width: int | None,
-    floor: float = -math.inf,
-) -> Tree:
-    """The `nodes` likeliest prefixes when each depth has its own distribution (DDTree).
+@dataclasses.dataclass(frozen=True)
+class Search:
+    """The tree that is wanted. `specjax.load` describes the fields but for `min_probability`,
+    below which a path is left out."""
 
-    A beam keeps `width` prefixes per depth, and without a width the result is exact. The tree has
-    fewer nodes only if the beam held fewer whose log-probability is above `floor`.
+    nodes: int
+    width: int | None = None
+    min_probability: float = 0.0
+    prior: str | None = None
+    mode_switch: int | None = None
+
+    @property
+    def floor(self) -> float:
+        return math.log(self.min_probability) if self.min_probability else -math.inf
+
+
+class Candidates(NamedTuple):
+    """Prefixes, each with its last token, its place in the depth before, and its log-probability.
+
+    No child outscores its parent. A score of minus infinity marks an empty place.
     """
-    logits = logits[:, :nodes]
-    batch, _, vocabulary = logits.shape
-    width = min(width or nodes, nodes)
-    top, tokens = top_tokens(logits, min(width, vocabulary))
-    log_probs = jnp.minimum(top - jax.nn.logsumexp(logits, axis=-1, keepdims=True), 0)
-    log_probs = jnp.where(jnp.isnan(log_probs), -jnp.inf, log_probs)
 
-    # Prefixes and tokens are both sorted, so prefix p with token t is at best the (p + 1)(t + 1)th
-    # best pair. That leaves about `width * log(width)` pairs to rank.
-    ranks = np.outer(np.arange(1, width + 1), np.arange(1, top.shape[-1] + 1))
-    prefix, token = (jnp.asarray(axis, jnp.int32) for axis in np.nonzero(ranks <= width))
-
-    def extend(beam: Array, level: tuple[Array, Array]) -> tuple[Array, tuple[Array, ...]]:
-        log_probs, tokens = level
-        scores, pair = lax.top_k(beam[:, prefix] + log_probs[:, token], width)
-        return scores, (pick(tokens, token[pair]), prefix[pair], scores)
-
-    root = jnp.full((batch, width), -jnp.inf, jnp.float32).at[:, 0].set(0)
-    _, (tokens, prefixes, scores) = lax.scan(
-        extend, root, (log_probs.swapaxes(0, 1), tokens.swapaxes(0, 1))
-    )
-    tokens, prefixes, scores = (array.swapaxes(0, 1) for array in (tokens, prefixes, scores))
-    return select_tree(anchor, tokens, prefixes, scores, nodes, floor)
+    tokens: Int[Array, "batch depth width"]
+    prefixes: Int[Array, "batch depth width"]
+    scores: Float[Array, "batch depth width"]
 
 
-def select_tree(
-    anchor: Int[Array, " batch"],
-    tokens: Int[Array, "batch depth width"],
-    prefixes: Int[Array, "batch depth width"],
-    scores: Float[Array, "batch depth width"],
-    nodes: int,
-    floor: float = -math.inf,
-) -> Tree:
+Expand = Callable[[Any, Array], tuple[Array, Array]]
+"""From a depth's slice of `levels` and the beam's last tokens, `[batch, width]`, to the tokens that
+may follow and their log-probabilities, `[batch, width, count]`. If those are the same for every
+prefix, they are `[batch, 1, count]`, in falling order."""
+
+
+def grow(expand: Expand, levels: Any, first: Int[Array, " batch"], width: int) -> Candidates:
+    """A beam that keeps the `width` best prefixes at each depth.
+
+    `levels` is a pytree of arrays `[batch, depth, ...]`. `first` is the token before depth 1.
+    """
+
+    def extend(beam: tuple[Array, Array], level: Any) -> tuple[tuple[Array, Array], Candidates]:
+        scores, last = beam
+        tokens, log_probs = expand(level, last)
+        log_probs = jnp.where(jnp.isnan(log_probs), -jnp.inf, jnp.minimum(log_probs, 0))
+        batch, rows, count = log_probs.shape
+        if rows < width:
+            # Prefixes and tokens are both sorted, so prefix p with token t is at best the
+            # (p + 1)(t + 1)th best pair. That leaves about `width * log(width)` pairs to rank.
+            ranks = np.outer(np.arange(1, width + 1), np.arange(1, count + 1))
+            prefix, place = (jnp.asarray(axis, jnp.int32) for axis in np.nonzero(ranks <= width))
+            scores, pair = lax.top_k(scores[:, prefix] + log_probs[:, 0, place], width)
+            prefixes, last = prefix[pair], pick(tokens[:, 0], place[pair])
+        else:
+            scores, pair = lax.top_k((scores[..., None] + log_probs).reshape(batch, -1), width)
+            prefixes, last = pair // count, pick(tokens.reshape(batch, -1), pair)
+        return (scores, last), Candidates(last, prefixes, scores)
+
+    root = jnp.full((len(first), width), -jnp.inf, jnp.float32).at[:, 0].set(0)
+    return _by_depth(extend, (root, jnp.broadcast_to(first[:, None], root.shape)), levels)
+
+
+def independent(logits: Float[Array, "batch depth vocabulary"], width: int) -> Candidates:
+    """The likeliest prefixes when each depth has its own distribution (DDTree)."""
+    top, tokens = top_tokens(logits, min(width, logits.shape[-1]))
+    log_probs = top - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    levels = tokens[:, :, None], log_probs[:, :, None]
+    return grow(lambda level, last: level, levels, tokens[:, 0, 0], width)
+
+
+def chained(
+    tokens: Int[Array, "batch depth count"],
+    log_probs: Float[Array, "batch depth count count"],
+    width: int,
+) -> Candidates:
+    """The likeliest prefixes when a token depends on the one before it (UBTree).
+
+    `log_probs` is by the predecessor's place and then the token's. Depth 1 uses its first row.
+    """
+    batch, _, count = tokens.shape
+    places = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), (batch, width, count))
+    first = jnp.zeros(batch, jnp.int32)
+    found = grow(lambda table, last: (places, pick(table, last)), log_probs, first, width)
+    return found._replace(tokens=jnp.take_along_axis(tokens, found.tokens, axis=-1))
+
+
+Rule = Callable[[Array, Array, Array, Array], Array]
+"""How a prefix that several sources hold is scored. For each of a depth's entries it is given
+which entries are the `same` prefix, its source's `score` and last `step`, and the merged score of
+its `parent`."""
+
+
+def best_source(
+    same: Bool[Array, "batch entries entries"],
+    score: Float[Array, "batch entries"],
+    step: Float[Array, "batch entries"],
+    parent: Float[Array, "batch entries"],
+) -> Float[Array, "batch entries"]:
+    """The greatest score that any one source gives the whole prefix (MFD)."""
+    return jnp.max(jnp.where(same, score[:, None], -jnp.inf), axis=-1)
+
+
+def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -> Candidates:
+    """The `width` best distinct prefixes of each depth."""
+    depth = max(source.tokens.shape[1] for source in sources)
+    parts, offset = [], 0
+    for tokens, prefixes, scores in sources:
+        padding = ((0, 0), (0, depth - tokens.shape[1]), (0, 0))
+        scores = jnp.pad(scores, padding, constant_values=-jnp.inf)
+        parts.append((jnp.pad(tokens, padding), jnp.pad(prefixes, padding) + offset, scores))
+        offset += tokens.shape[2]
+    entries = Candidates(*(jnp.concatenate(arrays, axis=2) for arrays in zip(*parts, strict=True)))
+    batch, width, numbers = len(entries.tokens), min(width, offset), jnp.arange(offset)
+
+    def join(above: tuple[Array, ...], level: Candidates) -> tuple[tuple[Array, ...], Candidates]:
+        places, own_scores, kept_scores = above  # An entry's place among those kept, or -1.
+        parents = pick(places, level.prefixes)
+        alive = (parents >= 0) & (level.scores > -jnp.inf)
+        same = alive[:, None] & (parents[:, :, None] == parents[:, None])
+        same &= level.tokens[:, :, None] == level.tokens[:, None]
+        step = jnp.where(alive, level.scores - pick(own_scores, level.prefixes), -jnp.inf)
+        parent = pick(kept_scores, parents)
+        scores = jnp.minimum(rule(same, level.scores, step, parent), parent)
+        first = jnp.min(jnp.where(same, numbers, offset), axis=-1)
+        scores, kept = lax.top_k(jnp.where(alive & (first == numbers), scores, -jnp.inf), width)
+        is_kept = first[:, :, None] == kept[:, None]
+        places = jnp.sum(is_kept * jnp.arange(1, width + 1), axis=-1, dtype=jnp.int32) - 1
+        found = Candidates(pick(level.tokens, kept), pick(jnp.maximum(parents, 0), kept), scores)
+        return (places, level.scores, scores), found
+
+    root = jnp.zeros((batch, offset), jnp.int32), *(jnp.zeros((batch, n)) for n in (offset, width))
+    return _by_depth(join, root, entries)
+
+
+def select_tree(anchor: Int[Array, " batch"], found: Candidates, nodes: int, floor: float) -> Tree:
     """The best `nodes` candidates that score above `floor`.
 
-    `prefixes` points at each candidate's parent in the depth before. No child may outscore its
-    parent. Ties go to the shallower candidate, so the chosen ones form a tree, parents first.
+    Ties go to the shallower candidate, so the chosen ones form a tree, parents first.
     """
-    batch, depth, width = tokens.shape
-    best, chosen = lax.top_k(scores.reshape(batch, -1), min(nodes, depth * width))
-    wanted = (chosen // width - 1) * width + pick(prefixes.reshape(batch, -1), chosen)
+    batch, depth, width = found.tokens.shape
+    tokens, prefixes, scores = (array.reshape(batch, -1) for array in found)
+    best, chosen = lax.top_k(scores, min(nodes, depth * width))
+    wanted = (chosen // width - 1) * width + pick(prefixes, chosen)
     numbers = jnp.arange(1, chosen.shape[1] + 1, dtype=jnp.int32)
     parents = jnp.sum((wanted[:, :, None] == chosen[:, None]) * numbers, axis=-1, dtype=jnp.int32)
     return Tree(
-        tokens=jnp.concatenate([anchor[:, None], pick(tokens.reshape(batch, -1), chosen)], axis=1),
+        tokens=jnp.concatenate([anchor[:, None], pick(tokens, chosen)], axis=1),
         parents=jnp.pad(parents, ((0, 0), (1, 0)), constant_values=-1),
         size=1 + jnp.sum(best > floor, axis=1, dtype=jnp.int32),
     )
+
+
+def _by_depth(advance: Callable[[Any, Any], Any], carry: Any, levels: Any) -> Candidates:
+    def swapped(arrays: Any) -> Any:
+        return jax.tree.map(lambda array: array.swapaxes(0, 1), arrays)
+
+    return swapped(lax.scan(advance, carry, swapped(levels))[1])
 
 
 def top_tokens(

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from specjax.drafters.kinds import tensor_shapes
 from specjax.errors import SpecjaxError
-from specjax.loading import dflash_shapes
 from specjax.targets import DecoderConfig
 from specjax.training.plan import Plan, cache_bytes, parameter_count
 
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def drafter_size(plan: Plan, target: DecoderConfig) -> int:
-    return sum(map(math.prod, dflash_shapes(plan.drafter(target)).values()))
+    return sum(map(math.prod, tensor_shapes(plan.drafter(target)).values()))
 
 
 def feature_bytes(plan: Plan, target: DecoderConfig, dtype: str) -> int:
@@ -32,7 +32,7 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
     drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
     block, length = drafter.blocks[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
-    slots = plan.batch * plan.anchors * drafter.block_size
+    slots = plan.batch * plan.anchors * drafter.block_size * drafter.modes
     # Attention scores and the MLP, each with its gradient and a copy in passing.
     layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp_width + target.hidden_size)
     cached = cache_bytes(target, dtype)

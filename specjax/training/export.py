@@ -1,4 +1,4 @@
-"""A trained drafter as files: the released DFlash layout, specjax's sidecars and a model card."""
+"""A trained drafter as files: its kind's released layout, specjax's sidecars and a model card."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from specjax import sidecars
+from specjax.drafters.kinds import KINDS
 from specjax.training.files import replacing, write_json, write_text
 from specjax.training.step import TrainState, scaled
 
@@ -52,13 +53,16 @@ def _card(record: Mapping[str, Any]) -> str:
         + ("" if record["finished"] else "; not finished"),
         "Started from": _code(record["init"]) if record["init"] else "scratch",
     }
+    if shares := record.get("mode_shares"):
+        shown = ", ".join(f"{share:.0%}" for share in shares)
+        facts["Modes in use"] = f"{record['effective_modes']:.1f} of {len(shares)} ({shown})"
     return "\n".join(
         [
             "---",
             "library_name: specjax",
-            "tags: [speculative-decoding, dflash]",
+            f"tags: [speculative-decoding, {record['kind'].replace('+', ', ')}]",
             "---",
-            f"# DFlash drafter for {_code(record['target'])}",
+            f"# {KINDS[record['kind']].title} drafter for {_code(record['target'])}",
             "",
             "Load it with `specjax.load(target, drafter=folder)`. It changes the speed of "
             "decoding, and never the text.",

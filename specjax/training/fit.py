@@ -18,7 +18,8 @@ from specjax.runner import Flat
 from specjax.training.batches import Batches
 from specjax.training.checkpoints import Position
 from specjax.training.plan import Plan
-from specjax.training.step import Setup, TrainState, programs, rate_at
+from specjax.training.schedule import Phase, phase_at
+from specjax.training.step import Setup, TrainState, programs
 
 logger = logging.getLogger(__name__)
 
@@ -57,11 +58,11 @@ class Trainer:
         return plan.steps
 
     def step(
-        self, state: TrainState, number: int, rate: float
+        self, state: TrainState, number: int, phase: Phase
     ) -> tuple[TrainState, dict[str, Any]]:
         """Step `number`, counted from 0, and its figures. The old state is used up."""
         begin, add, update = programs()
-        drafter, sums = begin(self.setup, state.parameters, state.scales)
+        drafter, sums = begin(self.setup, self.frozen, state.parameters, state.scales)
         anchors = context = positions = 0
         for index in range(number * self.plan.accumulate, (number + 1) * self.plan.accumulate):
             given = self.batches[index]
@@ -69,19 +70,20 @@ class Trainer:
             context += int(given.length.sum())
             positions += int(given.anchors.sum())
             jax.block_until_ready(sums.skipped)  # One pass is made ready ahead, and no more.
-            sums = add(self.setup.objective, self.frozen, drafter, sums, given)
-        state, norm = update(self.setup, state, sums, np.float32(rate))
+            sums = add(phase.objective, self.frozen, drafter, sums, given)
+        state, norm = update(self.setup, self.frozen, state, sums, np.array(phase.rates, "f4"))
         loss, skipped, norm = jax.device_get((sums.loss, sums.skipped, norm))
         accuracy = loss.hits / np.maximum(loss.labels, 1)
         return state, {
             "loss": float(loss.total / loss.weight) if loss.weight else math.nan,
             "accuracy_by_position": [round(float(share), 4) for share in accuracy],
-            "learning_rate": rate * self.plan.learning_rate,
+            "learning_rate": phase.rates[phase.objective.selects] * self.plan.learning_rate,
             "gradient_norm": float(norm),
             "anchors": anchors,
             "context_tokens": context,
             "mean_anchor_position": round(positions / anchors, 1),
             "skipped": int(skipped),
+            **({"mode_wins": loss.wins.tolist()} if len(loss.wins) > 1 else {}),
         }
 
     def fit(self, state: TrainState, position: Position, hooks: Hooks) -> TrainState:
@@ -93,8 +95,8 @@ class Trainer:
             while position.progress < 1:
                 began, before = time.monotonic(), position.progress
                 position.progress = self._advance(position, min(durations), reserve + saving)
-                rate = rate_at((before + position.progress) / 2, self.plan.warmup)
-                state, figures = self.step(state, position.step, rate)
+                phase = phase_at((before + position.progress) / 2, self.plan, self.setup.objective)
+                state, figures = self.step(state, position.step, phase)
                 # The shortest of three recent steps, since a step may have had to compile.
                 # By the clock, the first three thus make no progress and only warm the optimiser.
                 durations = [*durations[-2:], time.monotonic() - began]

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from specjax.drafters.dflash import DFlashConfig
+from specjax.drafters.block_config import DFlashConfig
+from specjax.drafters.kinds import KINDS
 from specjax.layers.attention import AttentionConfig
 from specjax.targets import Decoder
 from specjax.weights import Shape
@@ -105,9 +106,27 @@ def warm_start(
     return Start(parameters, scales)
 
 
-def scale_shapes(shapes: Mapping[str, Shape], *, warm: bool) -> dict[str, Shape]:
+def added_start(
+    config: DFlashConfig, shapes: Mapping[str, Shape], target: Decoder, seed: int
+) -> Start:
+    """Those of `shapes` that the drafter's kind adds to DFlash."""
+    embeddings = _embed(target, _spread(np.arange(config.vocab_size)))
+    sizes = KINDS[config.kind].first_sizes(config, float(np.sqrt(np.mean(embeddings**2))))
+    names = [name for name in shapes if name in sizes]
+    return Start(
+        {name: np.float32(sizes[name][0]) * _draw(name, shapes[name], seed) for name in names},
+        {name: np.asarray(sizes[name][1], np.float32) for name in names if len(shapes[name]) == 2},
+    )
+
+
+def scale_shapes(
+    config: DFlashConfig, shapes: Mapping[str, Shape], *, warm: bool
+) -> dict[str, Shape]:
+    added = KINDS[config.kind].first_sizes(config, 1.0)
     names = [
-        n for n, shape in shapes.items() if (len(shape) == 2 if warm else n.endswith(_WRITERS))
+        name
+        for name, shape in shapes.items()
+        if len(shape) == 2 and (warm or name in added or name.endswith(_WRITERS))
     ]
     return {**dict.fromkeys(names, ()), "fc.weight": shapes["fc.weight"][1:]}
 

@@ -12,10 +12,11 @@ import numpy as np
 from pallas_kernels import cache_folder
 from specjax import sidecars
 from specjax.data import data_files
+from specjax.drafter_files import DrafterFiles
 from specjax.drafters import Plain
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
-from specjax.loading import DrafterFiles, TargetFiles
+from specjax.loading import TargetFiles
 from specjax.options import resolve_options
 from specjax.recipe import Recipe
 from specjax.text import tokenizer
@@ -64,6 +65,9 @@ class Job:
         self._is_new, self.record = found is None, found or Record(self._identity, plan)
 
         given = {name: getattr(recipe, name) for name in (*_SAMPLING, "chat_template_kwargs")}
+        if recipe.temperature is None and self.record.plan.temperature is not None:
+            unfiltered = {"temperature": self.record.plan.temperature, "top_k": 0, "top_p": 1.0}
+            given = unfiltered | {name: value for name, value in given.items() if value is not None}
         given |= {"max_new_tokens": self.record.plan.max_new_tokens, "seed": 0}
         self.options = resolve_options(files.defaults, given, files.config.vocab_size)
 

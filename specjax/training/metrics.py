@@ -1,5 +1,6 @@
 """A run's metrics, as JSON lines and as TensorBoard events."""
 
+import collections
 import contextlib
 import json
 import math
@@ -40,6 +41,12 @@ class Metrics:
             file.write(json.dumps(values) + "\n")
         self._write_event(values)
         self._events.flush()
+
+    def recent(self, name: str, count: int) -> list[Any]:
+        """The last values of a figure, those of earlier attempts at the run included."""
+        with self._path.open() as file:
+            lines = collections.deque((line for line in file if f'"{name}"' in line), count)
+        return [json.loads(line)[name] for line in lines]
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # All was flushed, unless the disk is full.

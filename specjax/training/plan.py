@@ -11,11 +11,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax.drafters.dflash import DFlashConfig
+from specjax.drafter_files import DrafterFiles, drafter_config
+from specjax.drafters import DFlash
+from specjax.drafters.block_config import DFlashConfig
+from specjax.drafters.kinds import KINDS, TRAINABLE, tensor_shapes
 from specjax.drafters.losses import Objective
 from specjax.errors import SpecjaxError
-from specjax.loading import DrafterFiles, dflash_config, dflash_shapes
-from specjax.recipe import Recipe
+from specjax.recipe import Recipe, check_kind_settings
 from specjax.settings import Settings
 from specjax.targets import Decoder, DecoderConfig
 from specjax.training.step import Optimizer, Setup
@@ -25,6 +27,7 @@ ANSWER_SHARE = 0.4  # of `minutes`, at most
 _DEFAULT_MINUTES = 30.0
 _CORE_SPEED, _ACCELERATOR_SPEED = 5e10, 2e14  # operations a second
 _TINY_TARGET = 20_000_000  # parameters; even a CPU then verifies a deep tree for nothing
+_PROPOSER_SHARE = 0.25
 _PUBLISHED_GAMMAS = {16: 7.0, 10: 5.0, 8: 4.0}
 
 
@@ -60,13 +63,19 @@ class Plan:
     held_out: int
     nodes: int
     chunk_logits: int
+    temperature: float | None = None  # of the answers; None leaves it to the target's own settings
+    support: int = 0
+    selector_weights: str | None = None
+    proposer_share: float | None = None  # None for a kind with one stage
+    proposer_learning_rate: float | None = None
 
     def drafter(self, target: DecoderConfig) -> DFlashConfig:
-        return dflash_config(Settings(self.config, "The drafter's settings"), target)
+        return drafter_config(Settings(self.config, "The drafter's settings"), target)
 
     def setup(self, target: DecoderConfig) -> Setup:
         def part(kind: Any) -> Any:
-            return kind(*(getattr(self, field.name) for field in dataclasses.fields(kind)))
+            names = (field.name for field in dataclasses.fields(kind))
+            return kind(**{name: getattr(self, name) for name in names if hasattr(self, name)})
 
         return Setup(self.drafter(target), self.precision, part(Objective), part(Optimizer))
 
@@ -75,14 +84,31 @@ def make_plan(
     recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
 ) -> Plan:
     on_cpu = (platform or jax.default_backend()) == "cpu"
-    size = parameter_count(target)
+    size, kind = parameter_count(target), _choose_kind(recipe, init)
     tiny, small_machine = size < _TINY_TARGET, on_cpu and size >= _TINY_TARGET
     minutes = recipe.minutes or (None if recipe.steps or recipe.epochs else _DEFAULT_MINUTES)
     speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED
     operations = 60 * minutes * speed if minutes else math.inf
 
     max_prompt, max_new = _lengths(recipe, target, (512, 192) if on_cpu else (2048, 1024))
-    anchors = recipe.anchors or min(16 if tiny else 64 if on_cpu else 512, max_new - 1)
+    layers = (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2)
+    choices = [
+        kind.configure(config, recipe.given())
+        for config in (
+            [_resized(dict(init.settings.values), recipe, init.config)]
+            if init
+            else [
+                _new_config(recipe, target, count, max_prompt + max_new, on_cpu, small_machine)
+                for count in layers
+            ]
+        )
+    ]
+    shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
+    if init:
+        _check_fit(init, shape)
+    # As in the MFD paper, a pass has as many blocks whatever the modes, but not too few anchors.
+    blocks = 16 if tiny else 64 if on_cpu else 512
+    anchors = recipe.anchors or min(max(blocks // shape.modes, min(blocks // 2, 32)), max_new - 1)
     batch = recipe.batch or (8 if tiny else 1)
     vocabulary = recipe.draft_vocabulary
     if vocabulary is None and not init:
@@ -92,26 +118,20 @@ def make_plan(
 
     def blocks_in_budget(config: dict[str, Any]) -> tuple[float, int]:
         """The anchors that the run can train, and the drafter's parameters."""
-        drafter = dflash_config(Settings(config, "The drafter's settings"), target)
-        count = sum(map(math.prod, dflash_shapes(drafter).values()))
+        drafter = drafter_config(Settings(config, "The drafter's settings"), target)
+        count = sum(map(math.prod, tensor_shapes(drafter).values()))
         head = (vocabulary or target.vocab_size) * target.hidden_size
         if recipe.steps:
             return recipe.steps * anchors * batch * (recipe.accumulate or 8), count
-        return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * drafter.block_size), count
+        slots = drafter.block_size * drafter.modes
+        return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * slots), count
 
     def is_affordable(config: dict[str, Any]) -> bool:
         """Whether the budget has a training position for each parameter."""
         blocks, count = blocks_in_budget(config)
         return blocks * config["block_size"] >= count
 
-    if init:
-        config = _resized(dict(init.checkpoint.config.values), recipe, init.config)
-    else:
-        choices = [
-            _new_config(recipe, target, layers, max_prompt + max_new, on_cpu, small_machine)
-            for layers in ((recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2))
-        ]
-        config = next(filter(is_affordable, choices), choices[-1])
+    config = next(filter(is_affordable, choices), choices[-1])
     # Steps are as large as leaves a thousand of them, but never so small that Muon's cost leads.
     passes = blocks_in_budget(config)[0] / (1000 * anchors * batch)
     accumulate = 1 if tiny else 8 if recipe.steps else _clamp(passes, 6, 12 if on_cpu else 32)
@@ -129,6 +149,7 @@ def make_plan(
     answer_batch = _clamp(examples / 8, 4, max(int(widest), 1))
     # A fast machine may write more than the nominal one; the clock then decides.
     most = examples * (4 if minutes else 1)
+    rate = 0.015 if muon else 1.5e-3 if on_cpu else 6e-4
     defaults = Plan(
         config=config,
         minutes=minutes,
@@ -146,7 +167,7 @@ def make_plan(
         position_weights="dpace",
         gamma=_PUBLISHED_GAMMAS.get(config["block_size"]) or config["block_size"] / 2,
         optimizer="muon",
-        learning_rate=(0.015 if muon else 1.5e-3 if on_cpu else 6e-4) / (3 if init else 1),
+        learning_rate=rate / (3 if init else 1),
         warmup=0.04,
         weight_decay=0.05 if muon else 0.0,
         clip=1.0,
@@ -159,6 +180,17 @@ def make_plan(
         nodes=15 if small_machine else 63,
         chunk_logits=2**22 if on_cpu else 2**28,
     )
+    if kind.second_stage:
+        is_new = not init or not KINDS[init.config.kind].second_stage
+        rate = recipe.learning_rate or (rate if is_new else defaults.learning_rate)
+        defaults = dataclasses.replace(
+            defaults,
+            temperature=None if recipe.keep_answers else 1.0,
+            support=256,
+            learning_rate=rate,
+            proposer_share=0.0 if init else _PROPOSER_SHARE,
+            proposer_learning_rate=rate / 3 if is_new else rate,
+        )
     given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}
     return dataclasses.replace(defaults, **given)
 
@@ -173,6 +205,28 @@ def cache_bytes(target: DecoderConfig, dtype: str) -> int:
     """The target's keys and values for one token."""
     channels = sum(2 * b.attention.kv_heads * b.attention.head_size for b in target.blocks)
     return channels * jnp.dtype(dtype).itemsize
+
+
+def _choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[DFlash]:
+    """That of `init`, unless the recipe names one that adds to it."""
+    if init and init.config.kind not in TRAINABLE:
+        title = KINDS[init.config.kind].title
+        raise SpecjaxError(f"init is a {title} drafter, which specjax runs and does not train.")
+    start = TRAINABLE[init.config.kind if init else "dflash"]
+    kind = TRAINABLE[recipe.kind] if recipe.kind else start
+    if not issubclass(kind, start):
+        raise SpecjaxError(
+            f"init is of kind {start.kind}, and kind {kind.kind} has no place for its weights. "
+            "Leave kind out, or start from a DFlash drafter."
+        )
+    check_kind_settings(recipe.given(), kind, start)
+    return kind
+
+
+def _check_fit(init: DrafterFiles, shape: DFlashConfig) -> None:
+    wanted = tensor_shapes(shape)
+    if changed := [name for name, held in init.tensors.items() if held.shape != wanted.get(name)]:
+        raise SpecjaxError(f"These settings would reshape {changed[0]} of init. Keep its own.")
 
 
 def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 
 from specjax import sidecars
+from specjax.drafter_files import draft_head
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.loading import draft_head
 from specjax.machine import device_name
 from specjax.recipe import check_recipe
 from specjax.runner import Flat
@@ -26,12 +26,15 @@ from specjax.training.fit import Hooks, Trainer
 from specjax.training.folder import Record
 from specjax.training.job import Job
 from specjax.training.metrics import Metrics
+from specjax.training.modes import mode_usage
 from specjax.training.plan import ANSWER_SHARE
 from specjax.training.state import Beginning
 from specjax.training.step import TrainState
 from specjax.weights import Precision
 
 logger = logging.getLogger(__name__)
+
+_USAGE_STEPS = 20
 
 Progress = Callable[[str, float, str], None]
 """Told the stage, the share of it that is done, and a few words on how it goes."""
@@ -194,12 +197,13 @@ class _Run:
         export.write_drafter(self.out, plan.config, state, config.vocab_size)
         rows = (job.store.examples[index] for index in range(min(self.examples, plan.held_out)))
         prompts = self.held_out or [row.tokens[: row.prompt_length].tolist() for row in rows]
-        depth = self.setup.config.block_size - 1
+        depth = self.setup.config.depth
         found = acceptance.measure(self.engine, self.out, prompts, job.options, plan.nodes, depth)
         logger.info("Step %d: %s", position.step, found)
-        self.metrics.write({"step": position.step, **found._asdict()})
+        usage = mode_usage(self.metrics.recent("mode_wins", _USAGE_STEPS))
+        self.metrics.write({"step": position.step, **found._asdict(), **usage})
         record = {
-            "kind": "dflash",
+            "kind": self.setup.config.kind,
             **job.description(),
             "target_fingerprint": self.target.fingerprint(),
             "examples": self.examples,
@@ -216,6 +220,7 @@ class _Run:
             "prompts": len(prompts),
             "held_out": bool(self.held_out),
             **found._asdict(),
+            **usage,
             "settings": {k: v for k, v in dataclasses.asdict(plan).items() if k != "config"},
         }
         export.write_record(self.out, record)

@@ -6,10 +6,11 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from specjax.loading import DrafterFiles, dflash_shapes
+from specjax.drafter_files import DrafterFiles
+from specjax.drafters.kinds import tensor_shapes
 from specjax.targets import Decoder
 from specjax.training.corpus import Corpus
-from specjax.training.initial import Start, fresh_start, scale_shapes, warm_start
+from specjax.training.initial import Start, added_start, fresh_start, scale_shapes, warm_start
 from specjax.training.plan import Plan
 from specjax.training.step import TrainState
 
@@ -25,19 +26,23 @@ class Beginning:
         self._plan, self._target, self._init = plan, target, init
         self._corpus, self._rows = corpus, rows
         self._setup = plan.setup(target.config)
-        self._shapes = dflash_shapes(self._setup.config)
+        self._shapes = tensor_shapes(self._setup.config)
 
     def state(self) -> TrainState:
         vocabulary, taps = self._vocabulary(), self._corpus.sample_taps(self._rows)
+        config, seed = self._setup.config, self._plan.seed
+        held = self._init.tensors if self._init else {}
+        missing = {name: shape for name, shape in self._shapes.items() if name not in held}
         if self._init:
             start = warm_start({k: tensor.read() for k, tensor in self._init.tensors.items()}, taps)
         else:
-            config, seed = self._setup.config, self._plan.seed
             start = fresh_start(config, self._shapes, self._target, vocabulary, taps, seed)
+        added = added_start(config, missing, self._target, seed)
+        start = Start(start.parameters | added.parameters, start.scales | added.scales)
         return self._with_optimizer(start, vocabulary)
 
     def shapes(self) -> TrainState:
-        parts = self._shapes, scale_shapes(self._shapes, warm=bool(self._init))
+        parts = self._shapes, scale_shapes(self._setup.config, self._shapes, warm=bool(self._init))
         parameters, scales = (
             {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in part.items()}
             for part in parts

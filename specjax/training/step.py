@@ -1,11 +1,10 @@
 """The compiled parts of training: a pass that adds to the gradient, and the update.
 
-They know nothing of a drafter but how `Setup` builds it, and its `loss`.
+They know nothing of a drafter but its kind's constructor, `tabulate` and `loss`.
 """
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +13,14 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.drafters import DFlash
-from specjax.drafters.dflash import DFlashConfig
+from specjax.drafters.block_config import DFlashConfig
+from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Loss, Objective
+from specjax.drafters.search import Search
 from specjax.interfaces import Features
 from specjax.runner import Flat
 from specjax.training.batches import Pass
-from specjax.weights import GivenWeights, Precision, Weights
+from specjax.weights import GivenWeights, Precision
 
 Tensors = dict[str, Any]
 """Float32 arrays under their checkpoint names."""
@@ -72,9 +72,6 @@ class Setup:
     objective: Objective
     optimizer: Optimizer
 
-    def build(self, weights: Weights) -> DFlash:
-        return DFlash(weights, self.config, self.config.block_size)
-
 
 class TrainState(NamedTuple):
     """A weight is its parameter times its fixed scale, if it has one. See `initial`."""
@@ -104,17 +101,22 @@ def as_batch(given: Pass, dtype: str, hidden_size: int) -> Batch:
     return Batch(tokens, length, features, anchors, anchor_count)
 
 
-def _assemble(setup: Setup, parameters: Tensors, scales: Tensors) -> Flat:
+def _assemble(setup: Setup, frozen: Flat, parameters: Tensors, scales: Tensors) -> Flat:
     weights = GivenWeights(Precision(setup.precision, "xla"), scaled(parameters, scales))
-    return Flat.of(setup.build(weights))
+    drafter = KINDS[setup.config.kind](weights, setup.config, Search(setup.config.block_size))
+    drafter.tabulate(*frozen.modules(), training=True)
+    return Flat.of(drafter)
 
 
-def begin_step(setup: Setup, parameters: Tensors, scales: Tensors) -> tuple[Flat, Sums]:
+def begin_step(
+    setup: Setup, frozen: Flat, parameters: Tensors, scales: Tensors
+) -> tuple[Flat, Sums]:
     """The drafter in the precision of its products, made once for a step's passes; and zeros."""
-    drafter = _assemble(setup, parameters, scales)
-    zero, by_depth = jnp.float32(0), jnp.zeros(setup.config.block_size - 1, jnp.float32)
+    drafter = _assemble(setup, frozen, parameters, scales)
+    zero, by_depth = jnp.float32(0), jnp.zeros(setup.config.depth, jnp.float32)
     gradient = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), drafter)
-    return drafter, Sums(gradient, Loss(zero, zero, zero, by_depth, by_depth), jnp.int32(0))
+    loss = Loss(zero, zero, zero, by_depth, by_depth, jnp.zeros(setup.config.modes, jnp.float32))
+    return drafter, Sums(gradient, loss, jnp.int32(0))
 
 
 def add_pass(objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, given: Pass) -> Sums:
@@ -141,18 +143,25 @@ def add_pass(objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, give
 
 
 def update(
-    setup: Setup, state: TrainState, sums: Sums, rate: Float[Array, ""]
+    setup: Setup, frozen: Flat, state: TrainState, sums: Sums, rates: Float[Array, " 2"]
 ) -> tuple[TrainState, Float[Array, ""]]:
-    """The state after a step at this share of the peak rate, and the gradient's norm.
+    """The state after a step at these shares of the peak rate, and the gradient's norm.
 
+    The second rate is for the tensors that join in a second stage.
     A step without labels, or whose gradient is not finite, changes nothing.
     """
     exact = dataclasses.replace(setup, precision="float32")
-    pull_back = jax.vjp(lambda x: _assemble(exact, x, state.scales).leaves, state.parameters)[1]
+    pull_back = jax.vjp(
+        lambda x: _assemble(exact, frozen, x, state.scales).leaves, state.parameters
+    )[1]
     (gradient,) = pull_back([x / sums.loss.divisor for x in sums.gradient.leaves])
     norm = optax.tree.norm(gradient)
     updates, moments = setup.optimizer.build().update(gradient, state.optimizer, state.parameters)
-    parameters = jax.tree.map(lambda x, update: x + rate * update, state.parameters, updates)
+    late = KINDS[setup.config.kind].second_stage
+    parameters = {
+        name: x + rates[int(bool(late and name.startswith(late)))] * updates[name]
+        for name, x in state.parameters.items()
+    }
     new = state._replace(parameters=parameters, optimizer=moments)
     return jax.tree.map(functools.partial(jnp.where, jnp.isfinite(norm)), new, state), norm
 
@@ -171,10 +180,3 @@ def programs() -> tuple[Any, Any, Any]:
         jit(add_pass, static_argnames="objective", donate_argnames="sums"),
         jit(update, static_argnames="setup", donate_argnames="state"),
     )
-
-
-def rate_at(progress: float, warmup: float) -> float:
-    """The share of the peak rate: a linear rise, and then a cosine down to zero."""
-    if progress < warmup:
-        return progress / warmup
-    return 0.5 + 0.5 * math.cos(math.pi * (progress - warmup) / max(1 - warmup, 1e-9))

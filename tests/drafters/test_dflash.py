@@ -10,7 +10,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from specjax import core
-from specjax.drafters import DFlash, dflash, read_dflash_config
+from specjax.drafters import DFlash
+from specjax.drafters.block_config import TargetSizes, default_taps
+from specjax.drafters.kinds import read_drafter_config
+from specjax.drafters.search import Search
 from specjax.settings import Settings
 from specjax.weights import Inventory
 from tests.support import slow
@@ -78,8 +81,8 @@ def test_fault_23_logits_after_some_rounds(plain, tiny_folder, tmp_path, changes
 
 
 def read(config, hidden_size=48, vocab_size=264, target_layers=4):
-    sizes = {"hidden_size": hidden_size, "vocab_size": vocab_size, "target_layers": target_layers}
-    return read_dflash_config(Settings(config, "config.json"), **sizes)
+    sizes = TargetSizes(hidden_size, vocab_size, target_layers)
+    return read_drafter_config(Settings(config, "config.json"), sizes)
 
 
 def test_fault_23_settings_may_stand_at_either_level():
@@ -90,8 +93,8 @@ def test_fault_23_settings_may_stand_at_either_level():
 
 
 def test_the_default_taps_are_the_published_ones():
-    assert dflash.default_taps(36, 5) == (1, 9, 17, 25, 33)
-    assert dflash.default_taps(36, 1) == (18,)
+    assert default_taps(36, 5) == (1, 9, 17, 25, 33)
+    assert default_taps(36, 1) == (18,)
     assert read({**DRAFTER, "dflash_config": {"mask_token_id": 1}}).taps == (1, 1)
 
 
@@ -109,5 +112,5 @@ def test_a_chain_is_as_long_as_the_block(plain, drafter_folder):
 )
 def test_released_drafters_have_their_published_sizes(shared, name, layers, parameters):
     config, wanted = json.loads((shared / f"model-configs/{name}.json").read_text()), Inventory()
-    DFlash(wanted, read(config, config["hidden_size"], config["vocab_size"], layers), nodes=15)
+    DFlash(wanted, read(config, config["hidden_size"], config["vocab_size"], layers), Search(15))
     assert sum(np.prod(shape) for shape in wanted.shapes.values()) == parameters

@@ -10,7 +10,6 @@ import pytest
 import specjax
 from specjax import core
 from specjax.data import read_prompts
-from specjax.drafters import DFlash
 from tests.support import slow
 from tests.support.core import prefilled
 
@@ -25,12 +24,43 @@ def target(shared):
     return specjax.load(shared / "golden/qwen3", None, dtype="float32")
 
 
-@pytest.mark.parametrize("method", ["dflash", "ddtree_b15", "ddtree_b63"])
+@jax.jit
+def first_round(drafter, target, state, anchor):
+    """The first tree, and what the reference recorded on the way to it."""
+    arguments = state.draft, target, state.cache.length, anchor
+    logits, states = drafter.draft_logits(*arguments), drafter._block(*arguments, drafter._modes(1))
+    found = {f"{drafter.kind}_logits": logits if drafter.kind == "mfd" else logits[0]}
+    if drafter.kind == "mfd":
+        found["mfd_gate_log_prior"] = drafter.log_prior(states)[0]
+    if drafter.kind == "ubtree":
+        context = drafter.selector.context(states[:, 0, 1:], drafter.norm.operand)
+        tokens, table = drafter.selector.transitions(target, anchor, context, logits, 32)
+        found |= {"ubtree_candidates": tokens[0], "ubtree_log_probs": table[0]}
+    return drafter.propose(state.draft, target, state.cache, anchor), found
+
+
+def by_token(arrays):
+    """Neighbouring candidates can nearly tie, so their table is compared in the order of ids."""
+    if "ubtree_candidates" not in arrays:
+        return arrays
+    order = np.argsort(arrays["ubtree_candidates"])
+    table = np.take_along_axis(np.asarray(arrays["ubtree_log_probs"]), order[:, None], 2)
+    table = np.take_along_axis(table, np.roll(order, 1, axis=0)[:, :, None], 1)
+    tokens = np.sort(arrays["ubtree_candidates"])
+    return arrays | {"ubtree_candidates": tokens, "ubtree_log_probs": table}
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["dflash", "ddtree_b15", "ddtree_b63", "mfd_b15", "mfd_b63", "ubtree_b15_w4", "ubtree_b63_w12"],
+)
 def test_round_for_round(shared, expected, target, method):
     settings = expected["methods"][method]
     shape = {"nodes": settings["budget"]} if "budget" in settings else {"width": 1}
+    if method == "ubtree_b15_w4":  # The other's width is that of its config.json.
+        shape["width"] = settings["width"]
     engine = target.with_drafter(shared / "golden" / settings["drafter"], **shape)
-    first_round = np.load(shared / "golden/first_round.npz")
+    recorded = np.load(shared / "golden/first_round.npz")
     request = core.Sampler.create(), core.Stop.create(320, 64)
     for index, case in enumerate(expected["cases"]):
         prompt, reference = case["prompt_ids"], case["methods"][method]
@@ -38,16 +68,17 @@ def test_round_for_round(shared, expected, target, method):
         reply = engine.generate(case["messages"], max_new_tokens=64, eos_token_id=[])
         assert reply.tokens == case["output_ids"]
         assert reply.rounds == reference["rounds"]
+        if method.endswith(("b15", "w4")):  # Its logits are those of the larger tree.
+            continue
 
         prompts = jnp.array([prompt + [0] * (128 - len(prompt))]), jnp.array([len(prompt)])
         state = prefilled(engine.target, engine.drafter, *request, *prompts, capacity=128)
-        models, anchor = (engine.drafter, state.draft, engine.target), jnp.array(reply.tokens[:1])
-        tree = jax.jit(DFlash.propose)(*models, state.cache, anchor)
+        tree, found = first_round(engine.drafter, engine.target, state, jnp.array(reply.tokens[:1]))
         assert set(slow.paths_of(tree)) == set(map(tuple, reference["first_tree"]))
-        logits = jax.jit(DFlash.draft_logits)(*models, state.cache.length, anchor)[0]
-        np.testing.assert_allclose(logits, first_round[f"qwen3.{index}.dflash_logits"], atol=1e-3)
-        wanted = first_round[f"qwen3.{index}.target_logits"]
-        np.testing.assert_allclose(engine.logits(prompt)[-1], wanted, atol=1e-3)
+        found["target_logits"] = target.logits(prompt)[-1]
+        wanted = by_token({name: recorded[f"qwen3.{index}.{name}"] for name in found})
+        for name, array in by_token(found).items():
+            np.testing.assert_allclose(array, wanted[name], atol=1e-3, err_msg=name)
 
 
 def test_fault_11_twenty_long_replies_equal_plain_decoding(shared, target):

@@ -14,11 +14,12 @@ import specjax
 from pallas_kernels import Norm
 from specjax import core
 from specjax.checkpoint import StoredWeights
+from specjax.drafter_files import DrafterFiles, draft_head
 from specjax.drafters import DFlash
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Objective, block_loss, chunked_sum
+from specjax.drafters.losses import Batch, Criterion, Objective, block_loss, chunked_sum
+from specjax.drafters.search import Search
 from specjax.interfaces import Features
-from specjax.loading import DrafterFiles, draft_head
 from specjax.runner import padded
 from specjax.training.batches import Pass
 from specjax.training.rollout import Rollout
@@ -44,7 +45,7 @@ def batch_of(target, taps, texts=TEXTS):
 
 def trainable(folder, target):
     files = DrafterFiles(folder, target.config)
-    return DFlash(StoredWeights(XLA, files.tensors), files.config, 7)
+    return DFlash(StoredWeights(XLA, files.tensors), files.config, Search(7))
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,7 @@ def test_fault_28_training_computes_the_logits_of_decoding(plain, batch, tmp_pat
             state = prefilled(target, decoding, *request, *padded_prompts([text[:anchor]]), 128)
             token = jnp.array([text[anchor]], jnp.int32)
             expected = draft_logits(decoding, state.draft, target, state.cache.length, token)
-            found = target.logits(hidden[row, place][None], norm=drafter.norm.operand)
+            found = target.logits(hidden[row, place, :, 1:], norm=drafter.norm.operand)
             np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
@@ -126,7 +127,9 @@ def direct_loss(logits, teacher, tokens, objective):
 @functools.partial(jax.jit, static_argnames="objective")
 def loss_and_slopes(hidden, weight, head, batch, objective):
     def total(hidden, weight):
-        loss = block_loss(hidden, Norm(weight, 1e-6), head, batch, objective)
+        loss = block_loss(
+            hidden[:, :, None], Norm(weight, 1e-6), head, batch, objective, Criterion()
+        )
         return loss.total, loss
 
     return jax.grad(total, (0, 1), has_aux=True)(hidden, weight)

@@ -1,4 +1,3 @@
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -7,8 +6,8 @@ from hypothesis import strategies as st
 
 from specjax.drafters import search
 from tests.support import slow
+from tests.support.core import best_tree
 
-best_tree = jax.jit(search.best_tree, static_argnums=(2, 3))
 ANCHOR = jnp.array([3, 1])
 
 

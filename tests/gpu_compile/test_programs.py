@@ -9,7 +9,10 @@ import pytest
 
 from pallas_kernels import KeyValues, Matrix
 from specjax import loop
-from specjax.drafters import DFlash, Lookup, Plain, read_dflash_config
+from specjax.drafters import DFlash, Lookup, Plain
+from specjax.drafters.block_config import TargetSizes
+from specjax.drafters.kinds import read_drafter_config
+from specjax.drafters.search import Search
 from specjax.runner import Flat, decode_program, prefill_program
 from specjax.sampling import Sampler, Stop
 from specjax.settings import Settings
@@ -43,10 +46,8 @@ def build_models(drafter, layers, dtype):
     taps = [1, 9, 17, 25, 33] if layers == LAYERS else [0, 1]
     draft = {"block_size": 16, "mask_token_id": 151669, "target_layer_ids": taps}
     settings = Settings({**BLOCK, "num_hidden_layers": len(taps), "dflash_config": draft}, "draft")
-    config = read_dflash_config(
-        settings, hidden_size=HIDDEN, vocab_size=VOCABULARY, target_layers=layers
-    )
-    return Flat.of((target, DFlash(weights, config, NODES)))
+    config = read_drafter_config(settings, TargetSizes(HIDDEN, VOCABULARY, layers))
+    return Flat.of((target, DFlash(weights, config, Search(NODES))))
 
 
 @functools.cache

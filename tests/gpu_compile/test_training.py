@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 from specjax.drafters.head import DraftHead
-from specjax.loading import dflash_shapes
+from specjax.drafters.kinds import tensor_shapes
 from specjax.recipe import check_recipe
 from specjax.runner import Flat, decode_program
 from specjax.sampling import Sampler, Stop
@@ -47,7 +47,7 @@ def test_a_step_fits(model, layers, report):
     config = read_target_config(settings)
     plan = make_plan(recipe, config, None, platform="gpu")
     setup, length = plan.setup(config), plan.max_prompt_tokens + plan.max_new_tokens
-    shapes = dflash_shapes(setup.config)
+    shapes = tensor_shapes(setup.config)
     published = {"4b": 537_427_200, "8b": 1_048_626_432}[model]
     assert layers == 2 or sum(map(math.prod, shapes.values())) == published
     recorder = rollout.Recorder(setup.config.taps, config.hidden_size, "bfloat16")
@@ -64,7 +64,8 @@ def test_a_step_fits(model, layers, report):
         features = recorder.init_state(plan.batch, length)
         given = Pass(rows, counts, features, rows[:, : plan.anchors], counts)
         models = Flat.of((target, recorder)), Flat.of((target, rollout.Recorder((), 0, "bfloat16")))
-        return Flat.of((target, head)), state, *begin_step(setup, parameters, {}), given, models
+        frozen = Flat.of((target, head))
+        return frozen, state, *begin_step(setup, frozen, parameters, {}), given, models
 
     frozen, state, drafter, sums, given, (recording, answering) = jax.eval_shape(build)
 
@@ -80,7 +81,7 @@ def test_a_step_fits(model, layers, report):
         lambda *x: add_pass(setup.objective, *x), frozen, drafter, sums, given, donate=2
     )
     assert tf32_products(passing) == []
-    updating = compiled(lambda *x: update(setup, *x), state, sums, jnp.float32(1), donate=0)
+    updating = compiled(lambda *x: update(setup, *x), frozen, state, sums, jnp.ones(2), donate=1)
     assert updating.aliased_bytes >= size(state.parameters) * 3
     scratch = max(passing.temporary_bytes, updating.temporary_bytes)
     if layers == 2:

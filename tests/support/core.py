@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import core
+from specjax.drafters import search
 
 
 def padded(prompts):
@@ -33,3 +34,10 @@ def new_tokens(state, row=0):
 
 def rounds_of(state, row=0):
     return np.asarray(state.rounds)[row, : int(state.round_count[row])].tolist()
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def best_tree(anchor, logits, nodes, width, floor=-np.inf):
+    """DDTree's tree for these logits."""
+    found = search.independent(logits[:, :nodes], min(width or nodes, nodes))
+    return search.select_tree(anchor, found, nodes, floor)

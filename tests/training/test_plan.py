@@ -12,7 +12,7 @@ from specjax.targets import read_target_config
 from specjax.training import acceptance, estimate, fit
 from specjax.training.checkpoints import Position
 from specjax.training.plan import make_plan
-from specjax.training.step import rate_at
+from specjax.training.schedule import rate_at
 from tests.support.checkpoints import TARGET
 from tests.support.oracle import knowing
 

@@ -1,0 +1,21 @@
+"""Modes and a selector in one drafter: each mode has UBTree's beam, and MFD's tree joins them."""
+
+import dataclasses
+
+from specjax.drafters.mfd import MFD, MFDConfig
+from specjax.drafters.ubtree import UBTree, UBTreeConfig
+from specjax.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MFDUBTreeConfig(MFDConfig, UBTreeConfig):
+    pass
+
+
+class MFDUBTree(MFD, UBTree):
+    kind, title, config_type = "mfd+ubtree", "MFD and UBTree", MFDUBTreeConfig
+    own_settings = (*MFD.own_settings, *UBTree.own_settings)
+
+    @classmethod
+    def recognises(cls, config: Settings) -> bool:
+        return MFD.recognises(config) and UBTree.recognises(config)

@@ -1,0 +1,46 @@
+"""Trees built with the sampler's own noise.
+
+A sample is the best token after adding noise that depends only on the seed and the position. A
+drafter that adds the same noise ranks tokens by what the target will pick, not by what it might.
+The text cannot change, because the target's choice never depends on the tree.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Implementation, branches_are_cheap
+from specjax.sampling import Sampler, gumbel_noise_for
+
+WEIGHT, DECAY, FLATTEN = 1.0, 1.0, 0.0
+
+
+class Noise(NamedTuple):
+    """A token's score becomes `gain * score + bonus`."""
+
+    gain: Float[Array, "batch 1 1"]
+    bonus: Float[Array, "batch depth columns"]
+
+
+def read_noise(
+    sampler: Sampler,
+    length: Int[Array, " batch"],
+    depth: int,
+    tokens: Int[Array, " columns"],
+    implementation: Implementation,
+) -> Noise:
+    """For these tokens at each depth under an anchor at `length`. It leaves greedy rows alone."""
+    steps = jnp.arange(depth, dtype=jnp.int32)
+    temperature = sampler.temperature[:, None, None]
+    gain = 1 / (1 + FLATTEN * temperature)
+
+    def bonus() -> Array:
+        noise = gumbel_noise_for(sampler.seed, length[:, None] + 1 + steps, tokens)
+        return gain * temperature * WEIGHT * DECAY ** steps[:, None] * noise
+
+    if not branches_are_cheap(implementation):
+        return Noise(gain, bonus())
+    nothing = jnp.zeros((len(length), depth, len(tokens)), jnp.float32)
+    return Noise(gain, lax.cond(jnp.any(temperature > 0), bonus, lambda: nothing))

@@ -1,0 +1,78 @@
+"""One tree from the candidates of several drafters, and trees that read the sampler's noise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.drafters.dflash import DFlash
+from specjax.drafters.lookup import Lookup
+from specjax.drafters.search import Search, merge, select_tree
+from specjax.interfaces import Accepted, Cache, Target
+from specjax.sampling import Sampler
+from specjax.tree import Tree
+
+
+class Union(nnx.Module):
+    """Its state is its members' states. If `noise_aware`, they are shown the sampler."""
+
+    def __init__(
+        self, members: Sequence[DFlash | Lookup], search: Search, *, noise_aware: bool = False
+    ) -> None:
+        self.members, self.search, self.noise_aware = nnx.List(members), search, noise_aware
+        self.taps = tuple(dict.fromkeys(tap for member in members for tap in member.taps))
+        self.depth = max(member.depth for member in members)
+        self.width = min(search.width or search.nodes, sum(member.width for member in members))
+        self.nodes = min(search.nodes, self.depth * self.width)
+
+    def init_state(self, batch: int, capacity: int) -> tuple[Any, ...]:
+        return tuple(member.init_state(batch, capacity) for member in self.members)
+
+    def observe(
+        self, state: tuple[Any, ...], target: Target, accepted: Accepted
+    ) -> tuple[Any, ...]:
+        hidden, taps = accepted.features
+        size = hidden.shape[-1]
+
+        def seen_by(member: DFlash | Lookup) -> Accepted:
+            own = (taps[..., size * self.taps.index(tap) :][..., :size] for tap in member.taps)
+            tapped = jnp.concatenate([taps[..., :0], *own], axis=-1)
+            return accepted._replace(features=accepted.features._replace(taps=tapped))
+
+        return tuple(
+            member.observe(entry, target, seen_by(member))
+            for member, entry in zip(self.members, state, strict=True)
+        )
+
+    def propose(
+        self, state: tuple[Any, ...], target: Target, cache: Cache, anchor: Int[Array, " batch"]
+    ) -> Tree:
+        return self.propose_for(None, state, target, cache, anchor)
+
+    def propose_for(
+        self,
+        sampler: Sampler | None,
+        state: tuple[Any, ...],
+        target: Target,
+        cache: Cache,
+        anchor: Int[Array, " batch"],
+    ) -> Tree:
+        sampler = sampler if self.noise_aware else None
+        sources = [
+            member.candidates(entry, target, cache.length, anchor, sampler)
+            for member, entry in zip(self.members, state, strict=True)
+        ]
+        found = sources[0] if len(sources) == 1 else merge(sources, self.width, pooled)
+        return select_tree(anchor, found, self.nodes, self.search.floor)
+
+
+def pooled(
+    same: Bool[Array, "batch entries entries"],
+    score: Float[Array, "batch entries"],
+    step: Float[Array, "batch entries"],
+    parent: Float[Array, "batch entries"],
+) -> Float[Array, "batch entries"]:
+    """Each step of a path is as likely as its surest source says."""
+    return parent + jnp.max(jnp.where(same, step[:, None], -jnp.inf), axis=-1)

@@ -1,0 +1,176 @@
+"""From `load`'s arguments to a drafter. Everything is checked before any weight is read."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import reprlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from pallas_kernels import Implementation, branches_are_cheap, row_cost
+from specjax.checkpoint import Checkpoint
+from specjax.drafter_files import DrafterFiles
+from specjax.drafters import DFlash, Lookup, Plain, Union
+from specjax.drafters.mfd import MFDConfig
+from specjax.drafters.search import Search
+from specjax.errors import SpecjaxError
+from specjax.options import is_whole
+from specjax.sidecars import RECORD, Origin, read_origin
+from specjax.targets import Decoder, DecoderConfig
+
+logger = logging.getLogger(__name__)
+
+MAX_NODES, MAX_DRAFTERS = 1024, 8
+SHIPPED = Path(__file__).parent / "shipped"
+# A trained drafter's node must be this many times likelier than its cost, because the time that
+# it takes would otherwise go into rounds that emit more than one token.
+_NODE_WORTH = 2.0
+
+AnyDrafter = DFlash | Lookup | Plain | Union
+
+
+@dataclasses.dataclass(frozen=True)
+class Drafting:
+    """The arguments of `load` that shape the drafts."""
+
+    nodes: Any = "auto"
+    width: Any = None
+    noise_aware: Any = None
+    prior: Any = None
+    mode_switch: Any = None
+    sliding: Any = None
+
+    def __post_init__(self) -> None:
+        if not self.is_automatic and not is_whole(self.nodes, 1, MAX_NODES):
+            raise SpecjaxError(
+                f"nodes must be auto or a whole number from 1 to {MAX_NODES}, not {self.nodes!r}. "
+                "For plain decoding, choose no drafter."
+            )
+        for name in ("width", "mode_switch"):
+            if (value := getattr(self, name)) is not None and not is_whole(value, 1, MAX_NODES):
+                raise SpecjaxError(
+                    f"{name} must be a whole number from 1 to {MAX_NODES}, not {value!r}."
+                )
+        for name, choices in (
+            ("noise_aware", (True, False)),
+            ("prior", ("uniform", "gate")),
+            ("sliding", ("causal", "window", "full")),
+        ):
+            value = getattr(self, name)
+            if value is not None and not (type(value) is type(choices[0]) and value in choices):
+                words = " or ".join(map(str, choices))
+                raise SpecjaxError(f"{name} must be {words}, not {reprlib.repr(value)}.")
+
+    @property
+    def is_automatic(self) -> bool:
+        return isinstance(self.nodes, str) and self.nodes == "auto"
+
+
+def plan_drafter(
+    name: Any, target: DecoderConfig, drafting: Drafting
+) -> Callable[[Decoder], tuple[AnyDrafter, Origin | None]]:
+    """Check a drafter against its target, and return the function that builds it."""
+    names = list(name) if isinstance(name, list | tuple) else [name]
+    if len(names) == 1 and names[0] is None:
+        if unused := [k for k, v in vars(drafting).items() if v != getattr(Drafting, k)]:
+            unused = ["nodes and width"] if set(unused) <= {"nodes", "width"} else unused
+            logger.warning(
+                "Plain decoding drafts nothing, so %s have no effect.", ", ".join(unused)
+            )
+        return lambda model: (Plain(), None)
+    _check_names(names)
+    named = [
+        n if n in ("auto", "lookup") else DrafterFiles(n, target, drafting.sliding) for n in names
+    ]
+    trained = [files for files in named if isinstance(files, DrafterFiles)]
+    has_modes = any(isinstance(files.config, MFDConfig) for files in trained)
+    for option, applies, needed in (
+        ("prior", has_modes, "an MFD drafter"),
+        ("mode_switch", has_modes, "an MFD drafter"),
+        ("sliding", trained, "a drafter that is named, and has sliding layers"),
+        ("noise_aware", trained or "auto" in names, "a trained drafter"),
+    ):
+        if getattr(drafting, option) and not applies:
+            raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
+
+    def build(model: Decoder) -> tuple[AnyDrafter, Origin | None]:
+        if "auto" not in names:
+            return _build(model, named, drafting, is_sparse=False)
+        shipped = _shipped_drafter(model)
+        if drafting.noise_aware and not shipped:
+            logger.warning("No trained drafter is known for this target, so noise_aware is unused.")
+        members = [shipped or "lookup" if n == "auto" else n for n in named]
+        return _build(model, list(dict.fromkeys(members)), drafting, is_sparse=True)
+
+    return build
+
+
+def _check_names(names: Sequence[Any]) -> None:
+    if not 1 <= len(names) <= MAX_DRAFTERS:
+        raise SpecjaxError(f"A list must name 1 to {MAX_DRAFTERS} drafters, not {len(names)}.")
+    for index, name in enumerate(names):
+        if not isinstance(name, str | os.PathLike) or name == "mtp":
+            raise SpecjaxError(
+                f"The drafter {reprlib.repr(name)} is not supported. Choose auto, lookup, "
+                "a block drafter's checkpoint, a list of these, or none alone."
+            )
+        if os.fspath(name) in map(os.fspath, names[:index]):
+            raise SpecjaxError(f"The drafter {name} is listed twice. Remove one.")
+
+
+def _build(
+    model: Decoder, members: Sequence[DrafterFiles | str], drafting: Drafting, *, is_sparse: bool
+) -> tuple[AnyDrafter, Origin | None]:
+    implementation = model.precision.implementation
+    trained = [files for files in members if isinstance(files, DrafterFiles)]
+    width = drafting.width and int(drafting.width)
+    if not drafting.is_automatic:
+        nodes, floor = int(drafting.nodes), 0.0
+    else:
+        nodes = _automatic_nodes(implementation, is_sparse=is_sparse or not trained)
+        floor = row_cost(implementation)
+        if trained:
+            # A width asks for a tree of a certain shape, such as the published chain.
+            floor = 0.0 if width else _NODE_WORTH * floor
+            nodes = min(nodes, max(files.config.most_nodes or nodes for files in trained))
+        # Few nodes pass the floor beside the best chain, and padding is not quite free.
+        if trained and floor:
+            nodes = min(nodes, max(round(1 / floor), *(files.config.depth for files in trained)))
+    switch = drafting.mode_switch and int(drafting.mode_switch)
+    search = Search(nodes, width, floor, drafting.prior, switch)
+
+    for files in trained:
+        if files.origin and files.origin.fingerprint != model.fingerprint():
+            name = files.checkpoint.name
+            logger.warning("%s was trained for another target, and may draft poorly.", name)
+    drafters = [
+        files.read(model, search)
+        if isinstance(files, DrafterFiles)
+        else Lookup(nodes, width, floor)
+        for files in members
+    ]
+    origin = next((files.origin for files in trained if files.origin), None)
+    noise_aware = bool(drafting.noise_aware and trained)
+    if len(drafters) == 1 and not noise_aware:
+        return drafters[0], origin
+    return Union(drafters, search, noise_aware=noise_aware), origin
+
+
+def _shipped_drafter(target: Decoder) -> DrafterFiles | None:
+    """The package's own drafter for this very model, under whatever name it was loaded."""
+    for record in sorted(SHIPPED.glob(f"*/{RECORD}")):
+        origin = read_origin(Checkpoint(record.parent))
+        if origin and origin.fingerprint == target.fingerprint():
+            with contextlib.suppress(SpecjaxError):  # A model may have been pruned or extended.
+                return DrafterFiles(record.parent, target.config)
+    return None
+
+
+def _automatic_nodes(implementation: Implementation, *, is_sparse: bool) -> int:
+    """With the anchor, a tree fills 64 rows on a GPU and 16 on a CPU."""
+    if not branches_are_cheap(implementation):
+        return 63
+    # Plain XLA pays for every row, and lookup or a small drafter has few that are worth it.
+    return 3 if is_sparse and implementation == "xla" else 15
