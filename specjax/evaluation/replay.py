@@ -5,6 +5,7 @@ matter. The drafter gets a target cache that has a length and no layers.
 """
 
 import functools
+import hashlib
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +56,7 @@ class Replayer:
             )
         self._recording, self._dtype = recording, feature_type(engine)
         self._models = Flat.of((engine.target, engine.drafter))
+        self._drafter = engine.drafter
         self._capacity = capacity_for(int(recording.lengths.max()))
         self._hidden = engine.target.config.hidden_size
         self._columns = [*map(recorded.index, taps), len(recorded)]
@@ -76,9 +78,24 @@ class Replayer:
         _, trees = self._run(index, (anchor, anchor + 1))
         return Tree(*(jax.device_put(part[0]) for part in trees))
 
+    def digest(self) -> str:
+        """Changes with the texts and their sampling, and with the drafter's weights or program."""
+        recording = self._recording
+        program = _program.lower(*self._arguments(0), self._dtype).as_text()
+        total = hashlib.sha256(f"{recording.target} {program}".encode())
+        texts = recording.tokens, recording.lengths, recording.prompt_lengths, recording.samplers
+        for array in (*texts, *jax.tree.leaves(self._drafter), self._drafter.taps):
+            total.update(np.asarray(array).tobytes())
+        return total.hexdigest()
+
     def _run(
         self, index: int, between: tuple[int, int] | None = None
     ) -> tuple[Int[np.ndarray, " rounds"], list[np.ndarray]]:
+        found = _program(*self._arguments(index, between), self._dtype)
+        count, rounds, trees = jax.device_get(found)
+        return rounds[:count], [part[:count].copy() for part in trees]
+
+    def _arguments(self, index: int, between: tuple[int, int] | None = None) -> tuple[Any, ...]:
         recording, span = self._recording, self._recording.span(index)
         length, prompt_length = recording.lengths[index], recording.prompt_lengths[index]
         tokens = np.zeros((1, self._capacity), np.int32)
@@ -89,10 +106,7 @@ class Replayer:
             vectors = recording.features[span].reshape(length, -1, self._hidden)
             bits[0, :length] = vectors[:, self._columns]
         bounds = np.array([prompt_length, *(between or (prompt_length, length - 1))], np.int32)
-        count, rounds, trees = jax.device_get(
-            _program(self._models, recording.sampler(index), tokens, bits, bounds, self._dtype)
-        )
-        return rounds[:count], [part[:count].copy() for part in trees]
+        return self._models, recording.sampler(index), tokens, bits, bounds
 
 
 @functools.partial(jax.jit, static_argnames="dtype")

@@ -1,10 +1,33 @@
+import jax.numpy as jnp
 import pytest
 
 import specjax
+from specjax.drafters import Plain
+from specjax.evaluation import recording
+from specjax.sampling import gumbel_noise
+from specjax.tree import Tree
 from tests.support.checkpoints import DRAFTER, write_drafter, write_target
 
 # With few tokens to choose from, even a random drafter is often right.
 SMALL = {"vocab_size": 12, "num_hidden_layers": 3}
+PROMPTS = [[1], [3, 1, 4, 1, 5, 9, 2, 6] * 9, [7, 7, 2], [0, 10] * 8, [5, 8, 9, 7, 9]]
+TAPS = (0, 1, 2)
+
+
+class NoiseChain(Plain):
+    """Drafts what a flat distribution would sample."""
+
+    nodes: int = 20
+
+    def propose_for(self, sampler, state, target, cache, anchor):
+        positions = cache.length[:, None] + jnp.arange(1, self.nodes + 1)
+        tokens = gumbel_noise(sampler.seed, positions, 12).argmax(-1).astype(jnp.int32)
+        return Tree.chain(jnp.concatenate([anchor[:, None], tokens], axis=1))
+
+
+@pytest.fixture(autouse=True)
+def uneven_batches(monkeypatch):
+    monkeypatch.setattr(recording, "_BATCH", 2)
 
 
 @pytest.fixture(scope="package")
@@ -28,3 +51,8 @@ def small_drafter(tmp_path_factory):
 @pytest.fixture(scope="package")
 def engine(small_target, small_drafter):
     return specjax.load(small_target, small_drafter, dtype="float32", nodes=15)
+
+
+@pytest.fixture(scope="package")
+def reader(engine):
+    return specjax.Engine(engine._model, NoiseChain())

@@ -1,32 +1,9 @@
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax import Engine, SpecjaxError
-from specjax.drafters import Plain
-from specjax.evaluation import recording
+from specjax import SpecjaxError
 from specjax.evaluation.replay import Recording, Replayer, record, replay
-from specjax.sampling import gumbel_noise
-from specjax.tree import Tree
-
-PROMPTS = [[1], [3, 1, 4, 1, 5, 9, 2, 6] * 5, [7, 7, 2], [0, 10] * 8, [5, 8, 9, 7, 9]]
-TAPS = (0, 1, 2)
-
-
-class NoiseChain(Plain):
-    """Drafts what a flat distribution would sample, in chains longer than one `observe` takes."""
-
-    nodes: int = 20
-
-    def propose_for(self, sampler, state, target, cache, anchor):
-        positions = cache.length[:, None] + jnp.arange(1, self.nodes + 1)
-        tokens = gumbel_noise(sampler.seed, positions, 12).argmax(-1).astype(jnp.int32)
-        return Tree.chain(jnp.concatenate([anchor[:, None], tokens], axis=1))
-
-
-@pytest.fixture(autouse=True)
-def uneven_batches(monkeypatch):
-    monkeypatch.setattr(recording, "_BATCH", 2)
+from tests.evaluation.conftest import PROMPTS, TAPS
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
@@ -47,12 +24,9 @@ def test_rounds_equal_those_of_decoding(engine, tmp_path, temperature):
     assert replay(engine, known) == [reply.rounds for reply in replies]
 
 
-def test_a_drafter_gets_the_noise_of_each_prompt(engine):
-    reader = Engine(engine._model, NoiseChain())
-    options = {"temperature": 30, "max_new_tokens": 60}
-    rounds = [reply.rounds for reply in reader.generate_many(PROMPTS, seed=2**64 - 2, **options)]
-    assert replay(reader, record(engine, PROMPTS, TAPS, 2**64 - 2, **options)) == rounds
-    assert max(map(max, rounds)) > 16
+def test_a_drafter_gets_the_noise_of_each_prompt(engine, reader):
+    options = {"temperature": 1e6, "max_new_tokens": 60}
+    assert replay(reader, record(engine, PROMPTS, TAPS, 2**64 - 2, **options)) == [[21, 21, 17]] * 5
 
 
 def test_a_tree_at_an_anchor_is_that_of_the_round(engine):
