@@ -1,0 +1,205 @@
+"""Measures an experiment's rows on the same text, and keeps every result for the next run."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.evaluation import chimeras, intervals
+from specjax.evaluation.experiment import Experiment, Row
+from specjax.evaluation.recording import Recording, identity, record
+from specjax.evaluation.replay import Replayer, replay
+from specjax.evaluation.speed import Timing, time_rounds
+from specjax.machine import device_name
+from specjax.options import check_options, is_whole
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    nodes: tuple[int, ...] = (15, 63)
+    """The tree sizes."""
+    temperatures: tuple[float, ...] = (0.0, 1.0)
+    """Without top-k or top-p."""
+    limit: int = 20
+    """The first prompts of each file."""
+    max_new_tokens: int = 128
+    """Of each answer."""
+    seed: int = 0
+    """Of the first prompt's answer."""
+    anchors: int = 60
+    """The positions at which every row's tree is searched for chimeras."""
+    seconds: float = 2.0
+    """Of timed rounds in each cell."""
+
+    def check(self) -> None:
+        for name, values in (("nodes", self.nodes), ("temperatures", self.temperatures)):
+            if not values or len(set(values)) < len(values):
+                raise SpecjaxError(f"{name} needs one value or more, each once, not {values}.")
+        counts = [("nodes", count) for count in self.nodes]
+        for name, count in (*counts, ("limit", self.limit), ("anchors", self.anchors)):
+            if not is_whole(count, 1, 2**31):
+                raise SpecjaxError(f"{name} must be a whole number, at least 1, not {count!r}.")
+        if not self.seconds > 0:
+            raise SpecjaxError(f"seconds must be above 0, not {self.seconds!r}.")
+        for temperature in self.temperatures:
+            check_options({**self.options(temperature), "seed": self.seed})
+
+    def options(self, temperature: float) -> dict[str, Any]:
+        unfiltered = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
+        return {"temperature": temperature, "max_new_tokens": self.max_new_tokens, **unfiltered}
+
+
+class Cell(NamedTuple):
+    """`key` is the digest of everything that decides its trees."""
+
+    row: Row
+    nodes: int
+    temperature: float
+    engine: Engine
+    key: str
+    rounds: list[list[int]]
+
+
+class Comparison:
+    """Making one replays every cell. Its `count_chimeras` and `time` add the slower figures."""
+
+    def __init__(
+        self, experiment: Experiment, grid: Grid, plain: Engine, prompts: Sequence[list[int]]
+    ) -> None:
+        self._grid, self._plain, self._folder = grid, plain, experiment.out / "results"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._recordings: dict[float, Recording] = {}
+        self._cells: list[Cell] = []
+        self._chimeras: dict[str, chimeras.Count] = {}
+        self._timings: dict[str, Timing] = {}
+        arms = [(row, nodes) for row in experiment.rows for nodes in grid.nodes]
+        engines = [experiment.engine(plain, *arm) for arm in arms]
+        taps = sorted({tap for engine in engines for tap in engine.drafter.taps})
+        for (row, nodes), engine in zip(arms, engines, strict=True):
+            for temperature in row.temperatures:
+                if temperature not in self._recordings:
+                    self._recordings[temperature] = self._record(prompts, taps, temperature)
+                self._cells.append(self._replay(row, nodes, temperature, engine))
+
+    def count_chimeras(self) -> None:
+        for temperature, recording in self._recordings.items():
+            anchors = chimeras.sample_anchors(recording, self._grid.anchors)
+            cells = {cell.key: cell for cell in self._cells if cell.temperature == temperature}
+            rule = chimeras.UNLIKELY, chimeras.PLAUSIBLE, anchors
+            paths = {key: self._path("chimeras", key, rule) for key in cells}
+            if missing := [key for key in cells if _read(paths[key]) is None]:
+                logger.info("Counting chimeras at temperature %g", temperature)
+                found = chimeras.at_anchors([cells[k].engine for k in missing], recording, anchors)
+                for key, count in zip(missing, found, strict=True):
+                    _keep(paths[key], count)
+            self._chimeras |= {key: chimeras.Count(*_read(path)) for key, path in paths.items()}
+
+    def time(self) -> None:
+        grid = self._grid
+        for cell in self._cells:
+            path = self._path("timing", cell.key, grid.seconds, device_name())
+            if _read(path) is None:
+                logger.info("Timing %s, %d nodes, temperature %g", cell.row.name, *cell[1:3])
+                expected = self._recordings[cell.temperature], cell.rounds
+                options = grid.options(cell.temperature)
+                timing = time_rounds(
+                    cell.engine, self._plain, *expected, grid.seconds, grid.seed, options
+                )
+                _keep(path, timing)
+            self._timings[cell.key] = Timing(*_read(path))
+
+    def figures(self) -> list[dict[str, Any]]:
+        """An entry for each cell, with None for what has not been measured."""
+        rounds = {(c.row.name, c.nodes, c.temperature): c.rounds for c in self._cells}
+        entries = []
+        for row, nodes, temperature, _, key, own in self._cells:
+            estimate, timing = intervals.tokens_per_round(own), self._timings.get(key)
+            count = self._chimeras.get(key)
+            gains = {
+                other: intervals.gain(own, rounds[other, nodes, temperature])._asdict()
+                for other in row.over
+                if (other, nodes, temperature) in rounds
+            }
+            entries.append(
+                {
+                    "row": row.name,
+                    "nodes": nodes,
+                    "temperature": temperature,
+                    "tokens": sum(map(sum, own)),
+                    "tokens_per_round": estimate.value,
+                    "tokens_per_round_interval": estimate.interval,
+                    "gains": gains,
+                    "chimera_rate": count and count.rate,
+                    "chimera_count": count and count._asdict(),
+                    "speedup": timing and timing.speedup(estimate.value),
+                    "timing": timing and timing._asdict(),
+                }
+            )
+        return entries
+
+    def _record(
+        self, prompts: Sequence[list[int]], taps: Sequence[int], temperature: float
+    ) -> Recording:
+        plain, seed, options = self._plain, self._grid.seed, self._grid.options(temperature)
+        resolved = dataclasses.asdict(plain._resolve({**options, "seed": seed}))
+        inputs = identity(plain), plain.kernels, prompts, resolved, taps
+        path = self._path("recording", inputs).with_suffix(".npz")
+        if not path.exists():
+            logger.info("Recording %d answers at temperature %g", len(prompts), temperature)
+            made = record(plain, prompts, taps, seed, **options)
+            _write(path, lambda file: np.savez(file, allow_pickle=False, **made._asdict()))
+        return Recording.load(path)
+
+    def _replay(self, row: Row, nodes: int, temperature: float, engine: Engine) -> Cell:
+        recording = self._recordings[temperature]
+        key = Replayer(engine, recording).digest()
+        path = self._path("rounds", key)
+        if _read(path) is None:
+            logger.info("Replaying %s, %d nodes, temperature %g", row.name, nodes, temperature)
+            _keep(path, replay(engine, recording))
+        return Cell(row, nodes, temperature, engine, key, _read(path))
+
+    def _path(self, kind: str, *inputs: Any) -> Path:
+        digest = hashlib.sha256(json.dumps([FORMAT, inputs], sort_keys=True).encode()).hexdigest()
+        return self._folder / f"{kind}-{digest[:24]}.json"
+
+
+def write_table(out: Path, table: Mapping[str, Any]) -> None:
+    _keep(out / "table.json", {"format": FORMAT, **table}, indent=2)
+
+
+def _read(path: Path) -> Any:
+    """None if the result is missing or damaged, and has to be made again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _keep(path: Path, value: Any, indent: int | None = None) -> None:
+    _write(path, lambda file: file.write(f"{json.dumps(value, indent=indent)}\n".encode()))
+
+
+def _write(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            fill(file)
+        partial.replace(path)
+    except OSError as error:
+        raise SpecjaxError(
+            f"{path} cannot be written: {error.strerror}. Make room; the same command resumes."
+        ) from None
+    finally:
+        partial.unlink(missing_ok=True)
