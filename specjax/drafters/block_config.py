@@ -4,13 +4,29 @@ import dataclasses
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from specjax.layers.block import FULL, SLIDING, BlockConfig, read_blocks, read_layer_types
+from specjax.layers.block import SLIDING, BlockConfig, read_blocks, read_layer_types
 from specjax.settings import Settings
 
+SLIDING_RULE = "sliding_rule"  # the key under which `load`'s `sliding` joins the settings
 _MAX_BLOCK_SIZE = 256
 _DRAFT_KEYS = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers"),
-    *("causal", "use_swa", "swa_window_size"),
+    *("causal", "use_swa", "swa_window_size", "sample_from_anchor", "num_anchors"),
+}
+# Settings of other projects that change the arithmetic, each with the values that leave it alone.
+_NEUTRAL = {
+    "attention_mode": ("gqa", "mha"),
+    "projector_type": (None,),
+    "shift_label": (False,),
+    "pure_draft_prefix_len": (0,),
+    "is_neox_style": (True,),
+    "use_aux_hidden_state": (True,),
+    "attention_sink_bias": (False,),
+    "add_swa_attention_sink_bias": (False,),
+    "input_embedding_scale": (1,),
+    "output_multiplier": (1,),
+    "logit_scale": (1,),
+    "final_logit_softcapping": (0,),
 }
 
 
@@ -30,6 +46,7 @@ class DFlashConfig:
     mask_token_id: int
     taps: tuple[int, ...]
     first_slot: int = 1  # the slot that predicts the token after the anchor
+    own_embedding: bool = False
     modes: int = 1
     mode_layer: int = 0  # the layer at whose input the block is copied for each mode
     # The published tree, which `load`'s arguments override.
@@ -53,16 +70,18 @@ def read_block_fields(
     if set(named) - set(architectures) or not (named or draft.values):
         found = ", ".join(named) or config.get("model_type", "this model")
         raise config.error(
-            f"{found} is not a supported drafter. Use a DFlashDraftModel, or lookup."
+            f"{found} is not a supported drafter. Use a DFlash, DFlash 2, DSpark, UBTree or MFD "
+            "checkpoint, or lookup."
         )
-    if unknown := {key for key in draft.values if key in draft} - {*_DRAFT_KEYS, *keys}:
+    if unknown := {key for key in draft.values if key in draft} - {*_DRAFT_KEYS, *_NEUTRAL, *keys}:
         raise config.error(f"dflash_config has unsupported settings: {', '.join(sorted(unknown))}.")
-    config = config.merged(draft)
+    config = flattened(config)
     hidden_size, vocab_size, target_layers = target
-    config.require("sample_from_anchor", False)
-    config.require("draft_vocab_size", config.get("vocab_size"))
+    for key in (key for key in _NEUTRAL if key not in keys):
+        config.require(key, *_NEUTRAL[key])
     for key, expected in (
         ("hidden_size", hidden_size),
+        ("target_hidden_size", hidden_size),
         ("vocab_size", vocab_size),
         ("num_target_layers", target_layers),
     ):
@@ -72,16 +91,8 @@ def read_block_fields(
                 f"target's is {expected}. Use a drafter trained for this target, or lookup."
             )
 
-    layer_types = read_layer_types(config)
-    if config.flag("use_swa", False) and SLIDING not in layer_types:
-        layer_types = (SLIDING,) * len(layer_types)
-    if "swa_window_size" in config:
-        window = config.integer("swa_window_size")
-        config = Settings({**config.values, "sliding_window": window}, config.source)
-    config = config.merged(Settings({"causal": config.get("is_causal")}, config.source))
-    causal = tuple(config.flag("causal", kind != FULL) for kind in layer_types)
-
-    taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(layer_types))
+    blocks, causal = _read_layers(config)
+    taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(blocks))
     if not all(0 <= tap < target_layers for tap in taps):
         raise config.error(
             f"target_layer_ids is {list(taps)}, but the target's {target_layers} layers are "
@@ -93,7 +104,6 @@ def read_block_fields(
     block_size = config.integer("block_size", least=2)
     if block_size > _MAX_BLOCK_SIZE:
         raise config.error(f"block_size is {block_size}; the limit is {_MAX_BLOCK_SIZE}.")
-    blocks = read_blocks(config, layer_types, head_size=128, max_positions=32768, head_norms=True)
     return {
         "vocab_size": vocab_size,
         "blocks": blocks,
@@ -101,7 +111,13 @@ def read_block_fields(
         "block_size": block_size,
         "mask_token_id": mask_token_id,
         "taps": taps,
+        "first_slot": 0 if config.flag("sample_from_anchor", False) else 1,
     }
+
+
+def flattened(config: Settings) -> Settings:
+    """A drafter's own settings may stand at the top level or in `dflash_config`."""
+    return config.merged(config.section("dflash_config"))
 
 
 def default_taps(target_layers: int, draft_layers: int) -> tuple[int, ...]:
@@ -111,3 +127,32 @@ def default_taps(target_layers: int, draft_layers: int) -> tuple[int, ...]:
     return tuple(
         round(1 + i * (target_layers - 4) / (draft_layers - 1)) for i in range(draft_layers)
     )
+
+
+def _read_layers(config: Settings) -> tuple[tuple[BlockConfig, ...], tuple[bool, ...]]:
+    """Each layer, and whether it is causal: by vLLM's reading, unless a rule is named."""
+    stated = layer_types = read_layer_types(config)
+    if config.flag("use_swa", False) and SLIDING not in stated:
+        layer_types = (SLIDING,) * len(stated)
+    if "swa_window_size" in config:
+        window = config.integer("swa_window_size")
+        config = Settings({**config.values, "sliding_window": window}, config.source)
+    config = config.merged(Settings({"causal": config.get("is_causal")}, config.source))
+    blocks = read_blocks(config, layer_types, head_size=128, max_positions=32768, head_norms=True)
+
+    config.require(SLIDING_RULE, "causal", "window", "full")
+    if (rule := config.get(SLIDING_RULE)) and SLIDING not in layer_types:
+        raise config.error(f"no layer slides, so sliding={rule!r} has no effect. Leave it out.")
+    if not rule and "num_modes" in config and "causal" not in config:
+        rule = "full"  # MFD's own code masks nothing.
+
+    def layer(block: BlockConfig, stated_type: str) -> tuple[BlockConfig, bool]:
+        if not rule or (window := block.attention.window) is None:
+            return block, config.flag("causal", stated_type == SLIDING)
+        # The two-sided rule includes the position that is a whole window away.
+        window = {"causal": window, "window": window + 1, "full": None}[rule]
+        attention = dataclasses.replace(block.attention, window=window)
+        return dataclasses.replace(block, attention=attention), rule == "causal"
+
+    layers = list(map(layer, blocks, stated))
+    return tuple(block for block, _ in layers), tuple(causal for _, causal in layers)

@@ -73,6 +73,8 @@ class DFlash(nnx.Module):
         self.width = min(search.width or config.width or search.nodes, search.nodes)
         self.nodes = min(search.nodes, self.width * self.depth)
         hidden, eps = config.hidden_size, config.blocks[0].eps
+        table = {"embed_tokens": config.vocab_size}
+        self.embed_tokens = Linear(weights, table, hidden) if config.own_embedding else None
         self.fc = Linear(weights, {"fc": hidden}, len(config.taps) * hidden)
         self.hidden_norm = RMSNorm(weights.at("hidden_norm"), hidden, eps)
         self.layers = nnx.List(
@@ -161,7 +163,7 @@ class DFlash(nnx.Module):
         self, target: Target, block: Int[Array, "batch slots"]
     ) -> Float[Array, "batch slots hidden"]:
         """Hook."""
-        return target.embed(block)
+        return target.embed(block) if self.embed_tokens is None else self.embed_tokens.rows(block)
 
     def _layer(
         self,
@@ -259,6 +261,8 @@ class DFlash(nnx.Module):
             rows = x.shape[1]
             copy = jnp.arange(rows) // slots
             mask = jnp.broadcast_to(copy[:, None] == copy, (batch, rows, rows))
+            if (window := self.config.blocks[index].attention.window) and window < slots:
+                mask = jnp.tril(mask, window - 1)  # Attention itself bounds only the look back.
             size = jnp.full(batch, rows, jnp.int32)
             visibility = Visibility(jnp.tril(mask) if causal else mask, steps(rows), size, length)
             run = functools.partial(self._layer, index)

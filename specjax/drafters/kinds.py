@@ -2,6 +2,8 @@
 
 from specjax.drafters.block_config import DFlashConfig, TargetSizes
 from specjax.drafters.dflash import DFlash
+from specjax.drafters.dflash2 import DFlash2
+from specjax.drafters.dspark import DSpark
 from specjax.drafters.mfd import MFD
 from specjax.drafters.mfd_ubtree import MFDUBTree
 from specjax.drafters.search import Search
@@ -11,7 +13,7 @@ from specjax.weights import Inventory, Shape
 
 TRAINABLE = {kind.kind: kind for kind in (DFlash, UBTree, MFD, MFDUBTree)}
 # A checkpoint is of the last kind that recognises it.
-KINDS = {**TRAINABLE}
+KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark)}
 
 
 def read_drafter_config(config: Settings, target: TargetSizes) -> DFlashConfig:

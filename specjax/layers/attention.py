@@ -50,6 +50,18 @@ class Attention(nnx.Module):
         rotation: Rotation,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
         """`x + attention(norm(x))`, and the nodes' keys and values for `commit`."""
+        mixed, new = self.mix(x, norm, cache, visibility, rotation)
+        return self.o_proj(mixed, visibility.size, residual=x), new
+
+    def mix(
+        self,
+        x: Float[Array, "batch nodes hidden"],
+        norm: Norm | None,
+        cache: KeyValues,
+        visibility: Visibility,
+        rotation: Rotation,
+    ) -> tuple[Float[Array, "batch nodes width"], KeyValues]:
+        """The same, as far as the input of `o_proj`."""
         queries, new = self._heads(self.qkv_proj(x, visibility.size, norm=norm), rotation)
         mixed = tree_attention(
             queries,
@@ -60,7 +72,7 @@ class Attention(nnx.Module):
             window=self.config.window,
             implementation=self.precision.implementation,
         )
-        return self.o_proj(mixed.reshape(*x.shape[:2], -1), visibility.size, residual=x), new
+        return mixed.reshape(*x.shape[:2], -1), new
 
     def keys_and_values(
         self,

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Norm, linear, take_rows
@@ -20,6 +21,11 @@ class RMSNorm(nnx.Module):
     @property
     def operand(self) -> Norm:
         return Norm(self.weight.get_value(), self.eps)
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        """The norm by itself, for where no such operation follows."""
+        scale = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
+        return x * scale * self.weight.get_value()
 
 
 class Linear(nnx.Module):

@@ -212,6 +212,8 @@ def _choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[DFlash]:
     if init and init.config.kind not in TRAINABLE:
         title = KINDS[init.config.kind].title
         raise SpecjaxError(f"init is a {title} drafter, which specjax runs and does not train.")
+    if init:
+        init.check_warm_start()
     start = TRAINABLE[init.config.kind if init else "dflash"]
     kind = TRAINABLE[recipe.kind] if recipe.kind else start
     if not issubclass(kind, start):

@@ -56,7 +56,7 @@ class Watching:
         (
             {"dflash_config": {**NESTED, "use_swa": True, "swa_window_size": 5}},
             [5, 5],
-            [True, True],
+            [False, False],
         ),
     ],
 )

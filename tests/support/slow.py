@@ -116,7 +116,7 @@ def dflash_hidden(tensors, config, taps, block, windows, causal):
         k = rope(norm(heads(both, at + "self_attn.k_proj"), at + "self_attn.k_norm"), keys_at)
         v = heads(both, at + "self_attn.v_proj")
         distance = queries_at[:, None] - keys_at
-        visible = (distance < (window or math.inf)) & ((distance >= 0) | (not is_causal))
+        visible = (abs(distance) < (window or math.inf)) & ((distance >= 0) | (not is_causal))
         scores = np.einsum("qhd,khd->hqk", q, k.repeat(group, 1)) / math.sqrt(size)
         weights = softmax(np.where(visible, scores, -np.inf), axis=-1)
         mixed = np.einsum("hqk,khd->qhd", weights, v.repeat(group, 1))

@@ -1,0 +1,184 @@
+"""DFlash 2: DFlash with short convolutions around each sublayer, and a bigram selector.
+
+As published it drafts one chain, and each step takes the selector's best of a few candidates.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import KeyValues, Visibility
+from specjax.drafters.block_config import DFlashConfig, TargetSizes, flattened
+from specjax.drafters.dflash import DFlash
+from specjax.drafters.head import DraftHead
+from specjax.drafters.noise import Noise
+from specjax.drafters.search import Candidates, Search, chained
+from specjax.drafters.selector import Codebook, Selector
+from specjax.drafters.ubtree import MAX_CANDIDATES
+from specjax.interfaces import Target
+from specjax.layers.basic import Linear
+from specjax.layers.block import Block
+from specjax.layers.rope import Rotation
+from specjax.settings import Settings
+from specjax.weights import Weights
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DFlash2Config(DFlashConfig):
+    kernel_size: int
+    group_size: int
+    rank: int
+    candidates: int
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None
+
+
+class Convolutions(nnx.Module):
+    """The two causal convolutions of a sublayer, over the slots of one block."""
+
+    def __init__(self, weights: Weights, config: DFlash2Config) -> None:
+        size, hidden, self.group_size = config.kernel_size, config.hidden_size, config.group_size
+        self.base_kernel = nnx.Param(weights.array("base_kernel", (2, size, hidden)))
+        rows = 2 * size * (hidden // self.group_size)
+        self.kernel_projection = Linear(weights, {"kernel_projection": rows}, hidden)
+
+    def kernels(
+        self, normed: Float[Array, "batch slots hidden"]
+    ) -> Float[Array, "2 size batch slots hidden"]:
+        """For the sublayer's input and its output. Each slot corrects them by channel group."""
+        base = self.base_kernel.get_value()
+        delta = self.kernel_projection(normed).reshape(*normed.shape[:2], *base.shape[:2], -1)
+        return (base + jnp.repeat(delta, self.group_size, axis=-1)).transpose(2, 3, 0, 1, 4)
+
+
+class DFlash2(DFlash):
+    kind, title, config_type = "dflash2", "DFlash 2", DFlash2Config
+    architectures = ("DFlash2DraftModel", *DFlash.architectures)
+    draft_keys = (
+        *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+        *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+    )
+
+    @classmethod
+    def recognises(cls, config: Settings) -> bool:
+        is_named = cls.architectures[0] in config.sequence("architectures", str)
+        return is_named or "conv_kernel_size" in config.section("dflash_config")
+
+    @classmethod
+    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+        fields, config = super().read_fields(config, target), flattened(config)
+        size, group = config.integer("conv_kernel_size"), config.integer("conv_group_size")
+        if size > fields["block_size"]:
+            raise config.error(f"conv_kernel_size is {size}; the limit is the block's size.")
+        if target.hidden_size % group:
+            raise config.error(
+                f"conv_group_size {group} must divide {target.hidden_size} channels."
+            )
+        if (candidates := config.integer("selector_top_k")) > MAX_CANDIDATES:
+            raise config.error(f"selector_top_k is {candidates}; the limit is {MAX_CANDIDATES}.")
+        cap = "final_logit_softcapping"
+        return fields | {
+            "kernel_size": size,
+            "group_size": group,
+            "rank": config.integer("selector_rank"),
+            "candidates": candidates,
+            "embedding_scale": config.number("input_embedding_scale", 1.0),
+            "logit_scale": config.number("output_multiplier", 1.0),
+            "logit_cap": config.number(cap) if config.get(cap) else None,
+            "width": 1,
+        }
+
+    def __init__(
+        self, weights: Weights, config: Any, search: Search, head: DraftHead | None = None
+    ) -> None:
+        super().__init__(weights, config, search, head)
+        self.count, self.embedding_scale = config.candidates, config.embedding_scale
+        self.logit_scale, self.logit_cap = config.logit_scale, config.logit_cap
+        layers = range(len(config.blocks))
+        self.attention_conv, self.mlp_conv = (
+            nnx.List(Convolutions(weights.at(f"layers.{i}.{name}"), config) for i in layers)
+            for name in ("attention_conv", "mlp_conv")
+        )
+        own = weights.at("candidate_selector")
+        phi, psi = (
+            Codebook(own, f"{side}_codebook", config.vocab_size, config.rank)
+            for side in ("predecessor", "successor")
+        )
+        projection = Linear(own, {"hidden_projection": config.rank}, config.hidden_size)
+        self.selector = Selector(projection, phi, psi)
+
+    def tabulate(self, target: Target, head: DraftHead | None, *, training: bool = False) -> None:
+        self.selector.tabulate(target, self._tokens(head), training=training)
+
+    def _embed(
+        self, target: Target, block: Int[Array, "batch slots"]
+    ) -> Float[Array, "batch slots hidden"]:
+        return self.embedding_scale * super()._embed(target, block)
+
+    def _layer(
+        self,
+        index: int,
+        x: Float[Array, "batch nodes hidden"],
+        context: KeyValues,
+        visibility: Visibility,
+        rotation: Any,
+    ) -> Float[Array, "batch nodes hidden"]:
+        parts = self.layers[index], self.attention_conv[index], self.mlp_conv[index]
+        return _run_layer(*parts, x, context, visibility, rotation)
+
+    def _logits(
+        self, target: Target, hidden: Float[Array, "blocks depth hidden"]
+    ) -> Float[Array, "blocks depth columns"]:
+        logits, cap = self.logit_scale * super()._logits(target, hidden), self.logit_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
+
+    def _grow(
+        self,
+        target: Target,
+        anchor: Int[Array, " blocks"],
+        hidden: Float[Array, "blocks depth hidden"],
+        logits: Float[Array, "blocks depth columns"],
+        noise: Noise | None,
+    ) -> Candidates:
+        context = self.selector.context(hidden, self.norm.operand)
+        count = min(self.count, logits.shape[-1])
+        columns, table = self.selector.transitions(target, anchor, context, logits, count, noise)
+        return chained(columns, table, self.width)
+
+
+@jax.jit  # Equal layers are then traced once.
+def _run_layer(
+    block: Block,
+    attention_conv: Convolutions,
+    mlp_conv: Convolutions,
+    x: Float[Array, "batch slots hidden"],
+    context: KeyValues,
+    visibility: Visibility,
+    rotation: Rotation,
+) -> Float[Array, "batch slots hidden"]:
+    with jax.named_scope("attention"):
+        normed = block.input_layernorm(x)
+        before, after = attention_conv.kernels(normed)
+        mixed, _ = block.self_attn.mix(
+            _convolve(normed, before), None, context, visibility, rotation
+        )
+        x += _convolve(block.self_attn.o_proj(mixed), after)
+    with jax.named_scope("mlp"):
+        normed = block.post_attention_layernorm(x)
+        before, after = mlp_conv.kernels(normed)
+        inner = block.mlp.gate_up_proj(_convolve(normed, before), gated=True)
+        return x + _convolve(block.mlp.down_proj(inner), after)
+
+
+def _convolve(
+    x: Float[Array, "batch slots hidden"], kernel: Float[Array, "size batch slots hidden"]
+) -> Float[Array, "batch slots hidden"]:
+    """Entry `t` of the kernel weighs the slot `t` places back. Before the block stand zeros."""
+    slots, backs = x.shape[1], range(len(kernel))
+    earlier = jnp.stack([jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, :slots] for back in backs])
+    return jnp.sum(kernel * earlier, axis=0)
