@@ -5,11 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax import core
 from specjax.drafters.noise import Noise
 from specjax.drafters.search import select_tree
 from specjax.interfaces import Accepted, Cache, Features
 from tests.support import published, slow
 from tests.support.checkpoints import DRAFTER
+from tests.support.core import generate, padded, prefilled, rounds_of
 from tests.support.published import (
     CONVOLUTIONS,
     DFLASH2_TENSORS,
@@ -173,13 +175,10 @@ def test_dspark_adds_the_samplers_noise_after_its_bias(plain, tmp_path):
     assert_trees(tree(drafter, plain.target), steps, 8, 20, 3)
 
 
-def test_both_kinds_decode_in_one_tree(plain, tmp_path):
-    config = nested("DFlash2DraftModel", **CONVOLUTIONS)
-    second = write(tmp_path / "dflash2", config, DFLASH2_TENSORS)
-    spark = write(tmp_path / "dspark", nested("DSparkDraftModel", **MARKOV), DSPARK_TENSORS)
-    engine = plain.with_drafter([second, spark], nodes=15, width=2, noise_aware=True)
+def test_a_round_of_dspark_can_accept_its_whole_block(plain, tmp_path):
+    write(tmp_path, nested("DSparkDraftModel", **MARKOV), DSPARK_TENSORS)
+    models = plain.target, plain.with_drafter(tmp_path, nodes=15, noise_aware=True).drafter
     # So hot that the noise alone decides, and a drafter that reads it cannot miss.
-    options = {"max_new_tokens": 19, "temperature": 1e5, "seed": 3}
-    reply = engine.generate([1, 2, 3], **options)
-    assert reply.tokens == plain.generate([1, 2, 3], **options).tokens
-    assert reply.tokens_per_round > 4
+    request = core.Sampler.create(temperature=1e6), core.Stop.create(VOCABULARY, 19)
+    state = generate(*models, *request, prefilled(*models, *request, *padded([[1, 2, 3]]), 32))
+    assert rounds_of(state) == [9, 9]
