@@ -243,7 +243,8 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
 def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that others make pointless, each with the reason."""
     # A selector learns the target's distribution, whatever the proposer's labels are.
-    is_hard = values.get("labels") == "hard" and "ubtree" not in str(values.get("kind"))
+    kind = TRAINABLE.get(str(values.get("kind")), DFlash)
+    is_hard = values.get("labels") == "hard" and not kind.second_stage
     weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
         (SHAPE, "init" in values, "the drafter of init decides it"),

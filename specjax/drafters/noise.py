@@ -14,7 +14,10 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import Implementation, branches_are_cheap
 from specjax.sampling import Sampler, gumbel_noise_for
 
-WEIGHT, DECAY, FLATTEN = 1.0, 1.0, 0.0
+# A drafter's error hides part of what the noise tells. At temperature T and depth d, a token
+# scores `(logit + WEIGHT * DECAY**(d - 1) * T * noise) / (1 + FLATTEN * T)`. These gave the longest
+# rounds at T = 1 on training prompts that SmolLM2-135M-Instruct's drafters had not seen.
+WEIGHT, DECAY, FLATTEN = 0.85, 0.9, 0.25
 
 
 class Noise(NamedTuple):

@@ -107,14 +107,14 @@ class UBTree(DFlash):
 
     @classmethod
     def first_sizes(cls, config: Any, embedding_size: float) -> dict[str, tuple[float, float]]:
-        # The projection starts at zero, so that training begins from the proposer alone.
-        own = {"hidden_projection.weight": (0.0, 1.0)}
+        # The predecessors' factors start at zero, so that training begins from the proposer alone.
+        own = {"hidden_projection.weight": (1.0, 1.0)}
         for name in ("unary", "correction"):
             own[f"depth_conditioner.{name}_log_scale"] = (0.0, 1.0)
         for side in _SIDES:
             mlp = f"tied_token_factorizer.{side}_mlp"
             own[f"{mlp}.input_projection.weight"] = (1.0, 1 / embedding_size)
-            own[f"{mlp}.output_projection.weight"] = (1.0, 1.0)
+            own[f"{mlp}.output_projection.weight"] = (float(side == "successor"), 1.0)
         named = {f"{_PREFIX}.{name}": sizes for name, sizes in own.items()}
         return super().first_sizes(config, embedding_size) | named
 

@@ -25,7 +25,7 @@ LOOKUP = "lookup"
 _COMMON = ("target", "dtype", "chat_template_kwargs")
 # Trainings that agree on these read the same answers and features.
 _OF_ANSWERS = (
-    *("kind", "init", "taps", "store", "feature_cache", "keep_answers", "examples"),
+    *("init", "taps", "store", "feature_cache", "keep_answers", "examples"),
     *("max_prompt_tokens", "max_new_tokens", "temperature", "top_k", "top_p"),
 )
 
@@ -61,6 +61,8 @@ class Experiment:
         answered = []
         for name, settings in self.trainings.items():
             answers = [settings.get(key) for key in _OF_ANSWERS]
+            if "temperature" not in settings:  # The kind then has a say in it.
+                answers.append(settings.get("kind"))
             if "minutes" in settings and answers not in answered and not _is_finished(settings):
                 logger.info("Writing the answers for %s", name)
                 untimed = {key: value for key, value in settings.items() if key != "minutes"}

@@ -104,8 +104,6 @@ def make_plan(
         )
     ]
     shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
-    if init:
-        _check_fit(init, shape)
     # As in the MFD paper, a pass has as many blocks whatever the modes, but not too few anchors.
     blocks = 16 if tiny else 64 if on_cpu else 512
     anchors = recipe.anchors or min(max(blocks // shape.modes, min(blocks // 2, 32)), max_new - 1)
@@ -222,13 +220,9 @@ def _choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[DFlash]:
             "Leave kind out, or start from a DFlash drafter."
         )
     check_kind_settings(recipe.given(), kind, start)
+    if init and start.second_stage and recipe.block_size not in (None, init.config.block_size):
+        raise SpecjaxError("The selector of init has weights for each depth. Leave block_size out.")
     return kind
-
-
-def _check_fit(init: DrafterFiles, shape: DFlashConfig) -> None:
-    wanted = tensor_shapes(shape)
-    if changed := [name for name, held in init.tensors.items() if held.shape != wanted.get(name)]:
-        raise SpecjaxError(f"These settings would reshape {changed[0]} of init. Keep its own.")
 
 
 def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:

@@ -1,8 +1,13 @@
+import itertools
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+from scipy.special import log_softmax
 
 from specjax.drafters import search
 from tests.support import slow
@@ -51,3 +56,62 @@ def test_the_best_tokens_are_found_through_blocks(vocabulary):
     top, tokens = search.top_tokens(jnp.asarray(logits), 8)
     np.testing.assert_array_equal(tokens, np.argsort(-logits)[..., :8])
     np.testing.assert_array_equal(top, np.take_along_axis(logits, np.asarray(tokens), -1))
+
+
+def every_path(depth, vocabulary):
+    lengths = range(1, depth + 1)
+    return [path for n in lengths for path in itertools.product(range(vocabulary), repeat=n)]
+
+
+@pytest.mark.parametrize(("nodes", "width"), [(14, 14), (9, 2), (3, 1)])
+def test_the_chained_tree_is_that_of_exhaustive_search(nodes, width):
+    tokens = np.arange(24, dtype=np.int32).reshape(2, 4, 3) + 7
+    build = jax.jit(
+        lambda x: search.select_tree(
+            ANCHOR, search.chained(jnp.asarray(tokens), x, width), nodes, -np.inf
+        )
+    )
+
+    @settings(max_examples=25)
+    @given(st.integers(0, 2**32 - 1))
+    def check(seed):
+        noise = np.random.default_rng(seed).standard_normal((2, 4, 3, 3), "f4")
+        tables = log_softmax(2 * noise, axis=-1)
+        tree = build(tables)
+        for row, table in enumerate(tables):
+            scores = {p: table[range(len(p)), (0, *p[:-1]), p].sum() for p in every_path(4, 3)}
+            best = slow.best_paths(scores, nodes, None if width == nodes else width)
+            expected = {tuple(tokens[row, range(len(path)), path]) for path in best}
+            assert set(slow.paths_of(tree, row)) == expected
+
+    check()
+
+
+@pytest.mark.parametrize(("nodes", "width"), [(12, 12), (4, 1)])
+def test_the_mixture_tree_is_that_of_exhaustive_search(nodes, width):
+    @jax.jit
+    def build(logits, prior):
+        modes = [search.independent(each, width) for each in logits]
+        modes = [
+            found._replace(scores=found.scores + p) for found, p in zip(modes, prior, strict=True)
+        ]
+        return search.select_tree(ANCHOR, search.merge(modes, width), nodes, -np.inf)
+
+    @settings(max_examples=25)
+    @given(st.integers(0, 2**32 - 1), st.sampled_from([0.5, 3.0]))
+    def check(seed, spread):
+        random = np.random.default_rng(seed)
+        logits, prior = spread * random.standard_normal((3, 2, 4, 3), "f4"), -random.random(3, "f4")
+        tree, log_probs = build(logits, prior), log_softmax(logits, axis=-1)
+        for row in range(2):
+            scores = {
+                path: (prior + log_probs[:, row, range(len(path)), path].sum(axis=1)).max()
+                for path in every_path(4, 3)
+            }
+            paths = slow.paths_of(tree, row)
+            if width == 1:
+                assert [len(path) for path in paths] == [1, 2, 3, 4]
+            else:
+                assert sorted(paths) == sorted(slow.best_paths(scores, nodes))
+
+    check()

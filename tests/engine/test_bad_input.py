@@ -132,8 +132,8 @@ def draft(**changes):
         (draft(mask_token_id=264), "mask_token_id 264"),
         (draft(mask_token_id=None), "mask_token_id is missing"),
         (draft(block_size=16), "block_size is given twice, as 8 and 16"),
-        (draft(num_modes=8), "unsupported settings: num_modes"),
-        ({"architectures": ["Qwen3UBTreeModel"]}, "Qwen3UBTreeModel is not a supported drafter"),
+        (draft(num_moods=8), "unsupported settings: num_moods"),
+        ({"architectures": ["Eagle3Model"]}, "Eagle3Model is not a supported drafter"),
     ],
 )
 def test_faults_20_23_25_a_drafter_for_another_target(refused, plain, tmp_path, changes, cause):

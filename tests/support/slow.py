@@ -89,8 +89,11 @@ def lookup_scores(text, matches, depth):
     return scores
 
 
-def dflash_hidden(tensors, config, taps, block, windows, causal):
-    """The drafter's normed output for an embedded block that follows the context's `taps`."""
+def dflash_hidden(tensors, config, taps, block, windows, causal, added=None):
+    """The drafter's normed output for an embedded block that follows the context's `taps`.
+
+    `added` has a vector for the input of some layers.
+    """
     w = {name.removesuffix(".weight"): np.asarray(t, np.float64) for name, t in tensors.items()}
     size, group = config["head_dim"], config["num_attention_heads"] // config["num_key_value_heads"]
 
@@ -109,7 +112,7 @@ def dflash_hidden(tensors, config, taps, block, windows, causal):
     keys_at = np.arange(len(context) + len(x))
     queries_at = keys_at[len(context) :]
     for index, (window, is_causal) in enumerate(zip(windows, causal, strict=True)):
-        at = f"layers.{index}."
+        at, x = f"layers.{index}.", x + (added or {}).get(index, 0)
         normed = norm(x, at + "input_layernorm")
         both = np.concatenate([context, normed])
         q = rope(norm(heads(normed, at + "self_attn.q_proj"), at + "self_attn.q_norm"), queries_at)
@@ -125,3 +128,30 @@ def dflash_hidden(tensors, config, taps, block, windows, causal):
         gate, up = normed @ w[at + "mlp.gate_proj"].T, normed @ w[at + "mlp.up_proj"].T
         x = x + (gate / (1 + np.exp(-gate)) * up) @ w[at + "mlp.down_proj"].T
     return norm(x, "norm")
+
+
+def best_paths(scores, nodes, width=None):
+    """The best of all scored paths; with a width, of those that a beam keeps."""
+    kept, level = [], [()]
+    while level:
+        level = sorted((path for path in scores if path[:-1] in level), key=scores.get)[::-1][
+            :width
+        ]
+        kept += level
+    return sorted(kept, key=lambda path: (-scores[path], len(path)))[:nodes]
+
+
+def pair_scores(tensors, embeddings, hidden, logits, depth, before):
+    """UBTree's score of every token at an index of depth, after the token `before`."""
+    w = {k.removeprefix("ubtree_selector."): np.asarray(t, np.float64) for k, t in tensors.items()}
+
+    def factors(side):
+        if f"{side}_codebook.weight" in w:
+            return w[f"{side}_codebook.weight"]
+        mlp = f"tied_token_factorizer.{side}_mlp"
+        x = embeddings @ w[f"{mlp}.input_projection.weight"].T
+        return x / (1 + np.exp(-x)) @ w[f"{mlp}.output_projection.weight"].T
+
+    query = factors("predecessor")[before] * (w["hidden_projection.weight"] @ hidden)
+    rho, kappa = (w[f"depth_conditioner.{n}_log_scale"][depth] for n in ("unary", "correction"))
+    return math.exp(rho) * logits + math.exp(kappa) * factors("successor") @ query

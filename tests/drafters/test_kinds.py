@@ -1,0 +1,221 @@
+"""UBTree and MFD against direct computations: their trees in decoding, their losses in training."""
+
+import dataclasses
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+
+from specjax import SpecjaxError, core
+from specjax.checkpoint import StoredWeights
+from specjax.drafter_files import DrafterFiles, draft_head
+from specjax.drafters.kinds import KINDS
+from specjax.drafters.losses import Batch, Objective
+from specjax.drafters.search import Search
+from specjax.weights import Precision
+from tests.support import slow
+from tests.support.checkpoints import edit_tensors, write_json
+from tests.support.kinds import MODES, SELECTOR, Direct, write_kind
+
+XLA = Precision("float32", "xla")
+RANDOM = np.random.default_rng(0)
+TEXT = RANDOM.integers(0, 256, 21)
+TAPS, STATES = (RANDOM.standard_normal((21, size), np.float32) for size in (144, 48))
+ANCHORS = [3, 7, 8, 12, 15, 18, 19]
+DRAFTED = np.flatnonzero(np.arange(264) % 5)  # A fifth of the tokens cannot be drafted.
+CODEBOOKS = SELECTOR | {"token_factorizer": "lookup", "tree_depth_bonus": -0.5}
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def tree_at(drafter, target, position, rows=1):
+    tokens, hidden, taps, length = (jnp.stack([x] * rows) for x in (TEXT, STATES, TAPS, position))
+    accepted = core.Accepted(tokens, tokens, core.Features(hidden, taps), 0 * length, length)
+    state = drafter.observe(drafter.init_state(rows, 32), target, accepted)
+    return drafter.propose(state, target, core.Cache((), length), tokens[:, position])
+
+
+def path_scores(direct, position, hidden):
+    """Of every path over each depth's three best tokens."""
+    logits, selector = hidden[1:] @ direct.head.T, direct.config.get("ubtree_config")
+    best, scores = np.argsort(-logits)[:, : 3 if selector else 9].tolist(), {(): 0.0}
+    for depth in range(3):
+        for path in itertools.product(*best[:depth]):
+            steps = log_softmax(logits[depth])[best[depth]]
+            if selector:
+                pairs = direct.pair_scores(hidden, depth, (TEXT[position], *path)[-1])
+                steps = log_softmax(pairs[best[depth]]) + selector.get("tree_depth_bonus", 0)
+            scores |= {
+                (*path, t): scores[path] + s for t, s in zip(best[depth], steps, strict=True)
+            }
+    return {path: score for path, score in scores.items() if path}
+
+
+@pytest.mark.parametrize(
+    ("modes", "selector", "prior"),
+    [(None, CODEBOOKS, None), (MODES, None, "gate"), (MODES | {"mode_layer": 0}, SELECTOR, None)],
+    ids=["ubtree", "mfd", "both"],
+)
+def test_the_tree_is_the_best_of_all_paths(plain, tiny_folder, tmp_path, modes, selector, prior):
+    direct = Direct(write_kind(tmp_path, modes, selector), tiny_folder)
+    drafter = plain.with_drafter(tmp_path, nodes=9, prior=prior).drafter
+    for position in ANCHORS:
+        hiddens = [direct.hidden(TAPS[:position], TEXT[position], mode) for mode in direct.modes]
+        priors = log_softmax(direct.gate(hiddens)) if prior else np.zeros(len(hiddens))
+        scores = {}
+        for hidden, log_prior in zip(hiddens, priors, strict=True):
+            for path, score in path_scores(direct, position, hidden).items():
+                scores[path] = max(score + log_prior, scores.get(path, -np.inf))
+        found = slow.paths_of(tree_at(drafter, plain.target, position))
+        assert sorted(found) == sorted(slow.best_paths(scores, 9))
+
+
+def test_mfd_d_drops_its_modes_from_three_rows(plain, tiny_folder, tmp_path):
+    direct = Direct(write_kind(tmp_path, MODES | {"mode_switch": 3}), tiny_folder)
+    without = set(slow.best_first(direct.hidden(TAPS[:12], TEXT[12], 0)[1:] @ direct.head.T, 9))
+
+    def paths(rows, **given):
+        drafter = plain.with_drafter(tmp_path, nodes=9, **given).drafter
+        return set(slow.paths_of(tree_at(drafter, plain.target, 12, rows), rows - 1))
+
+    assert paths(3) == paths(1, mode_switch=1) == without != paths(2)
+
+
+def direct_loss(direct, objective):
+    """The papers' formulas, a block and a mode at a time. Returns the total and each mode's wins."""
+    teacher = STATES / np.sqrt((STATES**2).mean(-1, keepdims=True) + 1e-6) * direct.norm
+    teacher = (teacher @ direct.head.T)[:, DRAFTED] / objective.label_temperature
+    total, wins = 0.0, np.zeros(len(direct.modes))
+
+    def block(anchor, hidden):
+        losses, chances = [], []
+        for i, label in enumerate(TEXT[anchor + 1 : anchor + 4]):
+            logits = (direct.head @ hidden[i + 1])[DRAFTED]
+            loss, chance = (
+                -log_softmax(logits) @ (label == DRAFTED),
+                softmax(logits) @ (label == DRAFTED),
+            )
+            if objective.selects:
+                support = np.argsort(-logits)[: objective.support]
+                p = softmax(teacher[anchor + i, support])
+                q = softmax(direct.pair_scores(hidden, i, TEXT[anchor + i])[DRAFTED][support])
+                loss, chance = p @ np.log(p / q) + 0.1 * loss, q @ (DRAFTED[support] == label)
+            losses.append(loss)
+            chances.append(chance)
+        reached = np.cumprod(0.5 * np.array(chances) + 0.5)
+        weights = np.cumsum(reached[::-1])[::-1] if objective.position_weights == "dpace" else 1
+        return np.sum(weights * np.array(losses)), np.cumprod(chances).sum()
+
+    for anchor in ANCHORS:
+        hiddens = [direct.hidden(TAPS[:anchor], TEXT[anchor], mode) for mode in direct.modes]
+        losses, coverages = np.transpose([block(anchor, hidden) for hidden in hiddens])
+        if len(hiddens) == 1 or not coverages.any():
+            total += losses.mean()
+            wins += len(hiddens) == 1
+        else:
+            winner = coverages.argmax()
+            total += 0.9 * losses[winner] + 0.1 / 2 * (losses.sum() - losses[winner])
+            total -= 0.1 * log_softmax(direct.gate(hiddens))[winner]
+            wins[winner] += 1
+        if "mode_switch" in direct.config["dflash_config"]:
+            total += block(anchor, direct.hidden(TAPS[:anchor], TEXT[anchor], 0))[0]
+    return total, wins
+
+
+def trainable(folder, target):
+    files, head = DrafterFiles(folder, target.config), draft_head(target, DRAFTED, XLA)
+    drafter = KINDS[files.config.kind](StoredWeights(XLA, files.tensors), files.config, Search(4))
+    drafter.tabulate(target, head, training=True)
+    return drafter, target, head
+
+
+def loss_of(drafter, target, head, objective, anchors=ANCHORS):
+    features, anchors = core.Features(STATES[None], TAPS[None]), np.array([[*anchors, 0]])
+    batch = Batch(TEXT[None], np.array([21]), features, anchors, np.array([anchors.size - 1]))
+    return drafter.loss(target, head, jax.tree.map(jnp.asarray, batch), objective)
+
+
+MFD = Objective("hard", 0.8, "dpace", 4.0, 2**30, False)
+UBTREE = dataclasses.replace(MFD, position_weights="uniform", support=20, selects=True)
+
+
+@pytest.mark.parametrize(
+    ("modes", "selector", "objective"),
+    [
+        (None, SELECTOR, UBTREE),
+        (MODES | {"mode_switch": 3}, None, MFD),
+        (MODES, SELECTOR, dataclasses.replace(MFD, support=150, selects=True, chunk_logits=6000)),
+    ],
+    ids=["ubtree", "mfd-d", "both in chunks"],
+)
+def test_each_loss_is_its_formula(plain, tiny_folder, tmp_path, modes, selector, objective):
+    direct = Direct(write_kind(tmp_path, modes, selector), tiny_folder)
+    direct.norm = np.asarray(plain.target.norm.operand.weight)
+    loss = jax.jit(loss_of, static_argnums=3)(*trainable(tmp_path, plain.target), objective)
+    total, wins = direct_loss(direct, objective)
+    assert float(loss.total) == pytest.approx(total, rel=1e-4)
+    assert loss.wins.tolist() == wins.tolist() and (not modes or np.count_nonzero(wins) > 1)
+
+
+def test_fault_36_training_has_the_pair_scores_of_decoding(plain, tmp_path):
+    """With a flat teacher on three tokens, the loss is a sum of entries of decoding's table."""
+    folder, target = write_kind(tmp_path, None, SELECTOR), plain.target
+    write_json(folder / "draft_vocabulary.json", {"format": 1, "token_ids": DRAFTED.tolist()})
+    drafter = plain.with_drafter(folder, nodes=39, width=27).drafter
+
+    @jax.jit
+    def decoded(drafter):
+        tokens, length = jnp.asarray(TEXT[None]), jnp.array([12])
+        features = core.Features(jnp.asarray(STATES[None]), jnp.asarray(TAPS[None]))
+        accepted = core.Accepted(tokens, tokens, features, 0 * length, length)
+        state = drafter.observe(drafter.init_state(1, 32), target, accepted)
+        return drafter.candidates(state, target, length, tokens[:, 12])
+
+    tokens, prefixes, scores = (np.asarray(part)[0] for part in decoded(drafter))
+    text, place, above, expected = TEXT.copy(), 0, 0.0, 0.0
+    for depth in range(3):
+        children = np.flatnonzero((prefixes[depth] == place) & np.isfinite(scores[depth]))
+        expected += np.mean(-np.log(3) - (scores[depth, children] - above))
+        place = children[1]
+        text[13 + depth], above = tokens[depth, place], scores[depth, place]
+
+    @jax.jit
+    def trained(drafter, head):
+        features = core.Features(jnp.zeros((1, 21, 48)), jnp.asarray(TAPS[None]))
+        batch = Batch(
+            jnp.asarray(text[None]), jnp.array([21]), features, jnp.array([[12]]), jnp.array([1])
+        )
+        both = (dataclasses.replace(UBTREE, support=3, selects=on) for on in (True, False))
+        joint, proposer = (drafter.loss(target, head, batch, objective).total for objective in both)
+        return joint - 0.1 * proposer
+
+    model, _, head = trainable(folder, target)
+    assert float(trained(model, head)) == pytest.approx(expected, abs=1e-3) and expected > 0.1
+
+
+@pytest.mark.parametrize(
+    ("modes", "selector", "cause"),
+    [
+        (MODES | {"num_modes": 4}, None, r"mode_embed is \[3, 48\], not \[4, 48\]"),
+        (MODES | {"num_modes": 65}, None, "the limit is 64"),
+        (MODES | {"mode_layer": 2}, None, "the layers are 0 to 1"),
+        (MODES | {"mode_type": "head"}, None, "mode_type = 'head' is not supported"),
+        (None, SELECTOR | {"depth_condition_count": 15}, "depth_condition_count = 15"),
+        (None, SELECTOR | {"adds_unary_logits": False}, "adds_unary_logits"),
+        (None, SELECTOR | {"tree_depth_bonus": 1}, "at most 0"),
+        (None, SELECTOR | {"candidate_k": 2000}, "the limit is 1024"),
+        (None, SELECTOR | {"colour": 1}, "unsupported settings: colour"),
+    ],
+)
+def test_a_bad_config_is_named(plain, tmp_path, modes, selector, cause):
+    with pytest.raises(SpecjaxError, match=cause):
+        plain.with_drafter(write_kind(tmp_path, modes, selector))
+
+
+def test_a_missing_weight_is_named(plain, tmp_path):
+    edit_tensors(write_kind(tmp_path, MODES), lambda tensors: tensors.pop("mode_gate.weight"))
+    with pytest.raises(SpecjaxError, match=r"Missing.*mode_gate"):
+        plain.with_drafter(tmp_path)
