@@ -88,9 +88,9 @@ class Recipe:
     """Draft only this many of the commonest tokens; 0 for all."""
 
     labels: Setting[str] = None
-    """soft for the target's distribution (the default), or hard for its token."""
+    """soft for the target's distribution, or hard for its token (default: hard for mfd)."""
     label_temperature: Setting[float] = None
-    """Of soft labels."""
+    """Of soft labels (default: 0.6, or 1 with a selector)."""
     position_weights: Setting[str] = None
     """dpace (the default), decay or uniform."""
     gamma: Setting[float] = None
@@ -231,8 +231,7 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
             raise SpecjaxError(f"Training needs its {name}: --{name} {example}.")
     if len(budgets := [name for name in BUDGETS if name in values]) > 1:
         raise SpecjaxError(f"Both {budgets[0]} and {budgets[1]} are given. Choose one budget.")
-    for name, reason in without_effect(values).items():
-        raise SpecjaxError(f"{name} would have no effect: {reason}. Leave it out.")
+    _check_effects(values)
     try:
         json.dumps(values.get("chat_template_kwargs"))
     except (TypeError, ValueError) as error:
@@ -242,14 +241,21 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
 
 def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that others make pointless, each with the reason."""
+    # Without a kind, that of `init` decides, and `check_kind_settings` asks again.
+    kind = TRAINABLE.get(str(values.get("kind")), None if "init" in values else DFlash)
     # A selector learns the target's distribution, whatever the proposer's labels are.
-    kind = TRAINABLE.get(str(values.get("kind")), DFlash)
-    is_hard = values.get("labels") == "hard" and not kind.second_stage
+    is_hard = kind and not kind.second_stage and {**kind.defaults, **values}.get("labels") == "hard"
+    is_all_joint = values.get("proposer_share", 0 if "init" in values else None) == 0
     weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
         (SHAPE, "init" in values, "the drafter of init decides it"),
         (("answer_batch",), values.get("keep_answers"), "keep_answers writes no answers"),
         (("label_temperature",), is_hard, "the labels are hard"),
+        (
+            ("position_weights",),
+            is_all_joint and weights[1],
+            "selector_weights rules the whole run",
+        ),
         (("gamma",), "decay" not in weights, "position_weights is not decay"),
     )
     return {n: reason for names, holds, reason in cases for n in names if holds and n in values}
@@ -257,6 +263,7 @@ def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
 
 def check_kind_settings(values: Mapping[str, Any], kind: type[DFlash], start: type[DFlash]) -> None:
     """Refuse those of other kinds, and those that shape a part which `start` has already."""
+    _check_effects({**values, "kind": kind.kind})
     for name in values:
         owners = [other.kind for other in TRAINABLE.values() if name in other.own_settings]
         if owners and kind.kind not in owners:
@@ -265,6 +272,11 @@ def check_kind_settings(values: Mapping[str, Any], kind: type[DFlash], start: ty
             raise SpecjaxError(
                 f"{name} would have no effect: the drafter of init decides it. Leave it out."
             )
+
+
+def _check_effects(values: Mapping[str, Any]) -> None:
+    for name, reason in without_effect(values).items():
+        raise SpecjaxError(f"{name} would have no effect: {reason}. Leave it out.")
 
 
 def _plain(value: Any) -> Any:

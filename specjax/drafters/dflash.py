@@ -44,6 +44,7 @@ class DFlash(nnx.Module):
     architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
     draft_keys: ClassVar[tuple[str, ...]] = ()  # its own keys in `dflash_config`
     own_settings: ClassVar[tuple[str, ...]] = ()  # the settings of training that only it takes
+    defaults: ClassVar[Mapping[str, Any]] = {}  # of training, where they are not DFlash's
     second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
 
     @classmethod

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,8 @@ class MFD(DFlash):
     kind, title, config_type = "mfd", "MFD", MFDConfig
     draft_keys = ("num_modes", "mode_type", "mode_layer", "mode_switch")
     own_settings = ("modes", "mode_layer", "default_path")
+    # Soft labels would teach every mode the same distribution at the position where futures part.
+    defaults: ClassVar[Mapping[str, Any]] = {"labels": "hard"}
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:
@@ -71,8 +73,9 @@ class MFD(DFlash):
     @classmethod
     def first_sizes(cls, config: Any, embedding_size: float) -> dict[str, tuple[float, float]]:
         # Equal modes would always elect the first, so each starts as a vector of a token's size.
+        # It has further to go than the weights around it, and takes longer steps.
         length = embedding_size * math.sqrt(config.hidden_size)
-        own = {"mode_embed": (1.0, length), "mode_gate.weight": (0.0, 1.0)}
+        own = {"mode_embed": (0.25, 4 * length), "mode_gate.weight": (0.0, 1.0)}
         return super().first_sizes(config, embedding_size) | own
 
     def __init__(

@@ -15,6 +15,7 @@ class MFDUBTreeConfig(MFDConfig, UBTreeConfig):
 class MFDUBTree(MFD, UBTree):
     kind, title, config_type = "mfd+ubtree", "MFD and UBTree", MFDUBTreeConfig
     own_settings = (*MFD.own_settings, *UBTree.own_settings)
+    defaults = UBTree.defaults
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:

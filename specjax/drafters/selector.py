@@ -63,6 +63,8 @@ class Selector(nnx.Module):
         """The factors of each column of the logits. Training has no use for the predecessors'."""
 
         def table(factors: EmbeddingMLP | Codebook) -> Array:
+            if isinstance(factors, Codebook) and len(tokens) == len(factors.table.get_value()):
+                return factors.table.get_value()
             if len(tokens) <= _TABLE_ROWS:
                 return factors(target, tokens[None])[0]
             pieces = jnp.pad(tokens, (0, -len(tokens) % _TABLE_ROWS)).reshape(-1, 1, _TABLE_ROWS)

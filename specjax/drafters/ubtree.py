@@ -6,7 +6,7 @@ learns the target's distribution over the proposer's best tokens, given the true
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,11 @@ class UBTree(DFlash):
         *("selector_rank", "selector_width", "support", "selector_weights"),
         *("proposer_share", "proposer_learning_rate"),
     )
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "temperature": 1.0,
+        "label_temperature": 1.0,
+        "support": 256,
+    }
     second_stage = _PREFIX
 
     @classmethod

@@ -65,7 +65,7 @@ class Job:
         self._is_new, self.record = found is None, found or Record(self._identity, plan)
 
         given = {name: getattr(recipe, name) for name in (*_SAMPLING, "chat_template_kwargs")}
-        if recipe.temperature is None and self.record.plan.temperature is not None:
+        if self.record.plan.temperature is not None:
             unfiltered = {"temperature": self.record.plan.temperature, "top_k": 0, "top_p": 1.0}
             given = unfiltered | {name: value for name, value in given.items() if value is not None}
         given |= {"max_new_tokens": self.record.plan.max_new_tokens, "seed": 0}

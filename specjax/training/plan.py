@@ -63,7 +63,7 @@ class Plan:
     held_out: int
     nodes: int
     chunk_logits: int
-    temperature: float | None = None  # of the answers; None leaves it to the target's own settings
+    temperature: float | None = None  # of the answers; None leaves them to the target's settings
     support: int = 0
     selector_weights: str | None = None
     proposer_share: float | None = None  # None for a kind with one stage
@@ -183,14 +183,14 @@ def make_plan(
         rate = recipe.learning_rate or (rate if is_new else defaults.learning_rate)
         defaults = dataclasses.replace(
             defaults,
-            temperature=None if recipe.keep_answers else 1.0,
-            support=256,
             learning_rate=rate,
             proposer_share=0.0 if init else _PROPOSER_SHARE,
             proposer_learning_rate=rate / 3 if is_new else rate,
         )
     given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}
-    return dataclasses.replace(defaults, **given)
+    if "temperature" not in kind.defaults or recipe.keep_answers:
+        given["temperature"] = None
+    return dataclasses.replace(defaults, **{**kind.defaults, **given})
 
 
 def parameter_count(target: DecoderConfig) -> int:
