@@ -14,7 +14,6 @@ import tyro
 
 import specjax
 from specjax.cli.evaluate import first_prompts, open_prompts
-from specjax.cli.flags import keep_compiled_programs
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, progress_bar, progress_on_stderr, write
 from specjax.cli.train import _keep_freed_memory
@@ -61,7 +60,6 @@ def compare(flags: Flags) -> dict[str, Any]:
             f"{flags.out}: {error.strerror}. Name a folder as out."
         ) from None
 
-    keep_compiled_programs()
     if study.trainings:
         _keep_freed_memory()
     trainings = {name: report.training_figures(run) for name, run in study.train(train).items()}

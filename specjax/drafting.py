@@ -13,7 +13,6 @@ from pallas_kernels import Implementation, branches_are_cheap, row_cost
 from specjax.checkpoint import Checkpoint
 from specjax.drafter_files import DrafterFiles
 from specjax.drafters import DFlash, Lookup, Plain, Union
-from specjax.drafters.mfd import MFDConfig
 from specjax.drafters.search import Search
 from specjax.errors import SpecjaxError
 from specjax.options import is_whole
@@ -75,22 +74,20 @@ def plan_drafter(
     names = list(name) if isinstance(name, list | tuple) else [name]
     if len(names) == 1 and names[0] is None:
         if unused := [k for k, v in vars(drafting).items() if v != getattr(Drafting, k)]:
-            unused = ["nodes and width"] if set(unused) <= {"nodes", "width"} else unused
-            logger.warning(
-                "Plain decoding drafts nothing, so %s have no effect.", ", ".join(unused)
-            )
+            unused = list(dict.fromkeys(["nodes", "width", *unused]))
+            listed = f"{', '.join(unused[:-1])} and {unused[-1]}"
+            logger.warning("Plain decoding drafts nothing, so %s have no effect.", listed)
         return lambda model: (Plain(), None)
     _check_names(names)
     named = [
         n if n in ("auto", "lookup") else DrafterFiles(n, target, drafting.sliding) for n in names
     ]
     trained = [files for files in named if isinstance(files, DrafterFiles)]
-    has_modes = any(isinstance(files.config, MFDConfig) for files in trained)
+    has_modes = any(files.config.modes > 1 for files in trained)
     for option, applies, needed in (
-        ("prior", has_modes, "an MFD drafter"),
-        ("mode_switch", has_modes, "an MFD drafter"),
+        ("prior", has_modes, "an MFD drafter with modes"),
+        ("mode_switch", has_modes, "an MFD drafter with modes"),
         ("sliding", trained, "a drafter that is named, and has sliding layers"),
-        ("noise_aware", trained or "auto" in names, "a trained drafter"),
     ):
         if getattr(drafting, option) and not applies:
             raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
@@ -99,8 +96,6 @@ def plan_drafter(
         if "auto" not in names:
             return _build(model, named, drafting, is_sparse=False)
         shipped = _shipped_drafter(model)
-        if drafting.noise_aware and not shipped:
-            logger.warning("No trained drafter is known for this target, so noise_aware is unused.")
         members = [shipped or "lookup" if n == "auto" else n for n in named]
         return _build(model, list(dict.fromkeys(members)), drafting, is_sparse=True)
 
@@ -139,7 +134,7 @@ def _build(
         if trained and floor:
             nodes = min(nodes, max(round(1 / floor), *(files.config.depth for files in trained)))
     switch = drafting.mode_switch and int(drafting.mode_switch)
-    search = Search(nodes, width, floor, drafting.prior, switch)
+    search = Search(nodes, width, floor, drafting.prior, switch, bool(floor or members[1:]))
 
     for files in trained:
         if files.origin and files.origin.fingerprint != model.fingerprint():
@@ -152,7 +147,7 @@ def _build(
         for files in members
     ]
     origin = next((files.origin for files in trained if files.origin), None)
-    noise_aware = bool(drafting.noise_aware and trained)
+    noise_aware = bool(drafting.noise_aware)
     if len(drafters) == 1 and not noise_aware:
         return drafters[0], origin
     return Union(drafters, search, noise_aware=noise_aware), origin

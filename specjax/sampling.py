@@ -143,7 +143,7 @@ def gumbel_noise(
 def gumbel_noise_for(
     seed: UInt32[Array, "batch 2"],
     positions: Int[Array, "batch nodes"],
-    tokens: Int[Array, " some"],
+    tokens: Int[Array, "*#rows some"],
 ) -> Float[Array, "batch nodes some"]:
     key = seed[:, 0, None, None], seed[:, 1, None, None]
     bits = threefry(key, (positions[..., None].astype(jnp.uint32), tokens.astype(jnp.uint32)))

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from specjax import Reply, cli
-from specjax.cli import evaluate, terminal
+from specjax import Reply, SpecjaxError, cli
+from specjax.cli import evaluate, flags, terminal
 from specjax.cli.recipes import read_recipe
 from specjax.evaluation import speed
 
@@ -29,6 +29,18 @@ def prompts(tmp_path):
     path = tmp_path / "prompts.jsonl"
     path.write_text('{"prompt": "abc abc ab"}\n"two"\n[1, 2, 3]\n')
     return path
+
+
+def test_also_adds_a_drafter_and_a_later_flag_overrides(run, monkeypatch):
+    def stop(drafter, noise_aware=None, target=None, dtype=None):
+        raise SpecjaxError(f"{drafter} {noise_aware}")
+
+    monkeypatch.setattr(flags, "load", stop)
+    for given, expected in (
+        ("--drafter a --also lookup --also b --noise-aware on", "['a', 'lookup', 'b'] True"),
+        ("--drafter a --drafter none", "[None] None"),
+    ):
+        assert expected in run("generate", "hi", *given.split())[2]
 
 
 def test_generate_streams_the_text_and_reports_on_stderr(run, plain):

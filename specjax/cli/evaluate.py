@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, flag, open_engine
+from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, drafter_names, flag, open_engine
 from specjax.cli.recipes import read_recipe
 from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import printable, write
@@ -67,7 +67,8 @@ def run(arguments: Sequence[str]) -> None:
     if not isinstance(counts_chimeras := settings.pop("chimeras", False), bool):
         raise SpecjaxError(f"chimeras must be true or false, not {counts_chimeras!r}.")
     streams = open_prompts(files)
-    if settings["temperature"] == 0 and (unused := settings.keys() & {"top_k", "top_p", "min_p"}):
+    unused = settings.keys() & {"top_k", "top_p", "min_p", "noise_aware"}
+    if settings["temperature"] == 0 and unused:
         logger.warning("Greedy decoding has no use for %s: set --temperature.", min(unused))
     engine, options = open_engine(settings)
     if counts_chimeras and not engine.nodes:
@@ -94,7 +95,7 @@ def run(arguments: Sequence[str]) -> None:
 
     setup = {
         "target": settings.get("target", DEFAULT_TARGET),
-        "drafter": settings.get("drafter", "auto"),
+        "drafter": names if (names := drafter_names(settings))[1:] else names[0],
         "nodes": engine.nodes,
         "dtype": engine.dtype,
         "kernels": engine.kernels,

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import json
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,8 @@ from pallas_kernels import cache_folder
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
 from specjax.options import check_options
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
@@ -28,11 +31,12 @@ class SharedFlags:
 
     target: Annotated[str | None, flag("MODEL")] = None
     """A hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
-    drafter: Annotated[tyro.conf.UseAppendAction[list[str]], flag("DRAFTER")] = dataclasses.field(
+    drafter: Annotated[str | None, flag("DRAFTER")] = None
+    """A hub id or a folder; lookup; none for plain decoding; or auto (the default)."""
+    also: Annotated[tyro.conf.UseAppendAction[list[str]], flag("DRAFTER")] = dataclasses.field(
         default_factory=list
     )
-    """A hub id or a folder; lookup; none for plain decoding; or auto (the default). Repeat the
-    flag for one tree from several."""
+    """Another drafter, for one tree from all."""
     dtype: Annotated[str | None, flag("TYPE")] = None
     """float32, bfloat16, or auto for the checkpoint's (the default)."""
     nodes: Annotated[int | Literal["auto"] | None, flag("N")] = None
@@ -84,7 +88,7 @@ class SharedFlags:
         """The shared flags that were given, under their Python names and in their Python types."""
         names = (field.name for field in dataclasses.fields(SharedFlags))
         values = {name: getattr(self, name) for name in names if name != "json"}
-        values["drafter"] = self.drafter if self.drafter[1:] else next(iter(self.drafter), None)
+        values["also"] = self.also or None
         values["noise_aware"] = self.noise_aware and self.noise_aware == "on"
         if [] in self.stop:
             raise SpecjaxError("--stop needs a text to stop at.")
@@ -109,11 +113,18 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
     arguments: dict[str, Any] = {"target": DEFAULT_TARGET} | {
         k: v for k, v in settings.items() if k in parameters
     }
-    options = check_options({k: v for k, v in settings.items() if k not in parameters})
-    if arguments.get("drafter") in ("none", "None"):
-        arguments["drafter"] = None
+    options = check_options({k: v for k, v in settings.items() if k not in (*parameters, "also")})
+    names = [None if name in ("none", "None") else name for name in drafter_names(settings)]
+    arguments["drafter"] = names
+    if settings.get("mode_switch", 1) != 1:
+        logger.warning("Requests run one at a time, so a mode_switch above 1 has no effect.")
     keep_compiled_programs()
     return load(**arguments), options
+
+
+def drafter_names(settings: Mapping[str, Any]) -> list[Any]:
+    given = settings.get("drafter", "auto"), settings.get("also", [])
+    return [name for part in given for name in (part if isinstance(part, list) else [part])]
 
 
 def keep_compiled_programs() -> None:

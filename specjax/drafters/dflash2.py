@@ -145,9 +145,9 @@ class DFlash2(DFlash):
         logits: Float[Array, "blocks depth columns"],
         noise: Noise | None,
     ) -> Candidates:
-        context = self.selector.context(hidden, self.norm.operand)
-        count = min(self.count, logits.shape[-1])
-        columns, table = self.selector.transitions(target, anchor, context, logits, count, noise)
+        columns, table = self.selector.transitions(
+            target, anchor, hidden, self.norm.operand, logits, self.count, noise
+        )
         return chained(columns, table, self.width)
 
 

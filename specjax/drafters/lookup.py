@@ -8,6 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.drafters.noise import copy_odds
 from specjax.drafters.search import Candidates, select_tree
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.sampling import Sampler
@@ -70,7 +71,8 @@ class Lookup(nnx.Module):
         period = jnp.maximum(length[:, None] - ends, 1)[:, None]
         slots = ends[:, None] + 1 + jnp.arange(self.depth, dtype=jnp.int32)[:, None] % period
         tokens = pick(text, slots.reshape(len(text), -1)).reshape(slots.shape)
-        return Candidates(tokens, *jax.vmap(_merge)(tokens, lengths))
+        luck = jnp.ones(tokens.shape) if sampler is None else copy_odds(sampler, length, tokens)
+        return Candidates(tokens, *jax.vmap(_merge)(tokens, lengths, luck))
 
 
 def _best_matches(
@@ -91,7 +93,9 @@ def _best_matches(
 
 
 def _merge(
-    tokens: Int[Array, "depth matches"], lengths: Int[Array, " matches"]
+    tokens: Int[Array, "depth matches"],
+    lengths: Int[Array, " matches"],
+    luck: Float[Array, "depth matches"],
 ) -> tuple[Int[Array, "depth matches"], Float[Array, "depth matches"]]:
     """Merge the continuations into a trie: each entry's parent and its path's log-probability.
 
@@ -103,7 +107,7 @@ def _merge(
     shared = jnp.min(jnp.where(differ, levels[..., None], depth), axis=0)
     same_parent, same_node = shared >= levels[..., None], shared > levels[..., None]
 
-    odds = jnp.where(lengths > 0, ODDS * (lengths + levels) ** GROWTH, 0)[:, None]
+    odds = jnp.where(lengths > 0, ODDS * luck * (lengths + levels) ** GROWTH, 0)[:, None]
     chance = jnp.sum(same_node * odds, axis=-1) / (1 + jnp.sum(same_parent * odds, axis=-1))
     scores = jnp.cumsum(jnp.log(chance), axis=0)
     stands = (jnp.argmax(same_node, axis=-1) == jnp.arange(matches)) & (lengths > 0)

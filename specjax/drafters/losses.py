@@ -50,7 +50,8 @@ class Objective:
 class Loss(NamedTuple):
     """Sums, so that micro-batches add up. The loss is `total / divisor`.
 
-    `total / weight` is the mean over positions. Of the `labels` at each depth, the winning mode's
+    `total / weight` is the mean over positions, with any gate's loss spread over them.
+    Of the `labels` at each depth, the winning mode's
     first choice matched `hits`. `wins` counts the blocks that each mode won.
     """
 

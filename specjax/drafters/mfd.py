@@ -19,7 +19,7 @@ from specjax.drafters.block_config import DFlashConfig, TargetSizes
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Objective, Shares
-from specjax.drafters.search import Candidates, Search, merge
+from specjax.drafters.search import Candidates, Search, all_sources, best_source, merge
 from specjax.interfaces import Target
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
@@ -109,11 +109,12 @@ class MFD(DFlash):
         if modes == 1:
             return found
         tokens, prefixes, scores = (x.reshape(batch, modes, *x.shape[1:]) for x in found)
-        if self.search.prior == "gate":  # Relative to the best, as a uniform prior adds nothing.
-            prior = self.log_prior(states)
-            scores += (prior - prior.max(axis=1, keepdims=True))[..., None, None]
+        if self.search.prior == "gate":
+            scores += self.log_prior(states)[..., None, None]
+        else:
+            scores -= math.log(modes)
         each = [Candidates(tokens[:, k], prefixes[:, k], scores[:, k]) for k in range(modes)]
-        return merge(each, self.width)
+        return merge(each, self.width, all_sources if self.search.calibrated else best_source)
 
     def _criterion(
         self,

@@ -18,6 +18,8 @@ from specjax.sampling import Sampler, gumbel_noise_for
 # scores `(logit + WEIGHT * DECAY**(d - 1) * T * noise) / (1 + FLATTEN * T)`. These gave the longest
 # rounds at T = 1 on training prompts that SmolLM2-135M-Instruct's drafters had not seen.
 WEIGHT, DECAY, FLATTEN = 0.85, 0.9, 0.25
+# The odds of a token that lookup copies grow by `exp(T * COPY_WEIGHT * (noise - COPY_OFFSET))`.
+COPY_WEIGHT, COPY_OFFSET = 0.7, 1.5
 
 
 class Noise(NamedTuple):
@@ -47,3 +49,13 @@ def read_noise(
         return Noise(gain, bonus())
     nothing = jnp.zeros((len(length), depth, len(tokens)), jnp.float32)
     return Noise(gain, lax.cond(jnp.any(temperature > 0), bonus, lambda: nothing))
+
+
+def copy_odds(
+    sampler: Sampler, length: Int[Array, " batch"], tokens: Int[Array, "batch depth matches"]
+) -> Float[Array, "batch depth matches"]:
+    """What the noise multiplies the odds of copied tokens by."""
+    positions = length[:, None] + 1 + jnp.arange(tokens.shape[1], dtype=jnp.int32)
+    noise = gumbel_noise_for(sampler.seed, positions, tokens)
+    exponent = sampler.temperature[:, None, None] * COPY_WEIGHT * (noise - COPY_OFFSET)
+    return jnp.exp(jnp.minimum(exponent, 30))

@@ -22,14 +22,14 @@ _BLOCK = 128
 
 @dataclasses.dataclass(frozen=True)
 class Search:
-    """The tree that is wanted. `specjax.load` describes the fields but for `min_probability`,
-    below which a path is left out."""
+    """The tree that is wanted. `specjax.load` describes the fields that have no comment."""
 
     nodes: int
     width: int | None = None
-    min_probability: float = 0.0
+    min_probability: float = 0.0  # below which a path is left out
     prior: str | None = None
     mode_switch: int | None = None
+    calibrated: bool = False  # whether scores must be probabilities, and not only a ranking
 
     @property
     def floor(self) -> float:
@@ -118,6 +118,16 @@ def best_source(
 ) -> Float[Array, "batch entries"]:
     """The greatest score that any one source gives the whole prefix (MFD)."""
     return jnp.max(jnp.where(same, score[:, None], -jnp.inf), axis=-1)
+
+
+def all_sources(
+    same: Bool[Array, "batch entries entries"],
+    score: Float[Array, "batch entries"],
+    step: Float[Array, "batch entries"],
+    parent: Float[Array, "batch entries"],
+) -> Float[Array, "batch entries"]:
+    """The sum of the sources' probabilities, for sources that exclude each other."""
+    return jnp.log(jnp.sum(jnp.where(same, jnp.exp(score)[:, None], 0), axis=-1))
 
 
 def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -> Candidates:

@@ -90,7 +90,8 @@ class Selector(nnx.Module):
         self,
         target: Target,
         anchor: Int[Array, " batch"],
-        context: Float[Array, "batch depth rank"],
+        hidden: Float[Array, "batch depth hidden"],
+        norm: Norm,
         logits: Float[Array, "batch depth columns"],
         count: int,
         noise: Noise | None = None,
@@ -100,6 +101,7 @@ class Selector(nnx.Module):
         At depth 1, every predecessor is the anchor.
         """
         assert self.predecessors is not None and self.successors is not None, "not tabulated"
+        context, count = self.context(hidden, norm), min(count, logits.shape[-1])
         _, columns = top_tokens(noise.gain * logits + noise.bonus if noise else logits, count)
         before = self.predecessors[columns[:, :-1]]
         first = self.phi(target, anchor[:, None])[:, None]

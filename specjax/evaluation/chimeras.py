@@ -66,19 +66,18 @@ def in_answer(
 
 def at_anchors(
     engines: Sequence[Engine], recording: Recording, anchors: Sequence[tuple[int, int]]
-) -> list[Count]:
-    """For each engine of one target, over its trees at these texts and positions.
+) -> list[list[Count]]:
+    """For each engine of one target, its tree at each of these texts and positions, in order.
 
     The engines share the target's cache of each text, and one compiled verification.
     """
     replayers = [Replayer(engine, recording) for engine in engines]
-    nodes, found = max(engine.nodes for engine in engines), [Count() for _ in engines]
+    nodes, found = max(engine.nodes for engine in engines), [[] for _ in engines]
     for index in sorted({index for index, _ in anchors}):
         verifier = _Verifier(engines[0], nodes, recording.tokens[recording.span(index)].tolist())
         for anchor in sorted(position for text, position in anchors if text == index):
             for arm, replayer in enumerate(replayers):
-                count = verifier.count(anchor, replayer.tree_at(index, anchor))
-                found[arm] = Count.pooled([found[arm], count])
+                found[arm].append(verifier.count(anchor, replayer.tree_at(index, anchor)))
     return found
 
 

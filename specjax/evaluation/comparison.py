@@ -37,7 +37,7 @@ class Grid:
     """Of each answer."""
     seed: int = 0
     """Of the first prompt's answer."""
-    anchors: int = 60
+    anchors: int = 100
     """The positions at which every row's tree is searched for chimeras."""
     seconds: float = 2.0
     """Of timed rounds in each cell."""
@@ -81,7 +81,7 @@ class Comparison:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._recordings: dict[float, Recording] = {}
         self._cells: list[Cell] = []
-        self._chimeras: dict[str, chimeras.Count] = {}
+        self._chimeras: dict[str, list[chimeras.Count]] = {}
         self._timings: dict[str, Timing] = {}
         arms = [(row, nodes) for row in experiment.rows for nodes in grid.nodes]
         engines = [experiment.engine(plain, *arm) for arm in arms]
@@ -103,7 +103,8 @@ class Comparison:
                 found = chimeras.at_anchors([cells[k].engine for k in missing], recording, anchors)
                 for key, count in zip(missing, found, strict=True):
                     _keep(paths[key], count)
-            self._chimeras |= {key: chimeras.Count(*_read(path)) for key, path in paths.items()}
+            for key, path in paths.items():
+                self._chimeras[key] = [chimeras.Count(*pair) for pair in _read(path)]
 
     def time(self) -> None:
         grid = self._grid
@@ -125,7 +126,8 @@ class Comparison:
         entries = []
         for row, nodes, temperature, _, key, own in self._cells:
             estimate, timing = intervals.tokens_per_round(own), self._timings.get(key)
-            count = self._chimeras.get(key)
+            trees = self._chimeras.get(key)
+            count = trees and chimeras.Count.pooled(trees)
             gains = {
                 other: intervals.gain(own, rounds[other, nodes, temperature])._asdict()
                 for other in row.over
@@ -141,6 +143,7 @@ class Comparison:
                     "tokens_per_round_interval": estimate.interval,
                     "gains": gains,
                     "chimera_rate": count and count.rate,
+                    "chimera_rate_interval": trees and intervals.share(trees).interval,
                     "chimera_count": count and count._asdict(),
                     "speedup": timing and timing.speedup(estimate.value),
                     "timing": timing and timing._asdict(),

@@ -35,9 +35,18 @@ def gain(rounds: Rounds, baseline: Rounds) -> Estimate:
     return _estimate(_pooled(rounds) / _pooled(baseline) - 1, rounds)
 
 
+def share(counts: Sequence[tuple[int, int]]) -> Estimate:
+    """All the first numbers over all the second."""
+    return _estimate(_ratios(counts), [range(whole) for _, whole in counts])
+
+
 def _pooled(rounds: Rounds) -> Float[np.ndarray, " draws"]:
-    """The ratio for the prompts as they are, and then for each resample; NaN without a round."""
-    totals = np.array([(sum(each), len(each)) for each in rounds], float).reshape(-1, 2)
+    return _ratios([(sum(each), len(each)) for each in rounds])
+
+
+def _ratios(pairs: Sequence[tuple[int, int]]) -> Float[np.ndarray, " draws"]:
+    """The ratio of the sums as they are, and then for each resample; NaN without a divisor."""
+    totals = np.array(pairs, float).reshape(-1, 2)
     random, count = np.random.default_rng(0), len(totals)
     picks = (random.integers(count or 1, size=(_BLOCK, count)) for _ in range(_RESAMPLES // _BLOCK))
     tokens, passes = np.vstack([totals.sum(0), *(totals[each].sum(1) for each in picks)]).T

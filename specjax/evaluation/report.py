@@ -52,7 +52,7 @@ def _row(cell: Mapping[str, Any]) -> list[str]:
         cell["row"],
         shown(cell["tokens_per_round"], ".2f", cell["tokens_per_round_interval"]),
         "; ".join(gains) or "-",
-        shown(cell["chimera_rate"], ".1%"),
+        shown(cell["chimera_rate"], ".1%", cell["chimera_rate_interval"]),
         shown(cell["speedup"], ".2f"),
     ]
 

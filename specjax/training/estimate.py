@@ -37,11 +37,14 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
     layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp_width + target.hidden_size)
     cached = cache_bytes(target, dtype)
     features = feature_bytes(plan, target, dtype)
+    # A selector's table for every draft token: itself, a pass's gradient, and their sum.
+    tables = 12 * vocabulary * getattr(drafter, "rank", 0)
     return {
         "target": parameter_count(target) * word,
         # The parameters, two moments or one, the summed gradient, a pass's, and the working copy.
         "drafter and optimiser": drafter_size(plan, target)
         * (20 if plan.optimizer == "muon" else 24)
+        + tables
         + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
         "a training pass": layer * (1 if plan.remat else len(drafter.blocks))
         + 12 * min(plan.chunk_logits, slots * vocabulary)

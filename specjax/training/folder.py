@@ -34,9 +34,9 @@ class Record:
 
 
 def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:
-    """What two attempts must share to be one run. `contents` has the digests of their inputs."""
+    """What two attempts must share to be one run. `contents` has their kind, and digests."""
     given = {k: v for k, v in recipe.given().items() if k not in (*_FREE, *_RESIZABLE)}
-    defaults = {"kind": "dflash", "seed": 0, "keep_answers": False, "chat_template_kwargs": {}}
+    defaults = {"seed": 0, "keep_answers": False, "chat_template_kwargs": {}}
     return json.loads(json.dumps({**defaults, **given, **contents}))
 
 

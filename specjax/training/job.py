@@ -60,7 +60,9 @@ class Job:
             "data": [digest(data), *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
         }
         init = {"init": _digest_of(self.init, ())} if self.init else {}
-        self._identity = identify(recipe, self._sources | init)
+        self._identity = identify(
+            recipe, self._sources | init | {"kind": plan.drafter(files.config).kind}
+        )
         found = self.folder.read(self._identity, recipe)
         self._is_new, self.record = found is None, found or Record(self._identity, plan)
 

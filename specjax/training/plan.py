@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from specjax.drafter_files import DrafterFiles, drafter_config
-from specjax.drafters import DFlash
 from specjax.drafters.block_config import DFlashConfig
-from specjax.drafters.kinds import KINDS, TRAINABLE, tensor_shapes
+from specjax.drafters.kinds import KINDS, tensor_shapes
 from specjax.drafters.losses import Objective
 from specjax.errors import SpecjaxError
-from specjax.recipe import Recipe, check_kind_settings
+from specjax.recipe import Recipe
 from specjax.settings import Settings
 from specjax.targets import Decoder, DecoderConfig
+from specjax.training.design import choose_kind, new_config, resized
 from specjax.training.step import Optimizer, Setup
 from specjax.weights import Inventory
 
@@ -84,7 +84,7 @@ def make_plan(
     recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
 ) -> Plan:
     on_cpu = (platform or jax.default_backend()) == "cpu"
-    size, kind = parameter_count(target), _choose_kind(recipe, init)
+    size, kind = parameter_count(target), choose_kind(recipe, init)
     tiny, small_machine = size < _TINY_TARGET, on_cpu and size >= _TINY_TARGET
     minutes = recipe.minutes or (None if recipe.steps or recipe.epochs else _DEFAULT_MINUTES)
     speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED
@@ -95,10 +95,10 @@ def make_plan(
     choices = [
         kind.configure(config, recipe.given())
         for config in (
-            [_resized(dict(init.settings.values), recipe, init.config)]
+            [resized(dict(init.settings.values), recipe, init.config)]
             if init
             else [
-                _new_config(recipe, target, count, max_prompt + max_new, on_cpu, small_machine)
+                new_config(recipe, target, count, max_prompt + max_new, on_cpu, small_machine)
                 for count in layers
             ]
         )
@@ -205,26 +205,6 @@ def cache_bytes(target: DecoderConfig, dtype: str) -> int:
     return channels * jnp.dtype(dtype).itemsize
 
 
-def _choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[DFlash]:
-    """That of `init`, unless the recipe names one that adds to it."""
-    if init and init.config.kind not in TRAINABLE:
-        title = KINDS[init.config.kind].title
-        raise SpecjaxError(f"init is a {title} drafter, which specjax runs and does not train.")
-    if init:
-        init.check_warm_start()
-    start = TRAINABLE[init.config.kind if init else "dflash"]
-    kind = TRAINABLE[recipe.kind] if recipe.kind else start
-    if not issubclass(kind, start):
-        raise SpecjaxError(
-            f"init is of kind {start.kind}, and kind {kind.kind} has no place for its weights. "
-            "Leave kind out, or start from a DFlash drafter."
-        )
-    check_kind_settings(recipe.given(), kind, start)
-    if init and start.second_stage and recipe.block_size not in (None, init.config.block_size):
-        raise SpecjaxError("The selector of init has weights for each depth. Leave block_size out.")
-    return kind
-
-
 def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:
     limit = target.max_positions
     room = limit - (recipe.max_prompt_tokens or limit // 2)
@@ -236,60 +216,6 @@ def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -
             f"target's limit of {limit} tokens. Lower one."
         )
     return prompt, new
-
-
-def _new_config(
-    recipe: Recipe, target: DecoderConfig, layers: int, length: int, narrow: bool, shallow: bool
-) -> dict[str, Any]:
-    """The released layout. The mask token is a placeholder until the target's weights are read."""
-    block, count = target.blocks[0], len(target.blocks)
-    # Never the last layer: transformers reports that one's output after the final norm.
-    last = max(count - 2, 0)
-    taps = sorted({min(tap, last) for tap in (count // 10, count // 2, 3 * count // 4, last)})
-    width = max(64 * round(1.75 * block.hidden_size / 64), 256) if narrow else block.mlp_width
-    block_size = recipe.block_size or (6 if shallow else 16)
-    window = recipe.window or None
-    return {
-        "architectures": ["DFlashDraftModel"],
-        "model_type": "qwen3",
-        "attention_bias": False,
-        "block_size": block_size,
-        "dflash_config": {
-            "block_size": block_size,
-            "mask_token_id": recipe.mask_token_id or 0,
-            "target_layer_ids": list(recipe.taps or taps),
-            **({"causal": False} if window else {}),
-        },
-        "dtype": "bfloat16",
-        "head_dim": block.attention.head_size,
-        "hidden_act": "silu",
-        "hidden_size": block.hidden_size,
-        "intermediate_size": recipe.mlp_width or width,
-        "layer_types": ["sliding_attention" if window else "full_attention"] * layers,
-        "max_position_embeddings": target.max_positions,
-        "num_attention_heads": block.attention.heads,
-        "num_hidden_layers": layers,
-        "num_key_value_heads": block.attention.kv_heads,
-        "num_target_layers": count,
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 10_000 if length <= 1024 else 1_000_000,
-        "sliding_window": window,
-        "use_sliding_window": bool(window),
-        "vocab_size": target.vocab_size,
-    }
-
-
-def _resized(config: dict[str, Any], recipe: Recipe, read: DFlashConfig) -> dict[str, Any]:
-    """A warm start's settings, spelled so that every tool finds them."""
-    block_size = recipe.block_size or read.block_size
-    draft = (config.get("dflash_config") or {}) | {
-        "block_size": block_size,
-        "mask_token_id": read.mask_token_id,
-        "target_layer_ids": list(read.taps),
-    }
-    # `auto_map` names code that does not come along.
-    kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
-    return kept | {"block_size": block_size, "dflash_config": draft, "dtype": "bfloat16"}
 
 
 def _clamp(value: float, least: int, most: int) -> int:

@@ -33,8 +33,8 @@ def first_round(drafter, target, state, anchor):
     if drafter.kind == "mfd":
         found["mfd_gate_log_prior"] = drafter.log_prior(states)[0]
     if drafter.kind == "ubtree":
-        context = drafter.selector.context(states[:, 0, 1:], drafter.norm.operand)
-        tokens, table = drafter.selector.transitions(target, anchor, context, logits, 32)
+        hidden, norm = states[:, 0, 1:], drafter.norm.operand
+        tokens, table = drafter.selector.transitions(target, anchor, hidden, norm, logits, 32)
         found |= {"ubtree_candidates": tokens[0], "ubtree_log_probs": table[0]}
     return drafter.propose(state.draft, target, state.cache, anchor), found
 

@@ -30,12 +30,23 @@ DRAFTED = np.flatnonzero(np.arange(264) % 5)  # A fifth of the tokens cannot be 
 CODEBOOKS = SELECTOR | {"token_factorizer": "lookup", "tree_depth_bonus": -0.5}
 
 
-@functools.partial(jax.jit, static_argnames="rows")
-def tree_at(drafter, target, position, rows=1):
+def observed(drafter, target, position, rows):
     tokens, hidden, taps, length = (jnp.stack([x] * rows) for x in (TEXT, STATES, TAPS, position))
     accepted = core.Accepted(tokens, tokens, core.Features(hidden, taps), 0 * length, length)
     state = drafter.observe(drafter.init_state(rows, 32), target, accepted)
-    return drafter.propose(state, target, core.Cache((), length), tokens[:, position])
+    return state, length, tokens[:, position]
+
+
+@functools.partial(jax.jit, static_argnames="rows")
+def tree_at(drafter, target, position, rows=1):
+    state, length, anchor = observed(drafter, target, position, rows)
+    return drafter.propose(state, target, core.Cache((), length), anchor)
+
+
+@jax.jit
+def candidates_at(drafter, target, position):
+    state, length, anchor = observed(drafter, target, position, 1)
+    return drafter.candidates(state, target, length, anchor)
 
 
 def path_scores(direct, position, hidden):
@@ -73,6 +84,17 @@ def test_the_tree_is_the_best_of_all_paths(plain, tiny_folder, tmp_path, modes, 
         assert sorted(found) == sorted(slow.best_paths(scores, 9))
 
 
+def test_beside_another_drafter_the_modes_add_up(plain, tiny_folder, tmp_path):
+    direct = Direct(write_kind(tmp_path, MODES, SELECTOR), tiny_folder)
+    drafter, _ = plain.with_drafter([tmp_path, "lookup"], nodes=9, width=9).drafter.members
+    modes = [path_scores(direct, 12, direct.hidden(TAPS[:12], TEXT[12], m)) for m in direct.modes]
+    firsts = {path for scores in modes for path in scores if len(path) == 1}
+    expected = {path[0]: np.mean([np.exp(s.get(path, -np.inf)) for s in modes]) for path in firsts}
+    tokens, _, scores = (np.asarray(x)[0, 0] for x in candidates_at(drafter, plain.target, 12))
+    found = {token: np.exp(s) for token, s in zip(tokens, scores, strict=True) if s > -np.inf}
+    assert found == pytest.approx(expected, abs=1e-4) and len(found) < 9
+
+
 def test_mfd_d_drops_its_modes_from_three_rows(plain, tiny_folder, tmp_path):
     direct = Direct(write_kind(tmp_path, MODES | {"mode_switch": 3}), tiny_folder)
     without = set(slow.best_first(direct.hidden(TAPS[:12], TEXT[12], 0)[1:] @ direct.head.T, 9))
@@ -85,7 +107,7 @@ def test_mfd_d_drops_its_modes_from_three_rows(plain, tiny_folder, tmp_path):
 
 
 def direct_loss(direct, objective):
-    """The papers' formulas, a block and a mode at a time. Returns the total and each mode's wins."""
+    """The papers' formulas, a block and a mode at a time: the total, and each mode's wins."""
     teacher = STATES / np.sqrt((STATES**2).mean(-1, keepdims=True) + 1e-6) * direct.norm
     teacher = (teacher @ direct.head.T)[:, DRAFTED] / objective.label_temperature
     total, wins = 0.0, np.zeros(len(direct.modes))
@@ -166,15 +188,7 @@ def test_fault_36_training_has_the_pair_scores_of_decoding(plain, tmp_path):
     write_json(folder / "draft_vocabulary.json", {"format": 1, "token_ids": DRAFTED.tolist()})
     drafter = plain.with_drafter(folder, nodes=39, width=27).drafter
 
-    @jax.jit
-    def decoded(drafter):
-        tokens, length = jnp.asarray(TEXT[None]), jnp.array([12])
-        features = core.Features(jnp.asarray(STATES[None]), jnp.asarray(TAPS[None]))
-        accepted = core.Accepted(tokens, tokens, features, 0 * length, length)
-        state = drafter.observe(drafter.init_state(1, 32), target, accepted)
-        return drafter.candidates(state, target, length, tokens[:, 12])
-
-    tokens, prefixes, scores = (np.asarray(part)[0] for part in decoded(drafter))
+    tokens, prefixes, scores = (np.asarray(part)[0] for part in candidates_at(drafter, target, 12))
     text, place, above, expected = TEXT.copy(), 0, 0.0, 0.0
     for depth in range(3):
         children = np.flatnonzero((prefixes[depth] == place) & np.isfinite(scores[depth]))

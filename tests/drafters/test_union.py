@@ -9,10 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax import SpecjaxError, core
-from specjax.drafters import search, union
+from specjax import SpecjaxError, core, sampling
+from specjax.drafters import Lookup, search, union
 from specjax.evaluation.replay import record, replay
-from tests.support import slow
 from tests.support.checkpoints import DRAFTER, write_drafter
 
 
@@ -75,6 +74,24 @@ def test_a_list_with_noise_keeps_the_text_and_gains_from_both(plain, drafter_fol
     assert max(reply.rounds) > 8  # deeper than the block
 
 
+def test_lookup_trusts_a_copy_as_the_noise_favours_it():
+    text, length = (
+        jnp.array([[4, 9, 1, 4, 8, 2, 0, 0]]),
+        jnp.array([6]),
+    )  # 4 was followed by 9 and 8
+
+    @jax.jit
+    def favourite(sampler):
+        found = Lookup(2).candidates(text, None, length, jnp.array([4]), sampler)
+        noise = sampling.gumbel_noise(sampler.seed, length[:, None] + 1, 10)[0, 0, 8:]
+        return found.tokens[0, 0, found.scores[0, 0].argmax()], 8 + noise.argmax()
+
+    pairs = np.array(
+        [favourite(core.Sampler.create([seed], temperature=1.0)) for seed in range(12)]
+    )
+    assert pairs[:, 0].tolist() == pairs[:, 1].tolist() and set(pairs[:, 0]) == {8, 9}
+
+
 def test_noise_is_read_only_when_asked_for(plain, drafter_folder):
     recording = record(plain, [[5, 6, 7]], (2, 0, 3), 0, max_new_tokens=33, temperature=500.0)
     (rounds,) = replay(plain.with_drafter([drafter_folder, "lookup"], nodes=15), recording)
@@ -87,7 +104,6 @@ def test_noise_is_read_only_when_asked_for(plain, drafter_folder):
         ([], {}, "1 to 8 drafters, not 0"),
         (["lookup", None], {}, "none alone"),
         (["lookup", "lookup"], {}, "listed twice"),
-        ("lookup", {"noise_aware": True}, "noise_aware would have no effect"),
         ("lookup", {"noise_aware": 1}, "must be True or False"),
         ("lookup", {"prior": "gate"}, "it needs an MFD drafter"),
         ("lookup", {"prior": "best"}, "must be uniform or gate"),

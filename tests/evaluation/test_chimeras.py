@@ -63,7 +63,8 @@ def test_engines_are_counted_apart_at_shared_anchors(engine, reader):
         anchors += [(index, draft.anchor) for draft in drafts]
         expected += [slow_count(engine, PROMPTS[index] + recording.answer(index), drafts)]
     expected, chain = tuple(np.sum(expected, axis=0)), (0, 20 * len(anchors))
-    assert chimeras.at_anchors([reader, engine], recording, anchors) == [chain, expected]
+    found = chimeras.at_anchors([reader, engine], recording, anchors)
+    assert list(map(chimeras.Count.pooled, found)) == [chain, expected]
     assert expected[0] > 0
 
     every = [(i, len(prompt) + step) for i, prompt in enumerate(PROMPTS) for step in range(39)]

@@ -9,9 +9,9 @@ import pytest
 
 from pallas_kernels import KeyValues, Matrix
 from specjax import loop
-from specjax.drafters import DFlash, Lookup, Plain
+from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.block_config import TargetSizes
-from specjax.drafters.kinds import read_drafter_config
+from specjax.drafters.kinds import KINDS, read_drafter_config
 from specjax.drafters.search import Search
 from specjax.runner import Flat, decode_program, prefill_program
 from specjax.sampling import Sampler, Stop
@@ -41,13 +41,19 @@ def build_models(drafter, layers, dtype):
     weights = RandomWeights(Precision(dtype, "pallas"))
     config = {**BLOCK, "num_hidden_layers": layers, "tie_word_embeddings": True}
     target = build_target(Settings(config, "target"), weights)
-    if drafter != "dflash":
+    if drafter in ("lookup", "plain"):
         return Flat.of((target, Lookup(NODES) if drafter == "lookup" else Plain()))
     taps = [1, 9, 17, 25, 33] if layers == LAYERS else [0, 1]
     draft = {"block_size": 16, "mask_token_id": 151669, "target_layer_ids": taps}
-    settings = Settings({**BLOCK, "num_hidden_layers": len(taps), "dflash_config": draft}, "draft")
+    values = {**BLOCK, "num_hidden_layers": len(taps), "block_size": 16, "dflash_config": draft}
+    kind = KINDS["ubtree" if drafter == "union" else drafter]
+    settings = Settings(kind.configure(values, {}), "draft")
     config = read_drafter_config(settings, TargetSizes(HIDDEN, VOCABULARY, layers))
-    return Flat.of((target, DFlash(weights, config, Search(NODES))))
+    model = kind(weights, config, Search(NODES))
+    model.tabulate(target, None)
+    if drafter == "union":
+        model = Union([model, Lookup(NODES)], Search(NODES), noise_aware=True)
+    return Flat.of((target, model))
 
 
 @functools.cache
@@ -69,6 +75,7 @@ def cases(*quick):
         (card, name, LAYERS, "bfloat16") for card in CARDS for name in ("dflash", "lookup", "plain")
     ]
     float32 = [(card, "dflash", 2, "float32") for card in CARDS]
+    whole += [("h100", name, 2, "bfloat16") for name in ("mfd", "union")]
     marked = [pytest.param(*case, marks=pytest.mark.quick) for case in quick]
     every = [*marked, *(case for case in whole + float32 if case not in quick)]
     return pytest.mark.parametrize(("card", "drafter", "layers", "dtype"), every)

@@ -19,6 +19,7 @@ from specjax.targets import build_target, read_target_config
 from specjax.training import estimate, rollout
 from specjax.training.batches import Pass
 from specjax.training.plan import make_plan
+from specjax.training.schedule import phase_at
 from specjax.training.step import TrainState, add_pass, begin_step, update
 from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.checks import tf32_products
@@ -36,11 +37,18 @@ def size(tree):
 
 
 @pytest.mark.parametrize(
-    ("model", "layers"), [pytest.param("4b", 2, marks=pytest.mark.quick), ("4b", 36), ("8b", 36)]
+    ("name", "layers"),
+    [
+        pytest.param("4b", 2, marks=pytest.mark.quick),
+        *((f"{model}{kind}", 36) for model in MODELS for kind in ("", "-ubtree", "-mfd")),
+    ],
 )
-def test_a_step_fits(model, layers, report):
-    path = Path(__file__).parents[2] / "configs" / f"train-qwen3-{model}.toml"
-    recipe = check_recipe({**tomllib.loads(path.read_text()), "data": "x", "out": "x"})
+def test_a_step_fits(name, layers, report):
+    path, model = Path(__file__).parents[2] / "configs" / f"train-qwen3-{name}.toml", name[:2]
+    values = {**tomllib.loads(path.read_text()), "data": "x", "out": "x"}
+    if values.pop("init", None):  # The released drafter's shape.
+        values |= {"layers": 5, "taps": [1, 9, 17, 25, 33]}
+    recipe = check_recipe(values)
     if layers == 2:
         recipe = dataclasses.replace(recipe, layers=1, taps=(0,))
     settings = Settings({**MODELS[model], "num_hidden_layers": layers}, "target")
@@ -49,7 +57,9 @@ def test_a_step_fits(model, layers, report):
     setup, length = plan.setup(config), plan.max_prompt_tokens + plan.max_new_tokens
     shapes = tensor_shapes(setup.config)
     published = {"4b": 537_427_200, "8b": 1_048_626_432}[model]
-    assert layers == 2 or sum(map(math.prod, shapes.values())) == published
+    own = [s for n, s in shapes.items() if not n.startswith(("mode_", "ubtree_"))]
+    assert layers == 2 or sum(map(math.prod, own)) == published
+    objective = phase_at(0.99, plan, setup.objective).objective
     recorder = rollout.Recorder(setup.config.taps, config.hidden_size, "bfloat16")
 
     def build():
@@ -77,9 +87,7 @@ def test_a_step_fits(model, layers, report):
         common = Sampler.create([0] * batch), Stop.create(VOCABULARY, 1, batch=batch)
         return lambda models, *rows: rollout.prefill_program(models, *common, *rows, 256), common
 
-    passing = compiled(
-        lambda *x: add_pass(setup.objective, *x), frozen, drafter, sums, given, donate=2
-    )
+    passing = compiled(lambda *x: add_pass(objective, *x), frozen, drafter, sums, given, donate=2)
     assert tf32_products(passing) == []
     updating = compiled(lambda *x: update(setup, *x), frozen, state, sums, jnp.ones(2), donate=1)
     assert updating.aliased_bytes >= size(state.parameters) * 3
