@@ -127,7 +127,7 @@ class Comparison:
         for row, nodes, temperature, _, key, own in self._cells:
             estimate, timing = intervals.tokens_per_round(own), self._timings.get(key)
             trees = self._chimeras.get(key)
-            count = trees and chimeras.Count.pooled(trees)
+            count = chimeras.Count.pooled(trees) if trees else None
             gains = {
                 other: intervals.gain(own, rounds[other, nodes, temperature])._asdict()
                 for other in row.over

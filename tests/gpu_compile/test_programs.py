@@ -49,7 +49,7 @@ def build_models(drafter, layers, dtype):
     kind = KINDS["ubtree" if drafter == "union" else drafter]
     settings = Settings(kind.configure(values, {}), "draft")
     config = read_drafter_config(settings, TargetSizes(HIDDEN, VOCABULARY, layers))
-    model = kind(weights, config, Search(NODES))
+    model = kind(weights, config, Search(NODES, prior="gate" if drafter == "mfd" else None))
     model.tabulate(target, None)
     if drafter == "union":
         model = Union([model, Lookup(NODES)], Search(NODES), noise_aware=True)
