@@ -27,7 +27,7 @@ def propose(drafter, text):
 @given(st.lists(st.integers(0, 2), min_size=1, max_size=64))
 def test_the_tree_holds_the_likeliest_paths_of_the_slow_trie(arguments, text):
     drafter = Lookup(*arguments)
-    scores = slow.lookup_scores(text, drafter.matches, drafter.depth)
+    scores = slow.lookup_scores(text, drafter.width, drafter.depth)
     best = sorted((score for score in scores.values() if score > drafter.floor), reverse=True)
     paths = propose(drafter, text)
     assert len(set(paths)) == len(paths)

@@ -95,9 +95,9 @@ def test_the_schedule_anneals_within_the_minutes_when_the_machine_slows(monkeypa
     monkeypatch.setattr(fit.time, "monotonic", lambda: now[0])
 
     class Slowing(fit.Trainer):
-        def step(self, state, number, rate):
+        def step(self, state, number, phase):
             now[0] += 40 if number == 0 else 1 if number < 200 else 3
-            rates.append(rate)
+            rates.append(phase.rates[0])
             return state, {"skipped": 0, "anchors": 1, "gradient_norm": 1.0}
 
     def measure(*_):
@@ -114,7 +114,7 @@ def test_the_schedule_anneals_within_the_minutes_when_the_machine_slows(monkeypa
 
 def test_fault_32_a_run_without_a_finite_step_ends_and_saves_nothing():
     class Diverged(fit.Trainer):
-        def step(self, state, number, rate):
+        def step(self, state, number, phase):
             return state, {"skipped": 1, "anchors": 1, "gradient_norm": float("nan")}
 
     plan, saved = planned(steps=100), []
