@@ -106,7 +106,7 @@ def make_plan(
     shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
     # As in the MFD paper, a pass has as many blocks whatever the modes, but not too few anchors.
     blocks = 16 if tiny else 64 if on_cpu else 512
-    anchors = recipe.anchors or min(max(blocks // shape.modes, min(blocks // 2, 32)), max_new - 1)
+    anchors = recipe.anchors or min(max(blocks // shape.modes, 2 if tiny else 32), max_new - 1)
     batch = recipe.batch or (8 if tiny else 1)
     vocabulary = recipe.draft_vocabulary
     if vocabulary is None and not init:
