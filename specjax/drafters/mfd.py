@@ -137,12 +137,10 @@ def _winner_takes_most(
 ) -> Shares:
     """The winner is the mode with the greatest expected accepted length. The gate learns it."""
     coverage = jnp.sum(jnp.cumprod(chance[:, :modes], axis=-1) * valid[:, None], axis=-1)
-    counts = valid[:, :1]
-    wins = jax.nn.one_hot(jnp.argmax(coverage, axis=1), modes) * counts
-    shares = jnp.where(wins, 1 - _LOSERS_SHARE, _LOSERS_SHARE / (modes - 1)) if modes > 1 else wins
-    shares = jnp.pad(shares, ((0, 0), (0, chance.shape[1] - modes)), constant_values=1)
     # If every mode rules out the first label, as outside the draft vocabulary, none has won.
     is_decided = coverage.max(axis=1, keepdims=True) > 0
-    wins *= is_decided
-    shares = shares.at[:, :modes].set(jnp.where(is_decided, shares[:, :modes], 1 / modes))
+    wins = jax.nn.one_hot(jnp.argmax(coverage, axis=1), modes) * is_decided
+    shares = jnp.where(wins, 1 - _LOSERS_SHARE, _LOSERS_SHARE / (modes - 1)) if modes > 1 else wins
+    shares = jnp.where(is_decided, shares, 1 / modes)
+    shares = jnp.pad(shares, ((0, 0), (0, chance.shape[1] - modes)), constant_values=1)
     return Shares(shares, wins, -_GATE_WEIGHT * jnp.sum(wins * rows["log_prior"]))
