@@ -22,6 +22,7 @@ from pallas_kernels.ops import (
     tree_attention,
 )
 from pallas_kernels.records import KeyValues, Norm, Visibility
+from pallas_kernels.reference import rms_norm
 
 __all__ = [
     "Implementation",
@@ -36,6 +37,7 @@ __all__ = [
     "is_shape_invariant",
     "linear",
     "prepare_matrix",
+    "rms_norm",
     "rotary_heads",
     "row_cost",
     "score_cutoff",

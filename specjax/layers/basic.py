@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import jax.numpy as jnp
 from flax import nnx
-from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Norm, linear, take_rows
+from pallas_kernels import Norm, linear, rms_norm, take_rows
 from specjax.weights import Weights
 
 
@@ -24,8 +23,7 @@ class RMSNorm(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         """The norm by itself, for where no such operation follows."""
-        scale = lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps)
-        return x * scale * self.weight.get_value()
+        return rms_norm(x, self.operand)
 
 
 class Linear(nnx.Module):
