@@ -5,6 +5,8 @@ This package serves `specjax` and is not part of its stable interface.
 """
 
 from pallas_kernels.cache import cache_folder
+from pallas_kernels.experts.ops import mix_experts
+from pallas_kernels.experts.records import Mixture, Routing
 from pallas_kernels.implementations import (
     Implementation,
     branches_are_cheap,
@@ -12,7 +14,7 @@ from pallas_kernels.implementations import (
     is_shape_invariant,
     row_cost,
 )
-from pallas_kernels.matrix import Matrix, prepare_matrix
+from pallas_kernels.matrix import Matrix, prepare_matrix, prepare_stack
 from pallas_kernels.ops import (
     append_rows,
     linear,
@@ -28,7 +30,9 @@ __all__ = [
     "Implementation",
     "KeyValues",
     "Matrix",
+    "Mixture",
     "Norm",
+    "Routing",
     "Visibility",
     "append_rows",
     "branches_are_cheap",
@@ -36,7 +40,9 @@ __all__ = [
     "default_implementation",
     "is_shape_invariant",
     "linear",
+    "mix_experts",
     "prepare_matrix",
+    "prepare_stack",
     "rms_norm",
     "rotary_heads",
     "row_cost",

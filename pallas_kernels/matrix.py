@@ -47,3 +47,18 @@ def prepare_matrix(
         data = join([part.astype(dtype) for part in parts])
     rows = tuple(len(part) for part in parts)
     return Matrix(jax.device_put(data), rows, parts[0].shape[1], dtype, implementation)
+
+
+def prepare_stack(
+    runs: Sequence[Float[np.ndarray, "_ rows columns"] | Float[Array, "_ rows columns"]],
+    parts: tuple[int, ...],
+    dtype: DTypeLike,
+    implementation: Implementation,
+) -> Matrix:
+    """Join runs of equal matrices into one `Matrix`, whose `data` has a first axis over them."""
+    dtype = jnp.dtype(dtype)
+    if all(isinstance(run, np.ndarray) for run in runs):
+        data = np.concatenate(runs, dtype=dtype, casting="unsafe")
+    else:
+        data = jnp.concatenate([run.astype(dtype) for run in runs])
+    return Matrix(jax.device_put(data), parts, runs[0].shape[2], dtype, implementation)

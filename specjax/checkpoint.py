@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -106,6 +106,9 @@ class StoredWeights(Weights):
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         return self._tensors[name].read()
+
+    def names(self) -> Collection[str]:
+        return self._tensors
 
 
 def check_tensors(name: str, tensors: Mapping[str, Tensor], wanted: Mapping[str, Shape]) -> None:

@@ -43,7 +43,7 @@ class TargetFiles:
         config = self._settle_head(tensors)
         for name in [name for name in tensors if name.endswith("rotary_emb.inv_freq")]:
             del tensors[name]  # Older exports stored these, and they follow from the settings.
-        wanted = Inventory()
+        wanted = Inventory(tensors)
         Decoder(wanted, config)
         check_tensors(self.checkpoint.name, tensors, wanted.shapes)
         dtype = self.resolve_dtype(dtype)

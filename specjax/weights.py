@@ -4,14 +4,14 @@ import abc
 import copy
 import dataclasses
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pallas_kernels import Implementation, Matrix, prepare_matrix
+from pallas_kernels import Implementation, Matrix, prepare_matrix, prepare_stack
 
 Shape = tuple[int, ...]
 
@@ -43,10 +43,26 @@ class Weights(abc.ABC):
     def array(self, name: str, shape: Shape) -> Float[Array, "*shape"]:
         return jax.device_put(self.read(self._prefix + name, shape).astype(np.float32))
 
-    def matrix(self, parts: Mapping[str, int], inputs: int) -> Matrix:
+    def matrix(self, parts: Mapping[str, int], inputs: int, dtype: str | None = None) -> Matrix:
         """The named matrices, each with its number of rows, stacked into one."""
         tensors = [self.read(self._prefix + name, (rows, inputs)) for name, rows in parts.items()]
-        return prepare_matrix(tensors, self.precision.dtype, self.precision.implementation)
+        return prepare_matrix(tensors, dtype or self.precision.dtype, self.precision.implementation)
+
+    def tensor(self, name: str, shape: Shape) -> np.ndarray | Array:
+        """A tensor as it is stored, for a module that rearranges it before it calls `stack`."""
+        return self.read(self._prefix + name, shape)
+
+    def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:
+        """Runs of matrices, each `[matrices, sum(parts), inputs]`, joined into one stack."""
+        return prepare_stack(runs, parts, self.precision.dtype, self.precision.implementation)
+
+    def holds(self, name: str) -> bool:
+        """Whether this tensor is stored, for a module whose checkpoints come in two layouts."""
+        return self._prefix + name in self.names()
+
+    def names(self) -> Collection[str]:
+        """The full names of the stored tensors. A source that makes them up has none."""
+        return ()
 
     @abc.abstractmethod
     def read(self, name: str, shape: Shape) -> np.ndarray | Array:
@@ -62,6 +78,9 @@ class GivenWeights(Weights):
 
     def read(self, name: str, shape: Shape) -> np.ndarray | Array:
         return self._tensors[name]
+
+    def names(self) -> Collection[str]:
+        return self._tensors
 
 
 class RandomWeights(Weights):
@@ -80,12 +99,19 @@ class RandomWeights(Weights):
 
 
 class Inventory(Weights):
-    """Reads nothing, and notes in `shapes` what a module asks for."""
+    """Reads nothing, and notes in `shapes` what a module asks for, given the `stored` names."""
 
-    def __init__(self) -> None:
+    def __init__(self, stored: Collection[str] = ()) -> None:
         super().__init__(Precision("float32", "xla"))
+        self._stored = stored
         self.shapes: dict[str, Shape] = {}
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         self.shapes[name] = shape
         return np.zeros((0,) * len(shape), np.float32)
+
+    def names(self) -> Collection[str]:
+        return self._stored
+
+    def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:
+        return super().stack(runs[:1], parts)  # Empty runs need not agree in shape.

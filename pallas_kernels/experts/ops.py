@@ -1,0 +1,22 @@
+"""The contract of a mixture of experts, and the dispatch to an implementation."""
+
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.experts import xla
+from pallas_kernels.experts.records import Mixture
+from pallas_kernels.records import Norm
+
+
+def mix_experts(
+    x: Float[Array, "batch nodes hidden"],
+    mixture: Mixture,
+    size: Int[Array, " batch"],
+    *,
+    norm: Norm,
+) -> Float[Array, "batch nodes hidden"]:
+    """`x` plus the weighted sum of the experts that `norm(x)` picks, applied to `norm(x)`.
+
+    Only the weights of experts that a live node picks are read. Padding nodes (from `size` on)
+    pick none, and come back as they went in.
+    """
+    return xla.mix_experts(x, mixture, size, norm)

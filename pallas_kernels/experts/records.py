@@ -1,0 +1,70 @@
+"""The weights and settings of a mixture of experts."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.matrix import Matrix
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """How a node picks `active` of `experts`, and what each of its picks counts for.
+
+    Scores are the softmax of the router's logits, or with `sigmoid` their sigmoids. The best are
+    picked, and of equal ones the first. With `groups`, the experts form that many equal runs, of
+    which only the `groups_kept` with the highest sum of their two best are eligible. A pick's
+    weight is its score, divided by the sum over the picks if `renormalize`, times `scale`.
+
+    Every node also takes the `shared` experts that follow the routed ones. Their weight is 1, or
+    with `shared_gate` the sigmoid of one more logit.
+    """
+
+    experts: int
+    active: int
+    sigmoid: bool = False
+    renormalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    groups_kept: int = 1
+    shared: int = 0
+    shared_gate: bool = False
+
+    @property
+    def stacked(self) -> int:
+        """The experts that there are."""
+        return self.experts + self.shared
+
+    @property
+    def picks(self) -> int:
+        """The experts that a node passes through."""
+        return self.active + self.shared
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mixture:
+    """Expert `e` computes `down[e] @ (min(silu(gate), limit) * clip(up, -limit, limit))`.
+
+    `gate_up` and `down` are stacks (see `prepare_stack`). With sigmoid scores, `bias` is added to
+    them for picking, and not for weighing. `limits` are those of routed and of shared experts.
+    """
+
+    router: Matrix
+    bias: Any  # float32 `[experts]` or None, or whatever a transformation puts in its place
+    gate_up: Matrix
+    down: Matrix
+    routing: Routing = dataclasses.field(metadata={"static": True})
+    limits: tuple[float, float] = dataclasses.field(
+        default=(math.inf, math.inf), metadata={"static": True}
+    )
+
+
+class Picks(NamedTuple):
+    """Each row's experts, the best first and the shared ones last, and their weights."""
+
+    experts: Int[Array, "rows picks"]
+    weights: Float[Array, "rows picks"]

@@ -1,0 +1,72 @@
+"""The specification of a mixture of experts. It runs every expert on every node."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import reference
+from pallas_kernels.experts.records import Mixture, Picks, Routing
+from pallas_kernels.records import Norm
+
+
+def mix_experts(
+    x: Float[Array, "batch nodes hidden"], mixture: Mixture, norm: Norm
+) -> Float[Array, "batch nodes hidden"]:
+    """See `ops.mix_experts`. The matrices must not be in the CPU kernels' layout."""
+    logits = reference.linear(x, mixture.router.data, norm, None, False, None)
+    picks = route(logits.reshape(-1, logits.shape[-1]), mixture.bias, mixture.routing)
+    rows = reference.rms_norm(x, norm).reshape(-1, x.shape[-1])
+
+    def add_expert(expert: Array, total: Array) -> Array:
+        weight = jnp.sum(jnp.where(picks.experts == expert, picks.weights, 0), axis=-1)
+        gate_up, down = mixture.gate_up.data[expert], mixture.down.data[expert]
+        return total + weight[:, None] * run_expert(rows, gate_up, down, limit_of(mixture, expert))
+
+    mixed = lax.fori_loop(0, mixture.routing.stacked, add_expert, jnp.zeros_like(rows))
+    return x + mixed.reshape(x.shape)
+
+
+def route(
+    logits: Float[Array, "rows logits"], bias: Float[Array, " experts"] | None, routing: Routing
+) -> Picks:
+    rows = len(logits)
+    logits, shared_logit = jnp.split(logits, [routing.experts], axis=-1)
+    scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
+    # Logits rank as their softmax does, without the ties that its rounding makes.
+    merit = scores if routing.sigmoid else logits
+    if bias is not None:
+        merit += bias
+    if routing.groups_kept < routing.groups:
+        grouped = merit.reshape(rows, routing.groups, -1)
+        _, kept = lax.top_k(lax.top_k(grouped, 2)[0].sum(axis=-1), routing.groups_kept)
+        eligible = jnp.any(kept[:, :, None] == jnp.arange(routing.groups), axis=1)
+        merit = jnp.where(eligible[:, :, None], grouped, -jnp.inf).reshape(merit.shape)
+    _, experts = lax.top_k(merit, routing.active)
+    weights = jnp.take_along_axis(scores, experts, axis=-1)
+    if routing.renormalize:
+        weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+
+    shape = (rows, routing.shared)
+    shared = jnp.broadcast_to(jnp.arange(routing.experts, routing.stacked), shape)
+    shared_weight = jax.nn.sigmoid(shared_logit) if routing.shared_gate else jnp.float32(1)
+    return Picks(
+        jnp.concatenate([experts, shared], axis=-1),
+        jnp.concatenate([weights * routing.scale, jnp.broadcast_to(shared_weight, shape)], axis=-1),
+    )
+
+
+def run_expert(
+    rows: Float[Array, "rows hidden"],
+    gate_up: Float[Array, "both hidden"],
+    down: Float[Array, "hidden width"],
+    limit: Float[Array, ""],
+) -> Float[Array, "rows hidden"]:
+    gate, up = jnp.split(reference.linear(rows[None], gate_up, None, None, False, None), 2, axis=-1)
+    inner = jnp.minimum(jax.nn.silu(gate), limit) * jnp.clip(up, -limit, limit)
+    return reference.linear(inner, down, None, None, False, None)[0]
+
+
+def limit_of(mixture: Mixture, expert: Int[Array, ""]) -> Float[Array, ""]:
+    routed, shared = map(jnp.float32, mixture.limits)
+    return jnp.where(expert < mixture.routing.experts, routed, shared)

@@ -1,0 +1,63 @@
+"""Experts in plain XLA: a loop over tiles of rows that picked the same expert.
+
+`lax.ragged_dot` would be shorter, but XLA expands it to a product with every expert.
+"""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.experts import reference
+from pallas_kernels.experts.records import Mixture, Routing
+from pallas_kernels.implementations import branches_are_cheap
+from pallas_kernels.ops import linear
+from pallas_kernels.records import Norm
+from pallas_kernels.reference import rms_norm
+
+
+def mix_experts(
+    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
+) -> Float[Array, "batch nodes hidden"]:
+    """See `ops.mix_experts`."""
+    batch, nodes, hidden = x.shape
+    routing, count = mixture.routing, batch * nodes
+    logits = linear(x, mixture.router, size, norm=norm)
+    picks = reference.route(logits.reshape(count, -1), mixture.bias, routing)
+    rows = rms_norm(x, norm).reshape(count, hidden)
+
+    # Sorted by expert, with the picks of padding nodes behind all others, where no tile reaches.
+    live = (jnp.arange(nodes) < size[:, None]).reshape(count, 1)
+    experts = jnp.where(live, picks.experts, routing.stacked).ravel()
+    order = jnp.argsort(experts)
+    loads = jnp.bincount(experts, length=routing.stacked + 1)[:-1]
+    tile = _tile_rows(count, routing)
+    tiles = -(-loads // tile)
+    ends, tile_ends = jnp.cumsum(loads), jnp.cumsum(tiles)
+
+    def add_tile(index: Array, total: Array) -> Array:
+        expert = jnp.minimum(jnp.sum(tile_ends <= index), routing.stacked - 1)
+        within = index - (tile_ends[expert] - tiles[expert])
+        place = ends[expert] - loads[expert] + within * tile + jnp.arange(tile)
+        pick = order.at[place].get(mode="clip")
+        row = pick // routing.picks
+        gate_up, down = mixture.gate_up.data[expert], mixture.down.data[expert]
+        out = reference.run_expert(rows[row], gate_up, down, reference.limit_of(mixture, expert))
+        out *= picks.weights.ravel()[pick, None]
+        return total.at[jnp.where(place < ends[expert], row, count)].add(out, mode="drop")
+
+    # Where a loop of unknown length would stall the host, it runs as long as it could have to.
+    steps = tile_ends[-1] if branches_are_cheap("xla") else most_tiles(count, tile, routing)
+    return x + lax.fori_loop(0, steps, add_tile, jnp.zeros_like(rows)).reshape(x.shape)
+
+
+def most_tiles(rows: int, tile: int, routing: Routing) -> int:
+    """How many tiles the picks of `rows` rows can take, if a tile has only one expert."""
+    picks = rows * routing.active
+    used = min(picks, routing.experts)
+    routed = min(used + (picks - used) // tile, used * -(-rows // tile))
+    return routed + routing.shared * -(-rows // tile)
+
+
+def _tile_rows(rows: int, routing: Routing) -> int:
+    """Twice an expert's mean load, so that most experts are read once."""
+    return min(rows, max(8, 2 * rows * routing.active // routing.experts), 512)

@@ -1,0 +1,129 @@
+"""A mixture of experts, in the place of a block's MLP."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Mixture, Norm, Routing, mix_experts
+from specjax.errors import SpecjaxError
+from specjax.weights import Weights
+
+_Stack = Float[np.ndarray, "_ _ _"] | Float[Array, "_ _ _"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertsConfig:
+    """A node passes through `active` of `count` gated MLPs, each `width` wide.
+
+    `pallas_kernels.Routing` says how they are picked. With `sigmoid`, the router has a bias for
+    picking (`gate.expert_bias`) and works in float32. A shared expert, stored under `shared_name`,
+    is there if `shared_width` is not 0; `shared_gate` weighs it by a sigmoid. A limit caps the
+    activated gate and clips its partner.
+    """
+
+    count: int
+    active: int
+    width: int
+    renormalize: bool = True
+    sigmoid: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    groups_kept: int = 1
+    limit: float | None = None
+    shared_width: int = 0
+    shared_name: str = "shared_expert"
+    shared_gate: bool = False
+    shared_limit: float | None = None
+
+    def __post_init__(self) -> None:
+        per_group, rest = divmod(self.count, self.groups)
+        if rest or self.groups_kept > self.groups or (self.groups > 1 and per_group < 2):
+            raise SpecjaxError(
+                f"{self.count} experts cannot form {self.groups} equal groups of two or more, of "
+                f"which {self.groups_kept} are kept. Check n_group and topk_group in config.json."
+            )
+        if self.active > per_group * self.groups_kept:
+            raise SpecjaxError(
+                f"A token cannot pick {self.active} of {per_group * self.groups_kept} eligible "
+                "experts. Check num_experts_per_tok in config.json."
+            )
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(
+            experts=self.count,
+            active=self.active,
+            sigmoid=self.sigmoid,
+            renormalize=self.renormalize,
+            scale=self.scale,
+            groups=self.groups,
+            groups_kept=self.groups_kept,
+            shared=-(-self.shared_width // self.width),
+            shared_gate=self.shared_gate,
+        )
+
+
+class Experts(nnx.Module):
+    """The shared expert is cut to the others' width and stacked behind them, to run with them."""
+
+    def __init__(self, weights: Weights, hidden: int, config: ExpertsConfig) -> None:
+        logits = {"gate.weight": config.count}
+        if config.shared_gate:
+            logits[f"{config.shared_name}_gate.weight"] = 1
+        gate_up, down = _read_routed(weights.at("experts"), hidden, config)
+        if config.shared_width:
+            shared = _read_shared(weights.at(config.shared_name), hidden, config)
+            gate_up.append(shared[0])
+            down.append(shared[1])
+        mixture = Mixture(
+            router=weights.matrix(logits, hidden, "float32" if config.sigmoid else None),
+            bias=weights.vector("gate.expert_bias", config.count) if config.sigmoid else None,
+            gate_up=weights.stack(gate_up, (config.width, config.width)),
+            down=weights.stack(down, (hidden,)),
+            routing=config.routing,
+            limits=(float(config.limit or math.inf), float(config.shared_limit or math.inf)),
+        )
+        self.mixture = nnx.Param(mixture)
+
+    def __call__(
+        self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
+    ) -> Float[Array, "batch nodes hidden"]:
+        """`x + experts(norm(x))`."""
+        return mix_experts(x, self.mixture.get_value(), size, norm=norm)
+
+
+def _read_routed(
+    weights: Weights, hidden: int, config: ExpertsConfig
+) -> tuple[list[_Stack], list[_Stack]]:
+    """Gates above their partners, and the way down. A layer has two tensors or three an expert."""
+    count, width = config.count, config.width
+    if not any(weights.holds(f"0.{name}_proj.weight") for name in ("gate", "up", "down")):
+        gate_up = weights.tensor("gate_up_proj", (count, 2 * width, hidden))
+        return [gate_up], [weights.tensor("down_proj", (count, hidden, width))]
+    gate_up, down = [], []
+    for expert in range(count):
+        pair = [
+            weights.tensor(f"{expert}.{n}_proj.weight", (width, hidden)) for n in ("gate", "up")
+        ]
+        gate_up.append(np.concatenate(pair)[None])
+        down.append(weights.tensor(f"{expert}.down_proj.weight", (hidden, width))[None])
+    return gate_up, down
+
+
+def _read_shared(weights: Weights, hidden: int, config: ExpertsConfig) -> tuple[_Stack, _Stack]:
+    """An MLP is the sum of MLPs that each have some of its channels. Zeros fill up the last."""
+    shape, width = (config.shared_width, hidden), config.width
+    gate = weights.tensor("gate_proj.weight", shape)
+    up = weights.tensor("up_proj.weight", shape)
+    down = weights.tensor("down_proj.weight", shape[::-1])
+    arrays = np if isinstance(gate, np.ndarray) else jnp
+
+    def cut(channels: np.ndarray | Array) -> _Stack:
+        whole = arrays.pad(channels, ((0, -len(channels) % width), (0, 0)))
+        return whole.reshape(len(whole) // width, width, whole.shape[1])
+
+    return arrays.concatenate([cut(gate), cut(up)], axis=1), cut(down.T).swapaxes(1, 2)
