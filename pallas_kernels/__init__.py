@@ -5,6 +5,8 @@ This package serves `specjax` and is not part of its stable interface.
 """
 
 from pallas_kernels.cache import cache_folder
+from pallas_kernels.delta.ops import delta_commit, delta_verify
+from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.experts.ops import mix_experts
 from pallas_kernels.experts.records import Mixture, Routing
 from pallas_kernels.implementations import (
@@ -27,6 +29,10 @@ from pallas_kernels.records import KeyValues, Norm, Visibility
 from pallas_kernels.reference import rms_norm
 
 __all__ = [
+    "DeltaPending",
+    "DeltaRule",
+    "DeltaState",
+    "DeltaWeights",
     "Implementation",
     "KeyValues",
     "Matrix",
@@ -38,6 +44,8 @@ __all__ = [
     "branches_are_cheap",
     "cache_folder",
     "default_implementation",
+    "delta_commit",
+    "delta_verify",
     "is_shape_invariant",
     "linear",
     "mix_experts",

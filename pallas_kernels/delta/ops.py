@@ -1,0 +1,75 @@
+"""The contracts of the delta rule's two operations, and the dispatch to an implementation."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.delta import xla
+from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
+from pallas_kernels.implementations import Implementation
+from pallas_kernels.records import Visibility
+
+
+def delta_verify(
+    projected: Float[Array, "batch nodes width"],
+    weights: DeltaWeights,
+    state: DeltaState,
+    visibility: Visibility,
+    *,
+    rule: DeltaRule,
+    dtype: DTypeLike,
+    implementation: Implementation,
+) -> tuple[Float[Array, "batch nodes mixed"], DeltaPending]:
+    """All that lies between a delta-rule layer's input projection and its output projection.
+
+    A row of `projected` is `[queries; keys; values; gates; decays; betas]`, of widths `rule.parts`,
+    before any activation. The first three are convolved along the node's own path and pass through
+    SiLU. Queries and keys get unit length, and queries a factor of `key_size ** -0.5`. Each head
+    then takes its parent's state `S`, or at the root the committed one, through
+
+        S = exp(log_decay) S;  update = sigmoid(beta) (value - S^T key);  S += key update^T
+
+    and returns `norm(S^T query) * gate`, in float32. The result may have been rounded to `dtype`,
+    the type of the next product. The state is read, never written. Padding nodes' results are
+    finite. Passes of different shapes agree up to rounding, not to the bit.
+    """
+    _check(projected, weights, state, rule)
+    return xla.verify(projected.astype(jnp.float32), weights, state, visibility, rule)
+
+
+def delta_commit(
+    state: DeltaState,
+    pending: DeltaPending,
+    path: Int[Array, "batch path"],
+    count: Int[Array, " batch"],
+    *,
+    implementation: Implementation,
+) -> DeltaState:
+    """The state after the nodes `path[:count]`, which run from the root down; in place if donated.
+
+    A row whose `count` is 0 stays exactly as it is.
+    """
+    return xla.commit(state, pending, path, count)
+
+
+def _check(projected: Array, weights: DeltaWeights, state: DeltaState, rule: DeltaRule) -> None:
+    """Kernels address memory by the rule's sizes, so the arrays must agree with it."""
+    if projected.shape[-1] != sum(rule.parts):
+        raise ValueError(
+            f"Projected rows have {projected.shape[-1]} columns, but the parts of this delta rule, "
+            f"{rule.parts}, have {sum(rule.parts)}."
+        )
+    shapes = {
+        "convolution": (rule.taps, rule.channels),
+        "decay_rate": (rule.heads,),
+        "decay_bias": (rule.heads, rule.decays),
+        "norm": (rule.value_size,),
+        "recurrent": (len(projected), rule.heads, rule.key_size, rule.value_size),
+        "recent": (len(projected), rule.taps - 1, rule.channels),
+    }
+    for name, array in (weights._asdict() | state._asdict()).items():
+        if array.shape != shapes[name] or array.dtype != jnp.float32:
+            raise ValueError(
+                f"This delta rule needs `{name}` as float32 {shapes[name]}, "
+                f"not {array.dtype} {array.shape}."
+            )

@@ -1,0 +1,118 @@
+"""What comes before and after the recurrence, in plain `jax.numpy`."""
+
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped
+
+from pallas_kernels.delta.records import UNIT_EPS, DeltaRule, DeltaWeights
+from pallas_kernels.records import Norm, Visibility
+from pallas_kernels.reference import rms_norm
+
+
+class Terms(NamedTuple):
+    """The recurrence's inputs at each node."""
+
+    queries: Float[Array, "batch nodes key_heads key_size"]
+    keys: Float[Array, "batch nodes key_heads key_size"]
+    values: Float[Array, "batch nodes heads value_size"]
+    log_decay: Float[Array, "batch nodes heads decays"]
+    beta: Float[Array, "batch nodes heads"]
+
+
+def parents_of(visibility: Visibility) -> Int[Array, "batch nodes"]:
+    """Each node's parent, or -1. This depends on the tree alone, so XLA shares it among layers."""
+    index = jnp.arange(visibility.mask.shape[1], dtype=jnp.int32)
+    return jnp.max(jnp.where(visibility.mask & (index < index[:, None]), index, -1), axis=-1)
+
+
+def tap_rows(visibility: Visibility, taps: int) -> Int[Array, "batch nodes taps"]:
+    """The row that each tap of a node reads: a node, or from -1 down the committed tokens."""
+    wanted = visibility.depths[:, :, None] + jnp.arange(1 - taps, 1, dtype=jnp.int32)
+    found = visibility.mask[:, :, None] & (visibility.depths[:, None, None] == wanted[..., None])
+    index = jnp.arange(found.shape[-1], dtype=jnp.int32)
+    return jnp.minimum(wanted, 0) + jnp.max(jnp.where(found, index, 0), axis=-1)
+
+
+def terms_of(
+    projected: Float[Array, "batch nodes width"],
+    weights: DeltaWeights,
+    recent: Float[Array, "batch history channels"],
+    visibility: Visibility,
+    rule: DeltaRule,
+) -> Terms:
+    """Convolve along each node's ancestors, and apply the activations. Padding counts as zeros."""
+    batch, nodes, _ = projected.shape
+    live = jnp.arange(nodes) < visibility.size[:, None]
+    projected = jnp.where(live[..., None], projected, 0)
+    rows = jnp.concatenate([recent, projected[..., : rule.channels]], axis=1)
+    read = tap_rows(visibility, rule.taps) + rule.taps - 1
+    mixed = sum(take(rows, read[..., tap]) * weights.convolution[tap] for tap in range(rule.taps))
+    queries, keys, values = jnp.split(jax.nn.silu(mixed), starts_of(rule)[1:3], axis=-1)
+
+    def unit(x: Array) -> Array:
+        x = x.reshape(batch, nodes, rule.key_heads, rule.key_size)
+        return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)
+
+    _, decay, beta = jnp.split(projected, starts_of(rule)[4:], axis=-1)
+    decay = decay.reshape(batch, nodes, rule.heads, rule.decays) + weights.decay_bias
+    return Terms(
+        unit(queries) * rule.key_size**-0.5,
+        unit(keys),
+        values.reshape(batch, nodes, rule.heads, rule.value_size),
+        log_decay_of(decay, weights.decay_rate[:, None], rule),
+        jax.nn.sigmoid(beta),
+    )
+
+
+def log_decay_of(biased: Array, rate: Array, rule: DeltaRule) -> Array:
+    if rule.decay_floor is None:
+        return -rate * (jnp.maximum(biased, 0) + jnp.log1p(jnp.exp(-jnp.abs(biased))))
+    return rule.decay_floor * jax.nn.sigmoid(rate * biased)
+
+
+def gated_norm(outputs: Array, gates: Array, weight: Array, rule: DeltaRule) -> Array:
+    opened = jax.nn.silu(gates) if rule.gate == "silu" else jax.nn.sigmoid(gates)
+    return rms_norm(outputs, Norm(weight, rule.eps)) * opened
+
+
+def finish(
+    outputs: Float[Array, "batch nodes heads value_size"],
+    projected: Float[Array, "batch nodes width"],
+    weights: DeltaWeights,
+    size: Int[Array, " batch"],
+    rule: DeltaRule,
+) -> Float[Array, "batch nodes mixed"]:
+    """Normalise and gate each head's output. Padding gets zeros."""
+    batch, nodes, _ = projected.shape
+    gates = projected[..., slice(*starts_of(rule)[3:5])].reshape(outputs.shape)
+    mixed = gated_norm(outputs, gates, weights.norm, rule).reshape(batch, nodes, -1)
+    return jnp.where((jnp.arange(nodes) < size[:, None])[..., None], mixed, 0)
+
+
+def advance_recent(
+    recent: Float[Array, "batch history channels"],
+    inputs: Float[Array, "batch nodes channels"],
+    path: Int[Array, "batch path"],
+    count: Int[Array, " batch"],
+) -> Float[Array, "batch history channels"]:
+    """The convolution's last inputs after a path, with older ones if the path is short."""
+    history = recent.shape[1]
+    step = count[:, None] + jnp.arange(-history, 0)
+    fresh = take(inputs, take(path, step))
+    return jnp.where((step >= 0)[..., None], fresh, take(recent, step + history))
+
+
+def starts_of(rule: DeltaRule) -> tuple[int, ...]:
+    """The first column of each part of a projected row."""
+    return (0, *itertools.accumulate(rule.parts[:-1]))
+
+
+def take(
+    array: Shaped[Array, "batch rows *rest"], rows: Int[Array, "batch taken"]
+) -> Shaped[Array, "batch taken *rest"]:
+    """`array[b, rows[b]]`, with indices clipped to the range."""
+    return array.at[jnp.arange(len(array))[:, None], jnp.maximum(rows, 0)].get(mode="clip")

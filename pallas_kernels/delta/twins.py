@@ -1,0 +1,78 @@
+"""The recurrence as it is defined, and the usual way to take it over a tree: a state per node.
+
+Tests hold every implementation to these, and `eval/treewy.py` measures against the snapshots.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.delta import surround
+from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights
+from pallas_kernels.records import Visibility
+
+
+class Snapshots(NamedTuple):
+    """The convolution's input at each node, and the whole state after it."""
+
+    inputs: Float[Array, "batch nodes channels"]
+    states: Float[Array, "batch nodes heads key_size value_size"]
+
+
+def advance(recurrent: Array, token: surround.Terms) -> tuple[Array, Array]:
+    """The state after one token, and the token's output. The terms have no axis of nodes."""
+    queries, keys, values, log_decay, beta = token
+    queries, keys = (jnp.repeat(x, beta.shape[1] // x.shape[1], axis=1) for x in (queries, keys))
+    recurrent = jnp.exp(log_decay)[..., None] * recurrent
+    update = beta[..., None] * (values - jnp.sum(keys[..., None] * recurrent, axis=-2))
+    recurrent += keys[..., None] * update[..., None, :]
+    return recurrent, jnp.sum(queries[..., None] * recurrent, axis=-2)
+
+
+@functools.partial(jax.jit, static_argnames="rule")
+def verify(
+    projected: Float[Array, "batch nodes width"],
+    weights: DeltaWeights,
+    state: DeltaState,
+    visibility: Visibility,
+    rule: DeltaRule,
+) -> tuple[Float[Array, "batch nodes mixed"], Snapshots]:
+    """`delta_verify` by stepping each node from its parent's state."""
+    batch, nodes, _ = projected.shape
+    terms = surround.terms_of(projected, weights, state.recent, visibility, rule)
+    parents = surround.parents_of(visibility)
+
+    def visit(states: Array, node: Array) -> tuple[Array, Array]:
+        parent = parents[:, node]
+        before = _state_at(states, parent, parent >= 0, state.recurrent)
+        after, output = advance(before, surround.Terms(*(x[:, node] for x in terms)))
+        return states.at[:, node].set(after), output
+
+    states = jnp.zeros((batch, nodes, *state.recurrent.shape[1:]), jnp.float32)
+    states, outputs = lax.scan(visit, states, jnp.arange(nodes))
+    mixed = surround.finish(outputs.swapaxes(0, 1), projected, weights, visibility.size, rule)
+    return mixed, Snapshots(projected[..., : rule.channels], states)
+
+
+@jax.jit
+def commit(
+    state: DeltaState,
+    snapshots: Snapshots,
+    path: Int[Array, "batch path"],
+    count: Int[Array, " batch"],
+) -> DeltaState:
+    """`delta_commit` by copying the state of the path's last node."""
+    last = surround.take(path, count[:, None] - 1)[:, 0]
+    return DeltaState(
+        _state_at(snapshots.states, last, count > 0, state.recurrent),
+        surround.advance_recent(state.recent, snapshots.inputs, path, count),
+    )
+
+
+def _state_at(states: Array, node: Array, exists: Array, committed: Array) -> Array:
+    chosen = surround.take(states, node[:, None])[:, 0]
+    return jnp.where(exists[:, None, None, None], chosen, committed)
