@@ -2,15 +2,18 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from specjax.errors import SpecjaxError
+from specjax.quantization import Block, check_quantization, dequantize, scale_shape
 from specjax.settings import Settings
 from specjax.weights import Precision, Shape, Weights
 
@@ -18,6 +21,18 @@ logger = logging.getLogger(__name__)
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_FP8, _EXPONENTS, _SCALES = "F8_E4M3", "F8_E8M0", "_scale_inv"
+_TYPES = {
+    "I32": np.int32,
+    "I64": np.int64,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "BOOL": np.bool_,
+    "BF16": jnp.bfloat16,
+    _FP8: jnp.float8_e4m3fn,
+    _EXPONENTS: jnp.float8_e8m0fnu,
+}
 
 
 class Checkpoint:
@@ -62,7 +77,10 @@ class Checkpoint:
         return Settings(values, source)
 
     def tensors(self) -> dict[str, "Tensor"]:
-        """Every tensor of the weight files. Reads their headers only."""
+        """Every tensor of the weight files. Reads their headers only.
+
+        An FP8 matrix and its scales count as one tensor.
+        """
         filenames = [_WEIGHTS]
         if self.find(_WEIGHTS) is None:
             index = self.settings(_INDEX)
@@ -82,6 +100,10 @@ class Checkpoint:
             for tensor in _list_tensors(path):
                 if found.setdefault(tensor.name, tensor) is not tensor:
                     raise SpecjaxError(f"{self.name}: two shards hold {tensor.name}. Remove one.")
+        quantised = [name for name, tensor in found.items() if tensor.dtype == _FP8]
+        block = check_quantization(self.config) if quantised else None
+        for name in quantised:
+            found[name] = found[name]._replace(scales=found.pop(name + _SCALES, None), block=block)
         return found
 
 
@@ -90,11 +112,36 @@ class Tensor(NamedTuple):
     name: str
     shape: Shape
     dtype: str
+    offset: int
+    scales: "Tensor | None" = None
+    block: Block | None = None
 
-    def read(self) -> np.ndarray:
-        # A memory map would keep the whole file resident beside the loaded weights.
-        with safe_open(self.path, "numpy", backend="pread") as file:
-            return file.get_tensor(self.name)
+    def read(self, widened: str = "float32") -> np.ndarray:
+        """The values in their stored type, or as `widened` if they are quantised."""
+        # A memory map would keep the whole file resident beside the loaded weights, and
+        # safetensors would parse the file's header again for each of thousands of experts.
+        count = math.prod(self.shape)
+        values = np.fromfile(self.path, _TYPES[self.dtype], count, offset=self.offset)
+        if len(values) != count:
+            raise SpecjaxError(f"{self.path} was cut while it was being read. Download it again.")
+        values = values.reshape(self.shape)
+        if self.scales and self.block:
+            return dequantize(values, self.scales.read(), self.block, widened)
+        return values
+
+    def scale_fault(self) -> str | None:
+        """Why this FP8 tensor cannot be widened, if it cannot."""
+        if self.block is None:
+            return f"{self.name} is {self.dtype} and config.json has no quantization_config"
+        if len(self.shape) < 2:
+            return f"{self.name} is {self.dtype} and not a matrix"
+        if self.scales is None:
+            return f"{self.name}{_SCALES} is missing"
+        if self.scales.shape != (shape := scale_shape(self.shape, self.block)):
+            return f"{self.scales.name} is {list(self.scales.shape)}, not {list(shape)}"
+        if self.scales.dtype not in (*_FLOATS, _EXPONENTS):
+            return f"{self.scales.name} is {self.scales.dtype}, not floating-point"
+        return None
 
 
 class StoredWeights(Weights):
@@ -105,7 +152,7 @@ class StoredWeights(Weights):
         self._tensors = tensors
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
-        return self._tensors[name].read()
+        return self._tensors[name].read(self.precision.dtype)
 
     def names(self) -> Collection[str]:
         return self._tensors
@@ -128,21 +175,29 @@ def check_tensors(name: str, tensors: Mapping[str, Tensor], wanted: Mapping[str,
             if t.shape != wanted[key]
         ],
         "Quantised tensors": [
-            f"{t.name} is {t.dtype}" for t in both.values() if t.dtype not in _FLOATS
+            f"{t.name} is {t.dtype}" for t in both.values() if t.dtype not in (*_FLOATS, _FP8)
+        ],
+        "FP8 tensors without usable scales": [
+            fault for t in both.values() if t.dtype == _FP8 and (fault := t.scale_fault())
         ],
     }
     if found := [f"{kind}: {listed(names)}." for kind, names in problems.items() if names]:
         raise SpecjaxError(
             f"The weights of {name} do not fit its config.json. {' '.join(found)} "
-            "Use a complete, unquantised checkpoint of a supported model."
+            "Use a complete checkpoint of a supported model, unquantised or in FP8."
         )
 
 
 def _list_tensors(path: Path) -> list[Tensor]:
     try:
-        with safe_open(path, "numpy", backend="pread") as file:
-            views: dict[str, Any] = {name: file.get_slice(name) for name in file.offset_keys()}
-            return [Tensor(path, k, tuple(v.get_shape()), v.get_dtype()) for k, v in views.items()]
+        # safetensors checks the header against the file, but does not tell the offsets.
+        with safe_open(path, "numpy", backend="pread") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            entries, start = {name: header[name] for name in checked.offset_keys()}, file.tell()
+        return [
+            Tensor(path, name, tuple(e["shape"]), e["dtype"], start + e["data_offsets"][0])
+            for name, e in entries.items()
+        ]
     except OSError as error:
         raise SpecjaxError(f"{path} cannot be read ({error}). Check its permissions.") from None
     except SafetensorError as error:
