@@ -24,6 +24,9 @@ from pallas_kernels.cpu.limits import Probes
 from pallas_kernels.cpu.threads import thread_count
 from specjax import core, runner
 from specjax.drafters import Plain
+from specjax.layers.delta import DeltaConfig
+from specjax.layers.experts import ExpertsConfig
+from specjax.layers.latent import LatentConfig
 from specjax.machine import device_name
 from specjax.tree import pick
 
@@ -63,15 +66,23 @@ class Timing(NamedTuple):
 def work(engine: specjax.Engine, rows: int, cached: float) -> tuple[float, float]:
     """The bytes that a step must read, and its multiplications and additions."""
     target, config = engine.target, engine.target.config
-    unread = 0 if config.tied_head else target.embed_tokens.weight.get_value().data.nbytes
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(target)) - unread
-    products = config.vocab_size * config.hidden_size
+    table = target.embed_tokens.weight.get_value().data
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(target))
+    size += config.cache_bytes(round(cached), engine.dtype)
+    products, keys = config.active_parameter_count(), cached + (rows + 1) / 2
+    if not config.tied_head:
+        size, products = size - table.nbytes, products - config.vocab_size * config.hidden_size
     for block in config.blocks:
-        attention = block.attention
-        queries, keys = (n * attention.head_size for n in (attention.heads, attention.kv_heads))
-        products += config.hidden_size * (2 * queries + 2 * keys + 3 * block.mlp_width)
-        products += 2 * queries * (cached + (rows + 1) / 2)
-        size += 2 * keys * cached * jnp.dtype(engine.dtype).itemsize
+        attention, mlp = block.attention, block.mlp
+        if isinstance(attention, DeltaConfig):  # The state meets a key, a query and an update.
+            products += 3 * attention.heads * attention.key_size * attention.value_size
+        elif isinstance(attention, LatentConfig):
+            products += attention.heads * (2 * attention.rank + attention.turned_size) * keys
+        else:
+            products += 2 * attention.heads * attention.head_size * keys
+        if isinstance(mlp, ExpertsConfig):  # At best, all rows pick the same experts.
+            idle = 3 * config.hidden_size * mlp.width * (mlp.count - mlp.active)
+            size -= idle * jnp.dtype(engine.dtype).itemsize
     return size, 2.0 * rows * products
 
 

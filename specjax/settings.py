@@ -72,6 +72,15 @@ class Settings:
                 )
         return Settings({**self.values, **present}, self.source)
 
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
+        present = {key: value for key, value in self.values.items() if value is not None}
+        return Settings({**defaults, **present}, self.source)
+
+    def with_aliases(self, aliases: Mapping[str, str]) -> "Settings":
+        """Each alias also stands under the key that it maps to. The two must agree."""
+        renamed = {key: self.get(alias) for alias, key in aliases.items()}
+        return self.merged(Settings(renamed, self.source))
+
     def require(self, key: str, *supported: Any) -> None:
         """Refuse a setting that would change the arithmetic in a way that is not implemented."""
         if key in self and self.values[key] not in supported:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -15,6 +16,8 @@ from specjax.weights import Weights
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
+    """When `gated`, `q_proj` follows each query head with a gate for that head's output."""
+
     heads: int
     kv_heads: int
     head_size: int
@@ -22,6 +25,13 @@ class AttentionConfig:
     window: int | None
     head_norms: bool
     bias: bool
+    gated: bool = False
+    norms_from_one: bool = False
+
+    @property
+    def cached_channels(self) -> int:
+        """For each token."""
+        return 2 * self.kv_heads * self.head_size
 
 
 class Attention(nnx.Module):
@@ -29,11 +39,13 @@ class Attention(nnx.Module):
         self.config = config
         self.precision = weights.precision
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        parts = {"q_proj": queries * (1 + config.gated), "k_proj": keys, "v_proj": keys}
         self.qkv_proj = Linear(weights, parts, hidden, bias=config.bias)
         self.o_proj = Linear(weights, {"o_proj": hidden}, queries, bias=config.bias)
         self.q_norm, self.k_norm = (
-            RMSNorm(weights.at(name), config.head_size, eps) if config.head_norms else None
+            RMSNorm(weights.at(name), config.head_size, eps, from_one=config.norms_from_one)
+            if config.head_norms
+            else None
             for name in ("q_norm", "k_norm")
         )
 
@@ -62,7 +74,10 @@ class Attention(nnx.Module):
         rotation: Rotation,
     ) -> tuple[Float[Array, "batch nodes width"], KeyValues]:
         """The same, as far as the input of `o_proj`."""
-        queries, new = self._heads(self.qkv_proj(x, visibility.size, norm=norm), rotation)
+        projected, gates = self.qkv_proj(x, visibility.size, norm=norm), None
+        if self.config.gated:
+            projected, gates = self._without_gates(projected)
+        queries, new = self._heads(projected, rotation)
         mixed = tree_attention(
             queries,
             new,
@@ -72,6 +87,8 @@ class Attention(nnx.Module):
             window=self.config.window,
             implementation=self.precision.implementation,
         )
+        if gates is not None:
+            mixed *= jax.nn.sigmoid(gates)
         return mixed.reshape(*x.shape[:2], -1), new
 
     def keys_and_values(
@@ -88,6 +105,14 @@ class Attention(nnx.Module):
         self, cache: KeyValues, new: KeyValues, length: Int[Array, " batch"], path: Path
     ) -> KeyValues:
         return append_rows(cache, new, length, *path, implementation=self.precision.implementation)
+
+    def _without_gates(
+        self, projected: Float[Array, "batch nodes width"]
+    ) -> tuple[Float[Array, "batch nodes rest"], Float[Array, "batch nodes heads head_size"]]:
+        rows, heads, head_size = projected.shape[:2], self.config.heads, self.config.head_size
+        pairs, rest = jnp.split(projected, [2 * heads * head_size], axis=-1)
+        queries, gates = jnp.unstack(pairs.reshape(*rows, heads, 2, head_size), axis=3)
+        return jnp.concatenate([queries.reshape(*rows, -1), rest], axis=-1), gates
 
     def _heads(
         self, projected: Float[Array, "batch nodes width"], rotation: Rotation

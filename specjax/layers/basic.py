@@ -1,8 +1,11 @@
 """Projections, norms and the gated MLP."""
 
+import dataclasses
 from collections.abc import Mapping
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -11,10 +14,14 @@ from specjax.weights import Weights
 
 
 class RMSNorm(nnx.Module):
-    """Holds a norm's weight. The operation that follows it applies it."""
+    """Holds a norm's weight. The operation that follows it applies it.
 
-    def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self.weight = nnx.Param(weights.vector("weight", width))
+    With `from_one`, the checkpoint stores the weight's difference from 1.
+    """
+
+    def __init__(self, weights: Weights, width: int, eps: float, *, from_one: bool = False) -> None:
+        weight = weights.tensor("weight", (width,)).astype(np.float32)
+        self.weight = nnx.Param(jax.device_put(1 + weight if from_one else weight))
         self.eps = eps
 
     @property
@@ -64,8 +71,15 @@ class Linear(nnx.Module):
         return take_rows(self.weight.get_value(), ids)
 
 
+@dataclasses.dataclass(frozen=True)
+class MLPConfig:
+    width: int
+    bias: bool = False
+
+
 class MLP(nnx.Module):
-    def __init__(self, weights: Weights, hidden: int, width: int, *, bias: bool) -> None:
+    def __init__(self, weights: Weights, hidden: int, config: MLPConfig) -> None:
+        width, bias = config.width, config.bias
         self.gate_up_proj = Linear(
             weights, {"gate_proj": width, "up_proj": width}, hidden, bias=bias
         )

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float, Int
 from specjax.settings import Settings
 
 _COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+# These divide the pairs between time, height and width, which for text are all the position.
+_IMAGE_KEYS = {"mrope_section", "mrope_interleaved"}
 _STRETCH_KEYS = {"factor", "original_max_position_embeddings"}
 _KEYS = {
     "default": set(),
@@ -30,33 +32,53 @@ class Rotation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """The angle per position of each channel pair, and the positions that the model can reach."""
+    """The angle per position of each channel pair, and the positions that the model can reach.
+
+    `score_gain` is YaRN's factor on whole scores, which only latent attention applies.
+    """
 
     frequencies: tuple[float, ...]
     amplitude: float
     max_positions: int
+    score_gain: float = 1.0
 
     def __call__(self, positions: Int[Array, "batch nodes"]) -> Rotation:
         angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return Rotation(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
 
 
-def read_rope(config: Settings, layer_type: str, head_size: int, max_positions: int) -> Rope:
-    """The rope of one type of layer, from the layout of either transformers 4 or 5."""
+def read_rotated_share(config: Settings, layer_type: str, default: float) -> float:
+    """The share of a head's channels that turn, in a family that lets its configuration choose."""
+    return _gather(config, layer_type).number("partial_rotary_factor", default)
+
+
+def read_rope(
+    config: Settings,
+    layer_type: str,
+    channels: int,
+    max_positions: int,
+    *,
+    share: float = 1,
+    theta: float = 10_000.0,
+) -> Rope:
+    """The rope of one type of layer, from the layout of either transformers 4 or 5.
+
+    It turns `channels` channels, which are `share` of a head. `theta` is the family's default.
+    """
     settings = _gather(config, layer_type)
     kind = settings.get("rope_type", settings.get("type", "default"))
     if not isinstance(kind, str) or kind not in _KEYS:
         raise config.error(f"rope type {kind!r} is not supported, only {', '.join(_KEYS)}.")
     settings.require("type", kind)
-    settings.require("partial_rotary_factor", 1)
+    settings.require("partial_rotary_factor", share)
     config.require("rope_interleaved", False)
     present = {key for key in settings.values if key in settings}
-    if unknown := present - _COMMON_KEYS - _KEYS[kind]:
+    if unknown := present - _COMMON_KEYS - _IMAGE_KEYS - _KEYS[kind]:
         raise config.error(f"rope type {kind!r} has no setting {', '.join(sorted(unknown))}.")
 
     # Checkpoints were trained with frequencies computed in float32, and far positions feel it.
-    theta = settings.number("rope_theta", 10_000.0)
-    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    theta = settings.number("rope_theta", theta)
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
     frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}.")
@@ -64,7 +86,7 @@ def read_rope(config: Settings, layer_type: str, head_size: int, max_positions: 
     trained = settings.merged(Settings({original: config.get(original)}, config.source)).integer(
         original, max_positions
     )
-    factor, amplitude, kept = 1.0, 1.0, np.zeros_like(frequencies)
+    factor, amplitude, gain, kept = 1.0, 1.0, 1.0, np.zeros_like(frequencies)
     if kind == "linear":
         factor = settings.number("factor")
     elif kind == "llama3":
@@ -74,12 +96,14 @@ def read_rope(config: Settings, layer_type: str, head_size: int, max_positions: 
         kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
     elif kind == "yarn":
         factor = settings.number("factor", max_positions / trained)
-        kept = _yarn_kept(settings, theta, head_size, trained)
+        kept = _yarn_kept(settings, theta, channels, trained)
         amplitude = settings.number("attention_factor", _yarn_amplitude(settings, factor))
+        if settings.get("mscale_all_dim"):
+            gain = (1 + _yarn_growth(factor) * settings.number("mscale_all_dim")) ** 2
         max_positions = max(max_positions, int(trained * factor))
     # Each pair keeps a share of its frequency, and the rest is slowed down by the factor.
     frequencies = frequencies / factor * (1 - kept) + frequencies * kept
-    return Rope(tuple(frequencies.tolist()), amplitude, max_positions)
+    return Rope(tuple(frequencies.tolist()), amplitude, max_positions, gain)
 
 
 def _gather(config: Settings, layer_type: str) -> Settings:
@@ -98,23 +122,27 @@ def _gather(config: Settings, layer_type: str) -> Settings:
     return gathered
 
 
-def _yarn_kept(settings: Settings, theta: float, head_size: int, trained: int) -> np.ndarray:
+def _yarn_kept(settings: Settings, theta: float, channels: int, trained: int) -> np.ndarray:
     """Pairs that turn often in the trained context keep their frequency; slow ones keep none."""
 
     def pair_that_turns(times: float) -> float:
-        return head_size / 2 * math.log(trained / (2 * math.pi * times), theta)
+        return channels / 2 * math.log(trained / (2 * math.pi * times), theta)
 
     first = pair_that_turns(settings.number("beta_fast", 32.0))
     last = pair_that_turns(settings.number("beta_slow", 1.0))
     if settings.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_size - 1)
-    pairs = np.arange(head_size // 2, dtype=np.float32)
+    first, last = max(first, 0), min(last, channels - 1)
+    pairs = np.arange(channels // 2, dtype=np.float32)
     return 1 - np.clip((pairs - first) / (last - first or 0.001), 0, 1)
 
 
+def _yarn_growth(factor: float) -> float:
+    return 0.1 * math.log(max(factor, 1))
+
+
 def _yarn_amplitude(settings: Settings, factor: float) -> float:
-    growth = 0.1 * math.log(max(factor, 1))
+    growth = _yarn_growth(factor)
     if settings.get("mscale") and settings.get("mscale_all_dim"):
         rotated, whole = settings.number("mscale"), settings.number("mscale_all_dim")
         return (1 + growth * rotated) / (1 + growth * whole)

@@ -1,16 +1,28 @@
 """The families of targets. A new one is a file with `read_config` and a line in `_FAMILIES`."""
 
+from specjax.quantization import check_quantization
 from specjax.settings import Settings
-from specjax.targets import llama, qwen3
+from specjax.targets import ling3, llama, qwen3, qwen3_5, qwen3_moe
 from specjax.targets.decoder import Decoder, DecoderConfig
 from specjax.weights import Weights
 
 __all__ = ["Decoder", "DecoderConfig", "build_target", "read_target_config"]
 
-# model_type: the class that checkpoints name, and the reader.
+# model_type: the classes that checkpoints name, and the reader.
 _FAMILIES = {
-    "llama": ("LlamaForCausalLM", llama.read_config),
-    "qwen3": ("Qwen3ForCausalLM", qwen3.read_config),
+    "llama": (["LlamaForCausalLM"], llama.read_config),
+    "qwen3": (["Qwen3ForCausalLM"], qwen3.read_config),
+    "qwen3_moe": (["Qwen3MoeForCausalLM"], qwen3_moe.read_config),
+    "qwen3_5": (
+        ["Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"],
+        qwen3_5.read_dense_config,
+    ),
+    "qwen3_5_moe": (
+        ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"],
+        qwen3_5.read_moe_config,
+    ),
+    # Ling 2 has this type too, and is told apart by its class.
+    "bailing_hybrid": (["BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"], ling3.read_config),
 }
 
 
@@ -18,21 +30,24 @@ def read_target_config(config: Settings) -> DecoderConfig:
     """Read a target's `config.json`, refusing whatever is not implemented."""
     if "dflash_config" in config:
         raise config.error("this is a drafter. Pass it as `drafter`, and its model as the target.")
-    text = config
-    if "text_config" in config:
-        shared = {key: config.get(key) for key in ("model_type", "tie_word_embeddings")}
-        text = Settings({**shared, **config.section("text_config").values}, config.source)
+    text = _language_model(config) if "text_config" in config else config
     model_type, named = str(text.get("model_type")), text.sequence("architectures", str)
-    architecture, read = _FAMILIES.get(model_type, (None, None))
-    if read is None or set(named) - {architecture}:
-        supported = ", ".join(f"{kind} ({name})" for kind, (name, _) in _FAMILIES.items())
+    architectures, read = _FAMILIES.get(model_type.removesuffix("_text"), ([], None))
+    if read is None or set(named) - set(architectures):
+        supported = ", ".join(f"{kind} ({names[0]})" for kind, (names, _) in _FAMILIES.items())
         found = f"{model_type} ({', '.join(named)})" if named else model_type
         raise config.error(f"the architecture {found} is not supported. Choose from {supported}.")
-    if "quantization_config" in config:
-        method = config.section("quantization_config").get("quant_method", "an unnamed method")
-        raise config.error(f"the model is quantised with {method}. Use its unquantised release.")
+    check_quantization(config)
     return read(text)
 
 
 def build_target(config: Settings, weights: Weights) -> Decoder:
     return Decoder(weights, read_target_config(config))
+
+
+def _language_model(wrapper: Settings) -> Settings:
+    """Either level may tie the head. If a head is stored all the same, loading prefers it."""
+    text, tie = wrapper.section("text_config"), "tie_word_embeddings"
+    tied = wrapper.flag(tie, False) or text.flag(tie, False)
+    shared = {key: wrapper.get(key) for key in ("model_type", "architectures")}
+    return Settings({**text.with_defaults(shared).values, tie: tied}, wrapper.source)

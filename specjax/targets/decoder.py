@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from typing import Any
 
 import jax
@@ -11,21 +12,36 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Norm, Visibility
+from pallas_kernels import Norm, Visibility, is_shape_invariant
 from specjax.interfaces import Cache, Features
-from specjax.layers.basic import Linear, RMSNorm
-from specjax.layers.block import Block, BlockConfig
+from specjax.layers.attention import AttentionConfig
+from specjax.layers.basic import Linear, MLPConfig, RMSNorm
+from specjax.layers.block import AnyLayerConfig, Layer
+from specjax.layers.delta import DeltaConfig
+from specjax.layers.experts import ExpertsConfig
 from specjax.tree import Path, Tree
-from specjax.weights import Weights
+from specjax.weights import Inventory, Weights
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 @dataclasses.dataclass(frozen=True)
 class DecoderConfig:
+    """All tensors but the head are stored under `root`.
+
+    Those whose names start with one of `skipped` belong to parts that decoding does not use.
+    """
+
     vocab_size: int
-    blocks: tuple[BlockConfig, ...]
+    blocks: tuple[AnyLayerConfig, ...]
     tied_head: bool
+    root: str = "model"
+    embedding_name: str = "embed_tokens"
+    skipped: tuple[str, ...] = ()
+
+    @property
+    def embedding(self) -> str:
+        return f"{self.root}.{self.embedding_name}"
 
     @property
     def hidden_size(self) -> int:
@@ -33,7 +49,27 @@ class DecoderConfig:
 
     @property
     def max_positions(self) -> int:
-        return min(block.attention.rope.max_positions for block in self.blocks)
+        ropes = (block.attention.rope for block in self.blocks)
+        return min(rope.max_positions for rope in ropes if rope)
+
+    def parameter_count(self) -> int:
+        wanted = Inventory()
+        Decoder(wanted, self)
+        return sum(map(math.prod, wanted.shapes.values()))
+
+    def active_parameter_count(self) -> int:
+        """Without the experts that a token does not pick."""
+        mixtures = [block.mlp for block in self.blocks if isinstance(block.mlp, ExpertsConfig)]
+        idle = sum(3 * self.hidden_size * m.width * (m.count - m.active) for m in mixtures)
+        return self.parameter_count() - idle
+
+    def cache_bytes(self, tokens: int, dtype: str) -> int:
+        """Of one request: rows for each token, and recurrent states, which do not grow."""
+        word = jnp.dtype(dtype).itemsize
+        return sum(
+            a.state_bytes if isinstance(a, DeltaConfig) else tokens * a.cached_channels * word
+            for a in (block.attention for block in self.blocks)
+        )
 
 
 class Decoder(nnx.Module):
@@ -44,13 +80,30 @@ class Decoder(nnx.Module):
         self.precision = weights.precision
         vocabulary, hidden = config.vocab_size, config.hidden_size
         # The largest tensors load first, while a passing second copy still fits under the total.
-        self.embed_tokens = Linear(weights, {EMBEDDING: vocabulary}, hidden)
+        self.embed_tokens = Linear(weights, {config.embedding: vocabulary}, hidden)
         self.lm_head = None if config.tied_head else Linear(weights, {HEAD: vocabulary}, hidden)
         self.layers = nnx.List(
-            Block(weights.at(f"model.layers.{index}"), block)
+            Layer(weights.at(f"{config.root}.layers.{index}"), block)
             for index, block in enumerate(config.blocks)
         )
-        self.norm = RMSNorm(weights.at("model.norm"), hidden, config.blocks[-1].eps)
+        last, norm = config.blocks[-1], weights.at(f"{config.root}.norm")
+        self.norm = RMSNorm(norm, hidden, last.eps, from_one=last.norms_from_one)
+
+    @property
+    def is_shape_invariant(self) -> bool:
+        """Whether a token's results are the same to the bit in passes of any shape.
+
+        That is known only of the classic layer.
+        """
+        head_sizes = [
+            block.attention.head_size
+            for block in self.config.blocks
+            if isinstance(block.attention, AttentionConfig)
+            and not block.attention.gated
+            and isinstance(block.mlp, MLPConfig)
+        ]
+        is_classic = len(head_sizes) == len(self.layers)
+        return is_classic and is_shape_invariant(self.precision.implementation, head_sizes)
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
         entries = tuple(layer.self_attn.init_cache(batch, capacity) for layer in self.layers)
@@ -60,7 +113,8 @@ class Decoder(nnx.Module):
         self, tree: Tree, cache: Cache, taps: tuple[int, ...] = ()
     ) -> tuple[Features, tuple[Any, ...]]:
         visibility = Visibility(tree.ancestors(), tree.depths(), tree.size, cache.length)
-        rotation = functools.cache(lambda rope: rope(cache.length[:, None] + visibility.depths))
+        positions = cache.length[:, None] + visibility.depths
+        rotation = functools.cache(lambda rope: rope and rope(positions))
         x = self.embed(tree.tokens)
         streams, pending = [], []
         for index, (layer, entry) in enumerate(zip(self.layers, cache.layers, strict=True)):

@@ -7,8 +7,13 @@ from specjax.drafters import DFlash
 from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.errors import SpecjaxError
+from specjax.layers.attention import AttentionConfig
+from specjax.layers.basic import MLPConfig
+from specjax.layers.latent import LatentConfig
 from specjax.recipe import Recipe, check_kind_settings
 from specjax.targets import DecoderConfig
+
+_HEAD_SIZE = 128  # of every released drafter
 
 
 def choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[DFlash]:
@@ -35,11 +40,12 @@ def new_config(
     recipe: Recipe, target: DecoderConfig, layers: int, length: int, narrow: bool, shallow: bool
 ) -> dict[str, Any]:
     """The released layout. The mask token is a placeholder until the target's weights are read."""
-    block, count = target.blocks[0], len(target.blocks)
+    hidden, count = target.hidden_size, len(target.blocks)
+    heads, kv_heads, head_size = _heads(target)
     # Never the last layer: transformers reports that one's output after the final norm.
     last = max(count - 2, 0)
     taps = sorted({min(tap, last) for tap in (count // 10, count // 2, 3 * count // 4, last)})
-    width = max(64 * round(1.75 * block.hidden_size / 64), 256) if narrow else block.mlp_width
+    width = max(64 * round(1.75 * hidden / 64), 256) if narrow else _mlp_width(target)
     block_size = recipe.block_size or (6 if shallow else 16)
     window = recipe.window or None
     return {
@@ -54,15 +60,15 @@ def new_config(
             **({"causal": False} if window else {}),
         },
         "dtype": "bfloat16",
-        "head_dim": block.attention.head_size,
+        "head_dim": head_size,
         "hidden_act": "silu",
-        "hidden_size": block.hidden_size,
+        "hidden_size": hidden,
         "intermediate_size": recipe.mlp_width or width,
         "layer_types": ["sliding_attention" if window else "full_attention"] * layers,
         "max_position_embeddings": target.max_positions,
-        "num_attention_heads": block.attention.heads,
+        "num_attention_heads": heads,
         "num_hidden_layers": layers,
-        "num_key_value_heads": block.attention.kv_heads,
+        "num_key_value_heads": kv_heads,
         "num_target_layers": count,
         "rms_norm_eps": 1e-6,
         "rope_theta": 10_000 if length <= 1024 else 1_000_000,
@@ -83,3 +89,19 @@ def resized(config: dict[str, Any], recipe: Recipe, read: DFlashConfig) -> dict[
     # `auto_map` names code that does not come along.
     kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
     return kept | {"block_size": block_size, "dflash_config": draft, "dtype": "bfloat16"}
+
+
+def _heads(target: DecoderConfig) -> tuple[int, int, int]:
+    """Query heads, key-value heads and their size: as wide in all as the target's attention."""
+    layers = (block.attention for block in target.blocks)
+    attention = next(a for a in layers if isinstance(a, AttentionConfig | LatentConfig))
+    if isinstance(attention, LatentConfig):
+        return attention.heads, attention.heads, attention.value_size + attention.value_size % 2
+    cuts = 1 if attention.head_size % _HEAD_SIZE else attention.head_size // _HEAD_SIZE
+    return cuts * attention.heads, cuts * attention.kv_heads, attention.head_size // cuts
+
+
+def _mlp_width(target: DecoderConfig) -> int:
+    """That of the target's dense layers, or the usual one if it has only experts."""
+    widths = (block.mlp.width for block in target.blocks if isinstance(block.mlp, MLPConfig))
+    return next(widths, 3 * target.hidden_size)

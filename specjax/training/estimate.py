@@ -13,7 +13,7 @@ import psutil
 from specjax.drafters.kinds import tensor_shapes
 from specjax.errors import SpecjaxError
 from specjax.targets import DecoderConfig
-from specjax.training.plan import Plan, cache_bytes, parameter_count
+from specjax.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +34,13 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
     vocabulary = plan.draft_vocabulary or target.vocab_size
     slots = plan.batch * plan.anchors * drafter.block_size * drafter.modes
     # Attention scores and the MLP, each with its gradient and a copy in passing.
-    layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp_width + target.hidden_size)
-    cached = cache_bytes(target, dtype)
+    layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp.width + target.hidden_size)
+    cached = target.cache_bytes(length, dtype)
     features = feature_bytes(plan, target, dtype)
     # A selector's table for every draft token: itself, a pass's gradient, and their sum.
     tables = 12 * vocabulary * getattr(drafter, "rank", 0)
     return {
-        "target": parameter_count(target) * word,
+        "target": target.parameter_count() * word,
         # The parameters, two moments or one, the summed gradient, a pass's, and the working copy.
         "drafter and optimiser": drafter_size(plan, target)
         * (20 if plan.optimizer == "muon" else 24)
@@ -48,10 +48,11 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
         + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
         "a training pass": layer * (1 if plan.remat else len(drafter.blocks))
         + 12 * min(plan.chunk_logits, slots * vocabulary)
-        + plan.batch * length * (3 * features + cached),
+        + plan.batch * (3 * length * features + cached),
         "writing answers": plan.answer_batch
         * (
-            length * (cached + 2 * features * (plan.feature_cache is not False))
+            cached
+            + 2 * length * features * (plan.feature_cache is not False)
             + 16 * target.vocab_size
         ),
     }

@@ -9,7 +9,6 @@ import os
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from specjax.drafter_files import DrafterFiles, drafter_config
 from specjax.drafters.block_config import DFlashConfig
@@ -18,10 +17,9 @@ from specjax.drafters.losses import Objective
 from specjax.errors import SpecjaxError
 from specjax.recipe import Recipe
 from specjax.settings import Settings
-from specjax.targets import Decoder, DecoderConfig
+from specjax.targets import DecoderConfig
 from specjax.training.design import choose_kind, new_config, resized
 from specjax.training.step import Optimizer, Setup
-from specjax.weights import Inventory
 
 ANSWER_SHARE = 0.4  # of `minutes`, at most
 _DEFAULT_MINUTES = 30.0
@@ -84,7 +82,7 @@ def make_plan(
     recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
 ) -> Plan:
     on_cpu = (platform or jax.default_backend()) == "cpu"
-    size, kind = parameter_count(target), choose_kind(recipe, init)
+    size, kind = target.parameter_count(), choose_kind(recipe, init)
     tiny, small_machine = size < _TINY_TARGET, on_cpu and size >= _TINY_TARGET
     minutes = recipe.minutes or (None if recipe.steps or recipe.epochs else _DEFAULT_MINUTES)
     speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED
@@ -134,7 +132,7 @@ def make_plan(
     passes = blocks_in_budget(config)[0] / (1000 * anchors * batch)
     accumulate = 1 if tiny else 8 if recipe.steps else _clamp(passes, 6, 12 if on_cpu else 32)
 
-    sequence_cost = 2 * size * (max_new + max_prompt / 4)
+    sequence_cost = 2 * target.active_parameter_count() * (max_new + max_prompt / 4)
     examples = ANSWER_SHARE * operations / sequence_cost
     accumulate = recipe.accumulate or accumulate
     if recipe.steps:  # Enough that each token is an anchor once or twice, if answers are long.
@@ -142,7 +140,7 @@ def make_plan(
         share = 1 if recipe.keep_answers or tiny else min(anchors / max_new, 0.5)
         examples = max(visits * share, min(visits, 32))
     muon = recipe.optimizer != "adamw"
-    row_bytes = cache_bytes(target, "bfloat16") * (max_prompt + max_new)
+    row_bytes = target.cache_bytes(max_prompt + max_new, "bfloat16")
     widest = min(48, 4e9 // row_bytes) if on_cpu else min(256, 24e9 // row_bytes)
     answer_batch = _clamp(examples / 8, 4, max(int(widest), 1))
     # A fast machine may write more than the nominal one; the clock then decides.
@@ -191,18 +189,6 @@ def make_plan(
     if "temperature" not in kind.defaults or recipe.keep_answers:
         given["temperature"] = None
     return dataclasses.replace(defaults, **{**kind.defaults, **given})
-
-
-def parameter_count(target: DecoderConfig) -> int:
-    wanted = Inventory()
-    Decoder(wanted, target)
-    return sum(map(math.prod, wanted.shapes.values()))
-
-
-def cache_bytes(target: DecoderConfig, dtype: str) -> int:
-    """The target's keys and values for one token."""
-    channels = sum(2 * b.attention.kv_heads * b.attention.head_size for b in target.blocks)
-    return channels * jnp.dtype(dtype).itemsize
 
 
 def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:

@@ -1,0 +1,68 @@
+"""Qwen3.5 and the later models of its architecture: Gated DeltaNet layers, and gated attention."""
+
+import dataclasses
+
+from specjax.layers.basic import MLPConfig
+from specjax.layers.block import (
+    FULL,
+    LINEAR,
+    read_attention,
+    read_hybrid_types,
+    read_layer,
+    read_mlp,
+)
+from specjax.layers.delta import DeltaConfig
+from specjax.layers.experts import ExpertsConfig
+from specjax.settings import Settings
+from specjax.targets.decoder import DecoderConfig
+
+_SKIPPED = ("mtp.", "model.visual.")  # the built-in drafter, and the vision tower
+
+
+def read_dense_config(config: Settings) -> DecoderConfig:
+    return _read(config.with_defaults({"num_key_value_heads": 4}), read_mlp(config))
+
+
+def read_moe_config(config: Settings) -> DecoderConfig:
+    config.require("mlp_only_layers", [])
+    config.require("decoder_sparse_step", 1)
+    config.require("norm_topk_prob", True)
+    experts = ExpertsConfig(
+        count=config.integer("num_experts"),
+        active=config.integer("num_experts_per_tok", 8),
+        width=config.integer("moe_intermediate_size"),
+        shared_width=config.integer("shared_expert_intermediate_size"),
+        shared_gate=True,
+    )
+    return _read(config.with_defaults({"num_key_value_heads": 2}), experts)
+
+
+def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
+    config.require("attn_output_gate", True)
+    config.require("output_gate_type", "silu", "swish")
+    full = read_attention(
+        config, FULL, head_size=256, max_positions=32768, head_norms=True, rotated_share=0.25
+    )
+    full = dataclasses.replace(full, gated=True, norms_from_one=True)
+    key_heads = config.integer("linear_num_key_heads", 16)
+    heads = config.integer("linear_num_value_heads", 32)
+    if heads % key_heads:
+        raise config.error(f"{heads} linear value heads cannot share {key_heads} key heads.")
+    linear = DeltaConfig(
+        key_heads=key_heads,
+        heads=heads,
+        key_size=config.integer("linear_key_head_dim", 128),
+        value_size=config.integer("linear_value_head_dim", 128),
+        taps=config.integer("linear_conv_kernel_dim", 4, least=2),
+    )
+    layers = {
+        FULL: read_layer(config, full, mlp, norms_from_one=True),
+        LINEAR: read_layer(config, linear, mlp, norms_from_one=True, attention_name="linear_attn"),
+    }
+    types = read_hybrid_types(config, config.integer("full_attention_interval", 4))
+    return DecoderConfig(
+        vocab_size=config.integer("vocab_size"),
+        blocks=tuple(layers[kind] for kind in types),
+        tied_head=config.flag("tie_word_embeddings", False),
+        skipped=_SKIPPED,
+    )
