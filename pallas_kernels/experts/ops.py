@@ -19,4 +19,9 @@ def mix_experts(
     Only the weights of experts that a live node picks are read. Padding nodes (from `size` on)
     pick none, and come back as they went in.
     """
+    implementation = mixture.gate_up.implementation
+    if implementation in ("pallas", "interpret"):
+        from pallas_kernels.gpu import experts  # Importing Pallas takes time a CPU can save.
+
+        return experts.mix_experts(x, mixture, size, norm, interpret=implementation == "interpret")
     return xla.mix_experts(x, mixture, size, norm)
