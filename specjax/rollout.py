@@ -1,6 +1,7 @@
 """Runs a batch through the decoding loop and keeps the target's features of every token."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +70,8 @@ def prefill_program(
 def batch_chunk(target: Target, batch: int, capacity: int) -> int:
     """A GPU needs many rows to be busy; a CPU wants them to stay in its caches."""
     rows_per_pass = 256 if branches_are_cheap(target.precision.implementation) else 4096
-    return min(max(rows_per_pass // batch, 8), 256, capacity)
+    passes = math.ceil(capacity / min(max(rows_per_pass // batch, 8), 256))
+    return math.ceil(capacity / passes)
 
 
 def finish(models: Flat, sampler: Sampler, stop: Stop, state: loop.State) -> loop.State:

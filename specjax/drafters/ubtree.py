@@ -5,6 +5,7 @@ learns the target's distribution over the proposer's best tokens, given the true
 """
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import Implementation, score_cutoff
 from specjax.drafters.block_config import DFlashConfig, TargetSizes
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
@@ -180,11 +182,12 @@ class UBTree(DFlash):
         return criterion._replace(
             shared={**criterion.shared, **shared},
             rows={**criterion.rows, "queries": queries},
-            terms=_renormalised_kl,
+            terms=functools.partial(_renormalised_kl, target.precision.implementation),
         )
 
 
 def _renormalised_kl(
+    implementation: Implementation,
     shared: Mapping[str, Array],
     rows: Mapping[str, Array],
     logits: Float[Array, "anchors modes depth columns"],
@@ -203,7 +206,8 @@ def _renormalised_kl(
     scores, teacher = shared["scale"][:, None] * logits + pairs, labels.teacher()
     if 0 < objective.support < logits.shape[-1]:
         flat = lax.stop_gradient(logits).reshape(-1, logits.shape[-1])
-        least = lax.top_k(flat, objective.support)[0].min(axis=-1)
+        top_k, top_p = jnp.full(len(flat), objective.support), jnp.ones(len(flat))
+        least = score_cutoff(flat, top_k, top_p, implementation=implementation)
         inside = logits >= least.reshape(*logits.shape[:-1], 1)
         scores, teacher = (jnp.where(inside, x, -1e30) for x in (scores, teacher))
     log_q, log_p = jax.nn.log_softmax(scores), jax.nn.log_softmax(teacher)

@@ -147,10 +147,8 @@ class Corpus:
     def sample_taps(self, rows: int) -> Float[np.ndarray, "sample tapped"]:
         """The finite taps of some answer tokens."""
         samples, hidden = [], self._target.config.hidden_size
-        for index in range(min(rows, 64)):
-            row = self._store.answers[index]
-            bits = self._features([index], [row], bucket(len(row.tokens), self._capacity))
-            bits = np.asarray(bits)[0, row.prompt_length - 1 : len(row.tokens) - 1, :-hidden]
+        for row, bits in self._first_features(min(rows, 64)):
+            bits = bits[row.prompt_length - 1 : len(row.tokens) - 1, :-hidden]
             taps = bits[:: -(-len(bits) * 64 // SAMPLE)].view(
                 jnp.dtype(self._target.precision.dtype)
             )
@@ -158,6 +156,16 @@ class Corpus:
         if not sum(map(len, samples)):
             raise SpecjaxError("The target's features are not finite. Check its weights.")
         return np.concatenate(samples)
+
+    def _first_features(self, count: int) -> Iterator[tuple[Row, np.ndarray]]:
+        """In the shapes of training's passes, so that the target is compiled for no others."""
+        batch = self._plan.batch
+        for first in range(0, count, batch):
+            numbers = [number % count for number in range(first, first + batch)]
+            rows = [self._store.answers[number] for number in numbers]
+            capacity = bucket(max(len(row.tokens) for row in rows), self._capacity)
+            bits = np.asarray(self._features(numbers, rows, capacity))
+            yield from zip(rows[: count - first], bits, strict=False)
 
     def _extend(self, first: int, count: int) -> None:
         store, batch, features = self._store, self._plan.answer_batch, None
