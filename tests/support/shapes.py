@@ -1,0 +1,59 @@
+"""The shapes of released hybrid and MoE models."""
+
+QWEN3_5 = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "num_attention_heads": 16,
+    "max_position_embeddings": 262144,
+    "rope_theta": 1e7,
+}
+QWEN3_5_4B = QWEN3_5 | {
+    "num_hidden_layers": 32,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "tie_word_embeddings": True,
+}
+QWEN3_5_35B = QWEN3_5 | {
+    "model_type": "qwen3_5_moe_text",
+    "num_hidden_layers": 40,
+    "hidden_size": 2048,
+    "num_experts": 256,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+}
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+}
+LING_FLASH = {
+    "model_type": "bailing_hybrid",
+    "architectures": ["BailingMoeV3ForCausalLM"],
+    "vocab_size": 157184,
+    "num_hidden_layers": 42,
+    "hidden_size": 2560,
+    "intermediate_size": 6144,
+    "num_attention_heads": 32,
+    "num_experts": 512,
+    "moe_intermediate_size": 768,
+    "head_dim": 128,
+    "partial_rotary_factor": 0.5,
+    "rotary_dim": 64,
+}
+LING_TINY = LING_FLASH | {
+    "num_hidden_layers": 24,
+    "hidden_size": 1536,
+    "intermediate_size": 4608,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "num_experts": 128,
+    "moe_intermediate_size": 512,
+    "layer_group_size": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 256,
+}
