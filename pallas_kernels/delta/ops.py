@@ -9,6 +9,9 @@ from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, De
 from pallas_kernels.implementations import Implementation
 from pallas_kernels.records import Visibility
 
+# Above this key or value size a tile outgrows a program's registers, and XLA takes over.
+_LARGEST_GPU_HEAD = 128
+
 
 def delta_verify(
     projected: Float[Array, "batch nodes width"],
@@ -34,7 +37,14 @@ def delta_verify(
     finite. Passes of different shapes agree up to rounding, not to the bit.
     """
     _check(projected, weights, state, rule)
-    return xla.verify(projected.astype(jnp.float32), weights, state, visibility, rule)
+    arguments = (projected.astype(jnp.float32), weights, state, visibility, rule)
+    if _runs_on_pallas(implementation, state):
+        from pallas_kernels.gpu import delta_tiles, delta_verify  # Importing Pallas takes time.
+
+        tiles = delta_tiles.verify_tiles(rule, projected.shape[1], dtype)
+        interpret = implementation == "interpret"
+        return delta_verify.verify(*arguments, jnp.dtype(dtype), tiles, interpret)
+    return xla.verify(*arguments)
 
 
 def delta_commit(
@@ -49,7 +59,18 @@ def delta_commit(
 
     A row whose `count` is 0 stays exactly as it is.
     """
+    if _runs_on_pallas(implementation, state):
+        from pallas_kernels.gpu import delta_commit, delta_tiles
+
+        tiles = delta_tiles.commit_tiles(state.recurrent.shape[2], path.shape[1])
+        interpret = implementation == "interpret"
+        return delta_commit.commit(state, pending, path, count, tiles, interpret)
     return xla.commit(state, pending, path, count)
+
+
+def _runs_on_pallas(implementation: Implementation, state: DeltaState) -> bool:
+    fits = max(state.recurrent.shape[2:]) <= _LARGEST_GPU_HEAD
+    return implementation in ("pallas", "interpret") and fits
 
 
 def _check(projected: Array, weights: DeltaWeights, state: DeltaState, rule: DeltaRule) -> None:

@@ -99,3 +99,10 @@ class DeltaPending(NamedTuple):
     keys: Float[Array, "batch nodes key_heads key_size"]
     updates: Float[Array, "batch nodes heads value_size"]
     log_decay: Float[Array, "batch nodes heads decays"]
+
+
+class Snapshots(NamedTuple):
+    """The convolution's input at each node, and the whole state after it."""
+
+    inputs: Float[Array, "batch nodes channels"]
+    states: Float[Array, "batch nodes heads key_size value_size"]

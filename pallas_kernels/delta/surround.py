@@ -9,8 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.delta.records import UNIT_EPS, DeltaRule, DeltaWeights
-from pallas_kernels.records import Norm, Visibility
-from pallas_kernels.reference import rms_norm
+from pallas_kernels.records import Visibility
 
 
 class Terms(NamedTuple):
@@ -75,8 +74,10 @@ def log_decay_of(biased: Array, rate: Array, rule: DeltaRule) -> Array:
 
 
 def gated_norm(outputs: Array, gates: Array, weight: Array, rule: DeltaRule) -> Array:
+    """A kernel may pad the last axis with zeros."""
     opened = jax.nn.silu(gates) if rule.gate == "silu" else jax.nn.sigmoid(gates)
-    return rms_norm(outputs, Norm(weight, rule.eps)) * opened
+    mean_square = jnp.sum(outputs * outputs, axis=-1, keepdims=True) * (1 / rule.value_size)
+    return outputs * lax.rsqrt(mean_square + rule.eps) * weight * opened
 
 
 def finish(

@@ -74,20 +74,22 @@ def split_log_decay(log_decay: Array) -> tuple[Array, Array]:
     return coarse, log_decay - coarse
 
 
-def unit_lower_inverse(lower: Array, product: Callable[[Array, Array], Array]) -> Array:
-    """`(I + lower)^-1` for strictly lower triangular matrices, by joining blocks of 1, 2, 4, ...
+def unit_lower_inverse(lower: Array, product: Callable[[Array, Array], Array], size: int) -> Array:
+    """`(I + L)^-1`, for the part `L` of `lower` below the diagonal, which has `size` rows in use.
 
-    The shorter series `(I - L)(I + L^2)(I + L^4)...` loses every digit on a chain of similar keys.
+    Inverted blocks of 1, 2, 4, ... rows are joined in pairs. The shorter series
+    `(I - L)(I + L^2)(I + L^4)...` loses every digit on a chain of similar keys.
     """
-    index = jnp.arange(lower.shape[-1])
+    index, zero = jnp.arange(lower.shape[-1]), jnp.float32(0)
     apart = index[:, None] ^ index[None, :]
+    lower = jnp.where(index[:, None] > index[None, :], lower, zero)
 
     def join(level: Array, inverse: Array) -> Array:
-        between = jnp.where(apart >> level == 1, lower, 0.0)
+        between = jnp.where(apart >> level == 1, lower, zero)
         return inverse - product(inverse, product(between, inverse))
 
-    pairs = (apart == 0).astype(jnp.float32) - jnp.where(apart == 1, lower, 0.0)
-    return lax.fori_loop(1, (len(index) - 1).bit_length(), join, pairs)
+    pairs = (apart == 0).astype(jnp.float32) - jnp.where(apart == 1, lower, zero)
+    return lax.fori_loop(1, (size - 1).bit_length(), join, pairs)
 
 
 def _step(terms: surround.Terms, recurrent: Array) -> tuple[Array, Array]:
@@ -130,7 +132,7 @@ def _solve(terms: surround.Terms, recurrent: Array, mask: Array) -> tuple[Array,
             )
         # The updates of this tile and of later ones are still zero.
         wanted = rows(beta) * (rows(values - recalled) - _product(on_keys, updates))
-        inverse = unit_lower_inverse(jnp.tril(rows(beta) * rows(on_keys, -1), -1), _product)
+        inverse = unit_lower_inverse(rows(beta) * rows(on_keys, -1), _product, tile)
         updates = lax.dynamic_update_slice_in_dim(updates, _product(inverse, wanted), first, 2)
         return updates, _product(on_queries, updates)
 

@@ -1,10 +1,10 @@
 """The recurrence as it is defined, and the usual way to take it over a tree: a state per node.
 
-Tests hold every implementation to these, and `eval/treewy.py` measures against the snapshots.
+This is TreeWY's slow twin, and the baseline of `eval/treewy.py`. So that the comparison is fair,
+the method also exists as kernels. Decoding never uses it.
 """
 
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta import surround
-from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights
+from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
+from pallas_kernels.implementations import Implementation
 from pallas_kernels.records import Visibility
-
-
-class Snapshots(NamedTuple):
-    """The convolution's input at each node, and the whole state after it."""
-
-    inputs: Float[Array, "batch nodes channels"]
-    states: Float[Array, "batch nodes heads key_size value_size"]
 
 
 def advance(recurrent: Array, token: surround.Terms) -> tuple[Array, Array]:
@@ -33,15 +27,21 @@ def advance(recurrent: Array, token: surround.Terms) -> tuple[Array, Array]:
     return recurrent, jnp.sum(queries[..., None] * recurrent, axis=-2)
 
 
-@functools.partial(jax.jit, static_argnames="rule")
+@functools.partial(jax.jit, static_argnames=("rule", "implementation"))
 def verify(
     projected: Float[Array, "batch nodes width"],
     weights: DeltaWeights,
     state: DeltaState,
     visibility: Visibility,
     rule: DeltaRule,
+    implementation: Implementation = "xla",
 ) -> tuple[Float[Array, "batch nodes mixed"], Snapshots]:
     """`delta_verify` by stepping each node from its parent's state."""
+    if implementation in ("pallas", "interpret"):
+        from pallas_kernels.gpu import delta_snapshots as kernel
+
+        interpret = implementation == "interpret"
+        return kernel.verify(projected, weights, state, visibility, rule, kernel.TILES, interpret)
     batch, nodes, _ = projected.shape
     terms = surround.terms_of(projected, weights, state.recent, visibility, rule)
     parents = surround.parents_of(visibility)
@@ -58,12 +58,13 @@ def verify(
     return mixed, Snapshots(projected[..., : rule.channels], states)
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="implementation")
 def commit(
     state: DeltaState,
     snapshots: Snapshots,
     path: Int[Array, "batch path"],
     count: Int[Array, " batch"],
+    implementation: Implementation = "xla",
 ) -> DeltaState:
     """`delta_commit` by copying the state of the path's last node."""
     last = surround.take(path, count[:, None] - 1)[:, 0]
