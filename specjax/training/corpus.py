@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import is_shape_invariant
 from specjax.data import Tally
 from specjax.errors import SpecjaxError
 from specjax.options import Options
@@ -85,10 +84,7 @@ class Corpus:
         self._rollout = Rollout(target, taps)
         # Features come for nothing while answering. But a resumed run may have to make them by
         # prefill, so they are taken only where the two agree to the bit.
-        head_sizes = [block.attention.head_size for block in target.config.blocks]
-        records = plan.feature_cache and is_shape_invariant(
-            target.precision.implementation, head_sizes
-        )
+        records = plan.feature_cache and target.is_shape_invariant
         self._answerer = self._rollout if records else Rollout(target, ())
         recorder = self._rollout.recorder
         self._cache = store.features(taps, recorder.width, recorder.word)
