@@ -57,7 +57,12 @@ def prepare_stack(
 ) -> Matrix:
     """Join runs of equal matrices into one `Matrix`, whose `data` has a first axis over them."""
     dtype = jnp.dtype(dtype)
-    if all(isinstance(run, np.ndarray) for run in runs):
+    if implementation in build.VARIANTS:
+        matrices = [matrix for run in runs for matrix in np.asarray(run)]
+        cuts = np.cumsum(parts[:-1], dtype=int)
+        data = packing.pack([part for one in matrices for part in np.split(one, cuts)], dtype)
+        data = data.reshape(len(matrices), -1, *data.shape[1:])
+    elif all(isinstance(run, np.ndarray) for run in runs):
         data = np.concatenate(runs, dtype=dtype, casting="unsafe")
     else:
         data = jnp.concatenate([run.astype(dtype) for run in runs])

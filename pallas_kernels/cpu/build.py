@@ -42,7 +42,14 @@ _FLAGS = (
     *("-std=c++17", "-O3", "-fno-strict-aliasing", "-fno-math-errno", "-fno-trapping-math", "-w"),
     *("-shared", "-fPIC", "-pthread", "-fvisibility=hidden"),
 )
-_HANDLERS = ("linear", "rotary_heads", "tree_attention", "append_rows", "score_cutoff")
+_HANDLERS = (
+    "linear",
+    "mix_experts",
+    "rotary_heads",
+    "tree_attention",
+    "append_rows",
+    "score_cutoff",
+)
 
 
 class BuildError(ValueError):

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.cpu import build, packing
+from pallas_kernels.experts.records import Mixture
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.records import KeyValues, Norm, Visibility
 
@@ -38,6 +39,34 @@ def linear(
         eps=np.float32(norm.eps if norm else 0),
         gated=gated,
         round_inputs=bool(matrix.dtype == jnp.bfloat16),
+    )
+
+
+def mix_experts(
+    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
+) -> Float[Array, "batch nodes hidden"]:
+    routing, result = mixture.routing, jax.ShapeDtypeStruct(x.shape, jnp.float32)
+    return _handler("mix_experts", mixture.down.implementation, result)(
+        _floats(x),
+        linear(x, mixture.router, size, norm, None, False, None, 0),
+        _integers(size),
+        _floats(norm.weight),
+        _floats(mixture.bias),
+        mixture.gate_up.data,
+        mixture.down.data,
+        width=mixture.down.columns,
+        active=routing.active,
+        groups=routing.groups,
+        groups_kept=routing.groups_kept,
+        shared=routing.shared,
+        sigmoid=routing.sigmoid,
+        renormalize=routing.renormalize,
+        shared_gate=routing.shared_gate,
+        scale=np.float32(routing.scale),
+        routed_limit=np.float32(mixture.limits[0]),
+        shared_limit=np.float32(mixture.limits[1]),
+        eps=np.float32(norm.eps),
+        round_inputs=bool(mixture.down.dtype == jnp.bfloat16),
     )
 
 

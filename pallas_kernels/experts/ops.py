@@ -2,6 +2,8 @@
 
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.cpu import calls
+from pallas_kernels.cpu.build import VARIANTS
 from pallas_kernels.experts import xla
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.records import Norm
@@ -20,6 +22,8 @@ def mix_experts(
     pick none, and come back as they went in.
     """
     implementation = mixture.gate_up.implementation
+    if implementation in VARIANTS:
+        return calls.mix_experts(x, mixture, size, norm)
     if implementation in ("pallas", "interpret"):
         from pallas_kernels.gpu import experts  # Importing Pallas takes time a CPU can save.
 

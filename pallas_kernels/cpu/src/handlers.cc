@@ -1,6 +1,7 @@
 // The library's entry points. Each handler checks its shapes, so that no kernel leaves a buffer.
 #include "attention.h"
 #include "cutoff.h"
+#include "experts.h"
 #include "heads.h"
 #include "linear.h"
 #include "probes.h"
@@ -80,6 +81,37 @@ Error linear(F32 x, Any weights, S32 size, F32 norm, F32 bias, F32 residual,
          optional(residual),
          eps,
          out->typed_data()}
+      .run();
+  return Error::Success();
+}
+
+Error mix_experts(F32 x, F32 logits, S32 size, F32 norm, F32 bias, Any gate_up, Any down,
+                  Index width, Index active, Index groups, Index groups_kept, Index shared,
+                  bool sigmoid, bool renormalize, bool shared_gate, float scale, float routed_limit,
+                  float shared_limit, float eps, bool round_inputs, Result<F32> out) {
+  const Index batch = extent(x, 0), nodes = extent(x, 1), hidden = extent(x, 2);
+  const Index experts = extent(gate_up, 0) - shared, logit_count = experts + shared_gate;
+  REQUIRE(shared >= 0 && groups > 0 && experts % groups == 0 && groups_kept <= groups);
+  REQUIRE(0 < active && active <= experts / groups * groups_kept && experts > 0);
+  REQUIRE(shaped(x, {batch, nodes, hidden}) && shaped(*out, {batch, nodes, hidden}));
+  REQUIRE(shaped(logits, {batch, nodes, logit_count}) && shaped(size, {batch}));
+  REQUIRE(shaped(norm, {hidden}) && (!optional(bias) || shaped(bias, {experts})));
+  const auto stack = [&](const Any& weights, Index parts, Index outputs, Index inputs) {
+    const bool narrow = weights.element_type() == ffi::U32;
+    return Stack{(const Word*)weights.untyped_data(), parts, outputs, inputs, narrow, round_inputs};
+  };
+  const auto fits = [&](const Any& weights, const Stack& stack) {
+    return shaped(weights, stack.narrow_weights ? ffi::U32 : ffi::F32,
+                  {experts + shared, stack.parts * stack.units(), stack.words(), kPanel});
+  };
+  const Stack up_stack = stack(gate_up, 2, width, hidden),
+              down_stack = stack(down, 1, hidden, width);
+  REQUIRE(fits(gate_up, up_stack) && fits(down, down_stack));
+  const Routing routing{experts, active,      groups,      groups_kept, shared,
+                        sigmoid, renormalize, shared_gate, scale,       optional(bias)};
+  Experts{x.typed_data(),    size.typed_data(),   batch,        nodes,        hidden,
+          norm.typed_data(), logits.typed_data(), eps,          logit_count,  routing,
+          up_stack,          down_stack,          routed_limit, shared_limit, out->typed_data()}
       .run();
   return Error::Success();
 }
@@ -213,6 +245,30 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear,
                                   .Attr<Index>("first_panel")
                                   .Attr<float>("eps")
                                   .Attr<bool>("gated")
+                                  .Attr<bool>("round_inputs")
+                                  .Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_mix_experts, mix_experts,
+                              ffi::Ffi::Bind()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Arg<Any>()
+                                  .Arg<Any>()
+                                  .Attr<Index>("width")
+                                  .Attr<Index>("active")
+                                  .Attr<Index>("groups")
+                                  .Attr<Index>("groups_kept")
+                                  .Attr<Index>("shared")
+                                  .Attr<bool>("sigmoid")
+                                  .Attr<bool>("renormalize")
+                                  .Attr<bool>("shared_gate")
+                                  .Attr<float>("scale")
+                                  .Attr<float>("routed_limit")
+                                  .Attr<float>("shared_limit")
+                                  .Attr<float>("eps")
                                   .Attr<bool>("round_inputs")
                                   .Ret<F32>());
 

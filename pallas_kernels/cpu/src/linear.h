@@ -6,6 +6,53 @@
 
 namespace specjax {
 
+inline Mode product_mode(bool narrow_weights, bool round_inputs) {
+  return !narrow_weights ? kFloat : round_inputs ? kNarrow : kWiden;
+}
+
+// The first of two panels' sums becomes min(silu(first), limit) * clip(second, -limit, limit).
+inline void gate(float* sums, float limit = INFINITY) {
+  const Floats high = splat(limit), low = -high;
+  for (int i = 0; i < kPanel; i += kLanes) {
+    const Floats value = load<Floats>(sums + i), up = load<Floats>(sums + kPanel + i);
+    const Floats active = value / (1.0f + exponential(-value));
+    store(sums + i, (active > high ? high : active) * (up > high ? high : up < low ? low : up));
+  }
+}
+
+// A matrix as `count` units. A unit is a panel, or a gate's panel and its partner, which lies half
+// the matrix further on.
+struct Units {
+  const Word* panels;
+  Index words, count, partners;
+
+  // How many units one call of `multiply` takes.
+  Index streams(Index rows) const { return (rows <= kTileRows ? kGroup : 2) / partners; }
+
+  // Calls `finish(row, unit, sums)` for each row and the units first, first + step, ... below
+  // `end`.
+  template <typename Finish>
+  void multiply(Mode mode, Inputs rows, Index first, Index end, Index step,
+                const Finish& finish) const {
+    Panels group{{}, 0, words};
+    for (Index unit = first; unit < end; unit += step) {
+      for (Index panel = unit; panel < count * partners; panel += count) {
+        group.start[group.count++] = (const char*)(panels + panel * words * kPanel);
+      }
+    }
+    std::fill(group.start + group.count, group.start + kGroup, group.start[0]);
+
+    thread_local Scratch scratch;
+    float* sums = scratch.floats(rows.rows * kGroup * kPanel);
+    specjax::multiply(mode, rows, group, sums, kGroup * kPanel, false);
+    for (Index row = 0; row < rows.rows; ++row) {
+      for (Index p = 0, unit = first; p < group.count; p += partners, unit += step) {
+        finish(row, unit, sums + (row * kGroup + p) * kPanel);
+      }
+    }
+  }
+};
+
 struct Linear {
   const float* x;  // [batch][nodes][inputs]
   const std::int32_t* size;
@@ -40,7 +87,7 @@ struct Linear {
       column += part;
     }
 
-    const Mode mode = !narrow_weights ? kFloat : round_inputs ? kNarrow : kWiden;
+    const Mode mode = product_mode(narrow_weights, round_inputs);
     const Index count = live.size();
     const Inputs rows{scratch.floats(Inputs::size(count, inputs)), count};
     Pool::instance().run(ceil_div(count, 8), [&](Index group) {
@@ -49,32 +96,18 @@ struct Linear {
       }
     });
 
-    // Each thread has a share of the panels, and reads it along a few streams. A gate's panel
-    // travels with its partner, which lies half the matrix further on.
-    const Index partners = gated ? 2 : 1, units = spans.size() / partners;
-    const Index streams = (count <= kTileRows ? kGroup : 2) / partners;
+    // Each thread has a share of the panels, and reads it along a few streams.
+    const Index partners = gated ? 2 : 1;
+    const Units units{panels, words, Index(spans.size()) / partners, partners};
     const Index threads = Pool::instance().threads();
-    const Index share = ceil_div(units, threads), steps = ceil_div(share, streams);
+    const Index share = ceil_div(units.count, threads),
+                steps = ceil_div(share, units.streams(count));
     Pool::instance().run(threads * steps, [&](Index task) {
-      const Index begin = task / steps * share, end = std::min(begin + share, units);
-      Panels group{{}, 0, words};
-      Span columns[kGroup];
-      for (Index unit = begin + task % steps; unit < end; unit += steps) {
-        for (Index panel = unit; panel < units * partners; panel += units) {
-          columns[group.count] = spans[panel];
-          group.start[group.count++] = (const char*)(panels + panel * words * kPanel);
-        }
-      }
-      std::fill(group.start + group.count, group.start + kGroup, group.start[0]);
-
-      thread_local Scratch sums_scratch;
-      float* sums = sums_scratch.floats(count * kGroup * kPanel);
-      multiply(mode, rows, group, sums, kGroup * kPanel, false);
-      for (Index row = 0; row < count; ++row) {
-        for (Index p = 0; p < group.count; p += partners) {
-          finish(sums + (row * kGroup + p) * kPanel, live[row], columns + p);
-        }
-      }
+      const Index begin = task / steps * share, end = std::min(begin + share, units.count);
+      units.multiply(
+          mode, rows, begin + task % steps, end, steps, [&](Index row, Index unit, float* sums) {
+            finish(sums, live[row], spans[unit], spans[unit + (partners - 1) * units.count]);
+          });
     });
   }
 
@@ -98,17 +131,9 @@ struct Linear {
     }
   }
 
-  static void gate(float* sums) {
-    for (int i = 0; i < kPanel; i += kLanes) {
-      const Floats value = load<Floats>(sums + i);
-      store(sums + i, value / (1.0f + exponential(-value)) * load<Floats>(sums + kPanel + i));
-    }
-  }
-
-  void finish(float* sums, Index row, const Span* spans) const {
-    const Span span = spans[0];
+  void finish(float* sums, Index row, Span span, Span partner) const {
     if (bias) add(sums, bias, span);
-    if (bias && gated) add(sums + kPanel, bias, spans[1]);
+    if (bias && gated) add(sums + kPanel, bias, partner);
     if (gated) gate(sums);
     if (residual) add(sums, residual + row * outputs, span);
     float* to = out + row * outputs + span.first;
