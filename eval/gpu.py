@@ -1,6 +1,6 @@
 """Check the GPU kernels against their references, and time them. Nothing is downloaded.
 
-    python eval/gpu.py          # Qwen3-4B's shapes with random weights; needs about 12 GB
+    python eval/gpu.py          # real models' shapes with random weights; needs about 40 GB
     python eval/gpu.py --tiny   # toy shapes, interpreted on any device; the times mean nothing
 
 Exits with 1 if a kernel disagrees with its reference, and with 2 if there is no usable GPU.
@@ -8,15 +8,21 @@ Exits with 1 if a kernel disagrees with its reference, and with 2 if there is no
 
 import argparse
 import functools
+import itertools
+import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import experts
+import gpu_rounds
 import jax
 import jax.numpy as jnp
 import numpy as np
+import treewy
 from jaxtyping import Array, Float
 
 from pallas_kernels import (
@@ -29,10 +35,8 @@ from pallas_kernels import (
 )
 from specjax.interfaces import Cache
 from specjax.runner import Flat
-from specjax.settings import Settings
-from specjax.targets import build_target
+from specjax.targets import Decoder
 from specjax.tree import Tree
-from specjax.weights import Precision, RandomWeights
 
 TOLERANCES = {"bfloat16": 3e-2, "float32": 5e-5}  # TF32 would miss the second by far.
 FILTERS = [(0, 1), (1, 1), (20, 1), (5000, 1), (0, 0.5), (0, 0.95), (50, 0.9), (0, 0)]
@@ -51,24 +55,63 @@ class Case(NamedTuple):
 
 
 class Plan(NamedTuple):
-    model: dict[str, int]
+    """`scripts` are the other benchmarks to run, with their arguments."""
+
+    targets: dict[str, dict[str, Any]]
+    drafters: tuple[str, ...]
     cases: list[Case]
     nodes: tuple[int, ...]
     contexts: tuple[int, ...]
     bandwidth_bytes: int
     sample_seconds: float
+    rounds: int
+    scripts: list[tuple[Any, list[str]]]
+
+    @property
+    def model(self) -> dict[str, Any]:
+        """The first target, whose shapes attention and the drafters have."""
+        return next(iter(self.targets.values()))
 
 
+class Timing(NamedTuple):
+    """Programs to compile, and what then times them and returns the lines to print."""
+
+    lowered: list[jax.stages.Lowered]
+    run: Callable[[list[Any]], str]
+
+
+QWEN3 = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+}
+QWEN3_5 = QWEN3 | {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+}
+TOY = {
+    "model_type": "qwen3",
+    "vocab_size": 300,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+}
 REAL = Plan(
-    model={
-        "vocab_size": 151936,
-        "hidden_size": 2560,
-        "intermediate_size": 9728,
-        "num_hidden_layers": 36,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-    },
+    targets={"Qwen3-4B": QWEN3, "Qwen3.5-4B": QWEN3_5},
+    drafters=gpu_rounds.DRAFTERS,
     cases=[
         Case(1, (0, 1, 65, 4096)),
         Case(64, (4001,)),
@@ -79,26 +122,23 @@ REAL = Plan(
         Case(40, (5, 999), head_size=80, group=5, window=128),
         Case(33, (2000,), head_size=256, group=2, window=512),
     ],
-    nodes=(1, 64, 16, 256, 4),  # The most telling first, in case time runs out.
+    nodes=(1, 64, 16, 256),
     contexts=(1024, 8192),
     bandwidth_bytes=2 << 30,
     sample_seconds=0.05,
+    rounds=32,
+    scripts=[(treewy, ["errors", "times"]), (experts, [])],
 )
 TINY = Plan(
-    model={
-        "vocab_size": 300,
-        "hidden_size": 32,
-        "intermediate_size": 64,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-    },
+    targets={"toy": TOY},
+    drafters=gpu_rounds.DRAFTERS[:2],
     cases=[Case(5, (0, 70), head_size=24, group=3, dtype="float32", window=20)],
     nodes=(4,),
     contexts=(64,),
     bandwidth_bytes=1 << 20,
     sample_seconds=0.0,
+    rounds=1,
+    scripts=[],
 )
 
 
@@ -231,30 +271,22 @@ def attend_in_every_layer(
     return queries
 
 
-def time_attention(
+def attention_timing(
     plan: Plan, kernels: Implementation, bandwidth: float, nodes: int, context: int
-) -> str:
+) -> Timing:
     kv_heads = plan.model["num_key_value_heads"]
     case = Case(
         nodes, (context,), plan.model["head_dim"], plan.model["num_attention_heads"] // kv_heads
     )
-    inputs, caches = attention_inputs(case, kv_heads), random_caches(plan, context)
-    ours, xla = (
-        seconds_per_call(plan, attend_in_every_layer, *inputs, caches, name) / len(caches)
-        for name in (kernels, "xla")
-    )
-    return timing_row("attention", nodes, context, ours, xla, size_in_bytes(caches[0]) / bandwidth)
+    layers = min(plan.model["num_hidden_layers"], 16)  # Their caches outgrow the L2.
+    inputs = *attention_inputs(case, kv_heads), random_caches(plan, context)[:layers]
 
+    def run(programs: list[Any]) -> str:
+        ours, xla = (seconds_per_call(plan, program, *inputs) / layers for program in programs)
+        floor = size_in_bytes(inputs[-1][0]) / bandwidth
+        return timing_row("attention", nodes, context, ours, xla, floor)
 
-def build_targets(plan: Plan, kernels: Implementation) -> tuple[Flat, Flat]:
-    """One set of weights, as a model on the kernels and as a model on XLA."""
-    config = Settings({"model_type": "qwen3", "tie_word_embeddings": True, **plan.model}, "plan")
-
-    def build(name: Implementation) -> Flat:
-        return Flat.of(build_target(config, RandomWeights(Precision("bfloat16", name))))
-
-    ours = build(kernels)
-    return ours, Flat(jax.eval_shape(lambda: build("xla")).structure, ours.leaves)
+    return Timing([attend_in_every_layer.lower(*inputs, name) for name in (kernels, "xla")], run)
 
 
 @jax.jit
@@ -263,16 +295,62 @@ def verify(model: Flat, tree: Tree, cache: Cache) -> Float[Array, "batch nodes v
     return target.logits(target(tree, cache)[0].hidden, tree.size)
 
 
-def time_pass(
-    plan: Plan, targets: tuple[Flat, Flat], bandwidth: float, nodes: int, context: int
-) -> tuple[str, float]:
-    """The table's row, and the relative difference between the two models' logits."""
+def pass_timing(
+    plan: Plan, targets: list[Flat], bandwidth: float, nodes: int, errors: list[float]
+) -> Timing:
+    """Adds to `errors` the relative difference between the two models' logits."""
+    context = plan.contexts[0]
     tree, cache = random_tree(1, nodes), Cache(random_caches(plan, context), jnp.array([context]))
-    ours, xla = (seconds_per_call(plan, verify, target, tree, cache) for target in targets)
-    actual, expected = (np.asarray(verify(target, tree, cache)) for target in targets)
-    error = float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
-    floor = size_in_bytes((targets[0], cache)) / bandwidth
-    return timing_row("pass", nodes, context, ours, xla, floor), error
+
+    def run(programs: list[Any]) -> str:
+        calls = [
+            functools.partial(*pair, tree, cache) for pair in zip(programs, targets, strict=True)
+        ]
+        ours, xla = (seconds_per_call(plan, call) for call in calls)
+        actual, expected = (np.asarray(call()) for call in calls)
+        errors.append(float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)))
+        floor = size_in_bytes((targets[0], cache)) / bandwidth
+        return timing_row("pass", nodes, context, ours, xla, floor)
+
+    return Timing([verify.lower(target, tree, cache) for target in targets], run)
+
+
+def round_timing(plan: Plan, name: str, target: Decoder, drafters: Sequence[str]) -> Timing:
+    built = (gpu_rounds.random_drafter(drafter, target, plan.model) for drafter in drafters)
+    arguments = [gpu_rounds.round_arguments(target, each, plan.contexts[0]) for each in built]
+
+    def run(programs: list[Any]) -> str:
+        pairs = zip(programs, arguments, strict=True)
+        times = [gpu_rounds.seconds_per_round(*pair, plan.rounds) for pair in pairs]
+        return "\n".join(
+            f"round     {name}, {drafter}: {seconds * 1e6:.0f} us, {seconds / times[0]:.2f} steps"
+            for drafter, seconds in zip(drafters, times, strict=True)
+        )
+
+    return Timing([gpu_rounds.lower_rounds(each) for each in arguments], run)
+
+
+def timings(
+    plan: Plan, kernels: Implementation, bandwidth: float, errors: list[float]
+) -> Iterator[tuple[str, Callable[[], Timing]]]:
+    """Each timing's name and what prepares it, the most telling first, in case time runs out."""
+    target = functools.cache(lambda name: gpu_rounds.random_target(plan.targets[name], kernels))
+    dense = next(iter(plan.targets))
+    for name in plan.targets:
+        drafters = plan.drafters[: None if name == dense else 2]
+        yield f"rounds of {name}", lambda n=name, d=drafters: round_timing(plan, n, target(n), d)
+
+    def on_both() -> list[Flat]:
+        """One set of weights, as a model on the kernels and as a model on XLA."""
+        ours = Flat.of(target(dense))
+        xla = jax.eval_shape(lambda: Flat.of(gpu_rounds.random_target(plan.targets[dense], "xla")))
+        return [ours, Flat(xla.structure, ours.leaves)]
+
+    for nodes in plan.nodes:
+        yield f"pass of {nodes}", lambda n=nodes: pass_timing(plan, on_both(), bandwidth, n, errors)
+    for nodes, context in itertools.product(plan.nodes, plan.contexts):
+        prepare = functools.partial(attention_timing, plan, kernels, bandwidth, nodes, context)
+        yield f"attention of {nodes} on {context}", prepare
 
 
 def time_cutoff(plan: Plan, kernels: Implementation) -> Iterator[str]:
@@ -291,7 +369,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--tiny", action="store_true", help="toy shapes, in interpret mode")
     parser.add_argument(
-        "--seconds", type=float, default=400, help="start no timing after this long (default 400)"
+        "--seconds", type=float, default=300, help="begin nothing after this long (default 300)"
     )
     options = parser.parse_args(argv)
     began, device = time.perf_counter(), jax.devices()[0]
@@ -310,25 +388,30 @@ def main(argv: list[str] | None = None) -> int:
     print(
         f"\nmeasured bandwidth: {bandwidth / 1e9:.0f} GB/s", *time_cutoff(plan, kernels), sep="\n"
     )
+    errors, skipped = [], []
+
+    def in_time(name: str) -> bool:
+        if time.perf_counter() - began > options.seconds:
+            skipped.append(name)
+        return name not in skipped
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # All compile before any is timed.
+        wanted = timings(plan, kernels, bandwidth, errors)
+        prepared = (prepare() for name, prepare in wanted if in_time(name))
+        queue = [(run, [pool.submit(x.compile) for x in lowered]) for lowered, run in prepared]
     print("\nThe floor is the time to read the cache, and for a pass the weights too, once.")
     print("           nodes  cached  kernel us     XLA us   floor us  speed-up  of floor")
-    targets, errors, skipped = build_targets(plan, kernels), [], []
-    for nodes in plan.nodes:
-        for what, context in [
-            ("pass", plan.contexts[0]),
-            *(("attention", c) for c in plan.contexts),
-        ]:
-            if time.perf_counter() - began > options.seconds:
-                skipped.append(f"{what} of {nodes} nodes on {context}")
-            elif what == "pass":
-                row, error = time_pass(plan, targets, bandwidth, nodes, context)
-                errors.append(error)
-                print(row, flush=True)
-            else:
-                print(time_attention(plan, kernels, bandwidth, nodes, context), flush=True)
+    while queue:
+        run, programs = queue.pop(0)
+        print(run([program.result() for program in programs]), flush=True)
+
+    passed = not errors or verdict("logits of whole passes, relative", float(np.max(errors)), 0.1)
+    for script, arguments in plan.scripts:
+        if in_time(f"{script.__name__}.py"):
+            print()
+            passed &= script.main(arguments) == 0
     if skipped:
         print(f"Out of time, so not run: {', '.join(skipped)}. Raise --seconds.")
-    passed = not errors or verdict("logits of whole passes, relative", float(np.max(errors)), 0.1)
     print(f"{time.perf_counter() - began:.0f} s in all")
     return 0 if passed else 1
 

@@ -26,6 +26,7 @@ def test_the_tiny_run_checks_and_times_everything():
     assert re.findall(r"^ok .*\)  (\w+)", done.stdout, re.M) == ["attention", "cutoff", "logits"]
     timed = re.findall(r"^(pass|attention) +(\d+) .*%$", done.stdout, re.M)
     assert timed == [("pass", "4"), ("attention", "4")]
+    assert re.findall(r"^round +toy, (\w+): \d+ us", done.stdout, re.M) == ["plain", "dflash"]
 
 
 def test_without_a_gpu_it_says_what_to_do():
@@ -35,6 +36,7 @@ def test_without_a_gpu_it_says_what_to_do():
 
 
 def test_wrong_kernels_fail_the_run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
     spec = importlib.util.spec_from_file_location("gpu_script", SCRIPT)
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
