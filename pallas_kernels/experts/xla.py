@@ -40,8 +40,12 @@ def mix_experts(
         place = ends[expert] - loads[expert] + within * tile + jnp.arange(tile)
         pick = order.at[place].get(mode="clip")
         row = pick // routing.picks
-        gate_up, down = mixture.gate_up.data[expert], mixture.down.data[expert]
-        out = reference.run_expert(rows[row], gate_up, down, reference.limit_of(mixture, expert))
+        # Or else XLA's CPU backend may widen all the bfloat16 experts before the loop.
+        gate_up, down, _ = lax.optimization_barrier(
+            (mixture.gate_up.data, mixture.down.data, index)
+        )
+        limit = reference.limit_of(mixture, expert)
+        out = reference.run_expert(rows[row], gate_up[expert], down[expert], limit)
         out *= picks.weights.ravel()[pick, None]
         return total.at[jnp.where(place < ends[expert], row, count)].add(out, mode="drop")
 

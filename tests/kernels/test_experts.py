@@ -155,6 +155,18 @@ def test_the_xla_loop_of_a_fixed_length():
             check("ling", call(x, build("ling", "xla"), counts(*sizes)), x, sizes)
 
 
+def test_xla_makes_no_copy_of_all_the_experts():
+    def widen(array):
+        return jax.ShapeDtypeStruct((4001, *array.shape[1:]), array.dtype)
+
+    small = build("qwen", "xla")
+    wide = dataclasses.replace(
+        jax.tree.map(widen, small), routing=dataclasses.replace(QWEN, experts=4000)
+    )
+    program = mix.lower(inputs(0, shape=(1, 1)), wide, counts(1)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < wide.down.data.size // 4
+
+
 @given(seed=seeds, rows=st.integers(1, 40), tile=st.integers(1, 9), skew=st.integers(0, 3))
 def test_no_load_takes_more_tiles_than_the_bound(seed, rows, tile, skew):
     merit = np.random.default_rng(seed).random((rows, LING.experts)) + skew * np.arange(15) / 15
