@@ -11,6 +11,7 @@ from specjax.settings import Settings
 Block = tuple[int, int]
 """The rows and columns of a matrix that share a scale."""
 
+_FP8_FORM = {"fmt": "e4m3", "activation_scheme": "dynamic", "expert_dtype": "fp8"}
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
 
@@ -30,7 +31,7 @@ def check_quantization(config: Settings) -> Block | None:
     method = settings.get("quant_method", "an unnamed method")
     if method != "fp8":
         raise refuse(str(method))
-    for key, supported in {"fmt": "e4m3", "activation_scheme": "dynamic"}.items():
+    for key, supported in _FP8_FORM.items():
         if settings.get(key, supported) != supported:
             raise refuse(f"fp8 whose {key} is {reprlib.repr(settings.get(key))}")
     block = settings.sequence("weight_block_size", int)

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import math
+import runpy
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -225,3 +227,14 @@ def test_gpu_kernels_lower_for_cuda_with_no_select_of_a_python_number(shape):
         traced = mix.trace(*arguments)
         assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert weak_selects(kernel_equations(traced.jaxpr)) == []
+
+
+@pytest.mark.parametrize("error", [0, 1e-3])
+def test_the_benchmark_fails_if_the_kernels_are_wrong(error, capsys):
+    def faulty(*arguments, norm):
+        return mix_experts(*arguments, norm=norm) + error
+
+    with mock.patch("pallas_kernels.mix_experts", faulty):
+        script = runpy.run_path(str(Path(__file__).parents[2] / "eval/experts.py"))
+    assert script["main"](["--tiny"]) == bool(error)
+    assert capsys.readouterr().out.splitlines()[-1].split()[0] == "3"

@@ -225,6 +225,7 @@ def test_fp8_tensors_that_the_settings_do_not_announce(tmp_path):
         ({"quant_method": None}, "an unnamed method"),
         ({"fmt": "e5m2"}, "fmt is 'e5m2'"),
         ({"activation_scheme": "static"}, "activation_scheme is 'static'"),
+        ({"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
         ({"weight_block_size": None}, "has no weight_block_size"),
         ({"weight_block_size": [128]}, "two positive numbers"),
         ({"weight_block_size": [128, 0]}, "two positive numbers"),
