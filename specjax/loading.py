@@ -1,6 +1,7 @@
 """From a name to a target. Everything is checked before any weight is read."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +12,16 @@ import numpy as np
 from pallas_kernels import default_implementation
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.errors import SpecjaxError
-from specjax.options import read_defaults
+from specjax.options import Options, read_defaults
 from specjax.targets import Decoder, DecoderConfig, read_target_config
-from specjax.targets.decoder import EMBEDDING, HEAD
+from specjax.targets.decoder import HEAD
 from specjax.text import Tokenizer, tokenizer
 from specjax.weights import Inventory, Precision
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = ("float32", "bfloat16")
+_WRAPPED_ROOT = "model.language_model"
 
 
 class TargetFiles:
@@ -28,10 +30,26 @@ class TargetFiles:
     def __init__(self, name: Any) -> None:
         self.checkpoint = checkpoint = Checkpoint(name)
         self.config = read_target_config(checkpoint.config)
-        generation = checkpoint.settings("generation_config.json")
-        self.defaults = read_defaults(generation, checkpoint.config, self.config.vocab_size)
+        self._generation = checkpoint.settings("generation_config.json")
+        self._stated = read_defaults(self._generation, checkpoint.config, self.config.vocab_size)
+
+    @property
+    def defaults(self) -> Options:
+        """Without a `generation_config.json`, the tokenizer's end token counts too.
+
+        Qwen3.5's `config.json` names the end of a document, and only its tokenizer that of a turn.
+        """
+        if self._generation:
+            return self._stated
+        ends = [token for token in self.tokenizer().end_ids if token < self.config.vocab_size]
+        merged = tuple(dict.fromkeys([*self._stated.eos_token_id, *ends]))
+        return dataclasses.replace(self._stated, eos_token_id=merged)
 
     def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
         found = {filename: self.checkpoint.find(filename) for filename in tokenizer.FILES}
         for filename in () if found["tokenizer.json"] else tokenizer.OLDER_FILES:
             self.checkpoint.find(filename)
@@ -39,10 +57,8 @@ class TargetFiles:
 
     def plan(self, dtype: str) -> Callable[[], Decoder]:
         """Check the weight files, and return the function that reads them."""
-        tensors = self.checkpoint.tensors()
-        config = self._settle_head(tensors)
-        for name in [name for name in tensors if name.endswith("rotary_emb.inv_freq")]:
-            del tensors[name]  # Older exports stored these, and they follow from the settings.
+        config, tensors = self._language_model()
+        config = _settle_head(config, tensors)
         wanted = Inventory(tensors)
         Decoder(wanted, config)
         check_tensors(self.checkpoint.name, tensors, wanted.shapes)
@@ -61,19 +77,22 @@ class TargetFiles:
     def resolve_dtype(self, dtype: str) -> str:
         if dtype != "auto":
             return dtype
-        tensors = self.checkpoint.tensors()
-        table = tensors.get(f"{EMBEDDING}.weight") or tensors[f"{HEAD}.weight"]
+        config, tensors = self._language_model()
+        table = tensors.get(f"{config.embedding}.weight") or tensors[f"{HEAD}.weight"]
         # float16 is not a type to compute in, and only float32 holds it exactly.
         return "bfloat16" if table.dtype == "BF16" else "float32"
 
-    def _settle_head(self, tensors: dict[str, Tensor]) -> DecoderConfig:
-        """A tied table may be stored under either name or both. Two that differ are not tied."""
-        table, head = f"{EMBEDDING}.weight", f"{HEAD}.weight"
-        if self.config.tied_head and head in tensors:
-            if table in tensors and not _are_equal(tensors[table], tensors[head]):
-                return dataclasses.replace(self.config, tied_head=False)
-            tensors.setdefault(table, tensors.pop(head))
-        return self.config
+    def _language_model(self) -> tuple[DecoderConfig, dict[str, Tensor]]:
+        """Its tensors, and their root: an export of the text part may keep the wrapper's names."""
+        tensors = {
+            name: tensor
+            for name, tensor in self.checkpoint.tensors().items()
+            # Older exports stored the rope's frequencies, which follow from the settings.
+            if not name.startswith(self.config.skipped) and not name.endswith("rotary_emb.inv_freq")
+        }
+        if any(name.startswith(f"{_WRAPPED_ROOT}.") for name in tensors):
+            return dataclasses.replace(self.config, root=_WRAPPED_ROOT), tensors
+        return self.config, tensors
 
 
 def check_dtype(dtype: Any) -> str:
@@ -84,6 +103,16 @@ def check_dtype(dtype: Any) -> str:
     if name is None or name not in ("auto", *_DTYPES):
         raise SpecjaxError(f"dtype must be auto, {' or '.join(_DTYPES)}, not {dtype!r}.")
     return name
+
+
+def _settle_head(config: DecoderConfig, tensors: dict[str, Tensor]) -> DecoderConfig:
+    """A tied table may be stored under either name or both. Two that differ are not tied."""
+    table, head = f"{config.embedding}.weight", f"{HEAD}.weight"
+    if config.tied_head and head in tensors:
+        if table in tensors and not _are_equal(tensors[table], tensors[head]):
+            return dataclasses.replace(config, tied_head=False)
+        tensors.setdefault(table, tensors.pop(head))
+    return config
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

@@ -22,7 +22,7 @@ from specjax.layers.experts import ExpertsConfig
 from specjax.tree import Path, Tree
 from specjax.weights import Inventory, Weights
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+HEAD = "lm_head"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -121,6 +121,11 @@ class Tokenizer:
         return str(self._backend.bos_token or "") if self.present else ""
 
     @property
+    def end_ids(self) -> set[int]:
+        """The end token, if it is a special one."""
+        return self.special_ids([str(self._backend.eos_token)]) if self.present else set()
+
+    @property
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         self._longest = self._longest or max(map(len, self._backend.get_vocab()))
