@@ -27,10 +27,18 @@ class Instruction(NamedTuple):
     attributes: str
 
     @property
-    def buffers(self) -> list[tuple[str, int]]:
-        """The type and the number of elements of each array in the result."""
+    def arrays(self) -> list[tuple[str, tuple[int, ...]]]:
+        """The type and the shape of each array in the result."""
         arrays = re.findall(r"(\w+)\[([\d,]*)\]", self.result)
-        return [(kind, math.prod(map(int, re.findall(r"\d+", axes)))) for kind, axes in arrays]
+        return [(kind, tuple(map(int, re.findall(r"\d+", axes)))) for kind, axes in arrays]
+
+    @property
+    def in_place(self) -> list[int]:
+        """The results that a kernel writes into its operands' buffers."""
+        aliases = re.search(r"output_to_operand_aliasing=\{(.*?\))\}", self.attributes)
+        return [
+            int(index or 0) for index in re.findall(r"\{(\d*)\}: ", aliases[1] if aliases else "")
+        ]
 
     @property
     def callees(self) -> list[str]:
@@ -88,14 +96,29 @@ def host_waits(program: Program) -> list[str]:
     ]
 
 
-def copies(program: Program, arrays, *, in_loops_only: bool = False) -> list[str]:
+def copies(
+    program: Program, arrays, *, in_loops_only: bool = False, by_shape: bool = False
+) -> list[str]:
     """Instructions that read one of these arrays and write an eighth of its size or more.
 
     That covers a copy, a cast, a transpose, a pad and a large slice. Products, attention and
-    updates in place do not count. Arrays are known by their type and number of elements.
+    updates in place do not count. Arrays are known by their type and number of elements, or
+    `by_shape` where activations have as many.
     """
+
+    def known_as(kind, shape):
+        return kind, math.prod(shape), tuple(n for n in shape if n != 1 and by_shape)
+
+    def buffers(instruction):
+        return [known_as(*array) for array in instruction.arrays]
+
+    def source(instruction):
+        while instruction.opcode == "bitcast":
+            instruction = by_name[instruction.operands[0]]
+        return instruction
+
     module = Module(program)
-    watched = {(_HLO_TYPES[x.dtype.name], x.size) for x in jax.tree.leaves(arrays)}
+    watched = {known_as(_HLO_TYPES[x.dtype.name], x.shape) for x in jax.tree.leaves(arrays)}
     by_name = {one.name: one for body in module.computations.values() for one in body}
     roots = [module.entry]
     if in_loops_only:
@@ -104,21 +127,20 @@ def copies(program: Program, arrays, *, in_loops_only: bool = False) -> list[str
 
     found, seen = [], set()
     for instruction in (one for root in roots for one in module.executed(root)):
-        read = {buffer for name in instruction.operands for buffer in by_name[name].buffers}
-        read &= watched
+        operands = [by_name[name] for name in instruction.operands]
+        read = {x for one in operands for x in (*buffers(one), *buffers(source(one)))} & watched
         seen |= read
         if not read or instruction.opcode in _FREE:
             continue
-        written = instruction.buffers
+        kept = instruction.in_place if instruction.opcode == "custom-call" else []
+        written = [x for index, x in enumerate(buffers(instruction)) if index not in kept]
         for inner in module.contents(instruction):
-            target = by_name[inner.operands[0]] if inner.operands else inner
-            while target.opcode == "bitcast":
-                target = by_name[target.operands[0]]
+            target = source(by_name[inner.operands[0]]) if inner.operands else inner
             if inner.opcode in ("dot", "custom-call"):
                 written = [buffer for buffer in written if buffer in read]
             elif inner.opcode in ("scatter", "dynamic-update-slice") and target.opcode in _FREE:
-                written = _without(written, inner.buffers)
-        if any(8 * size >= least for _, size in written for _, least in read):
+                written = _without(written, buffers(inner))
+        if any(8 * size >= least for _, size, _ in written for _, least, _ in read):
             found.append(str(instruction))
     assert seen == watched, f"The program never reads {watched - seen}, so nothing was checked."
     return found

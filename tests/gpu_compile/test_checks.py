@@ -76,6 +76,17 @@ def test_a_second_wait_is_found(fault):
 )
 def test_a_copy_in_the_loop_is_found(fault, array):
     assert copies(toy_loop(fault), array, in_loops_only=True)
+    assert copies(toy_loop(fault), array, in_loops_only=True, by_shape=True)
+
+
+@pytest.mark.parametrize("aliases", [{}, {0: 0}])
+def test_a_kernel_copies_unless_it_writes_in_place(aliases):
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    options = {"compiler_params": triton.CompilerParams(), "input_output_aliases": aliases}
+    call = jax.jit(pl.pallas_call(double, WEIGHT, **options), donate_argnums=tuple(aliases))
+    assert bool(copies(compile_for(CARDS["h100"], call, WEIGHT), WEIGHT)) != bool(aliases)
 
 
 def test_a_cache_that_is_not_donated_is_found():

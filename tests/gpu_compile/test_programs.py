@@ -1,4 +1,4 @@
-"""The programs that an `Engine` runs, compiled at the shapes of Qwen3-4B."""
+"""The programs that an `Engine` runs, compiled at the shapes of Qwen3-4B and of hybrids."""
 
 import functools
 import time
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import KeyValues, Matrix
+from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax import loop
 from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.block_config import TargetSizes
@@ -21,6 +21,7 @@ from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
+from tests.support.shapes import LING_TINY, QWEN3_5_4B, QWEN3_5_35B
 
 HIDDEN, VOCABULARY, LAYERS, NODES, CAPACITY = 2560, 151936, 36, 63, 8192
 BLOCK = {
@@ -34,6 +35,11 @@ BLOCK = {
     "rope_theta": 1e6,
     "max_position_embeddings": 40960,
 }
+HYBRIDS = {
+    "qwen3.5-4b": QWEN3_5_4B,
+    "qwen3.5-35b": QWEN3_5_35B,
+    "ling-tiny-4-layers": LING_TINY | {"num_hidden_layers": 4},
+}
 
 
 def build_models(drafter, layers, dtype):
@@ -41,14 +47,28 @@ def build_models(drafter, layers, dtype):
     weights = RandomWeights(Precision(dtype, "pallas"))
     config = {**BLOCK, "num_hidden_layers": layers, "tie_word_embeddings": True}
     target = build_target(Settings(config, "target"), weights)
+    return with_drafter(
+        target, drafter, [1, 9, 17, 25, 33] if layers == LAYERS else [0, 1], weights
+    )
+
+
+def build_hybrid(drafter, name):
+    weights = RandomWeights(Precision("bfloat16", "pallas"))
+    target = build_target(Settings(HYBRIDS[name], name), weights)
+    taps = list(range(1, len(target.layers), 7))[:5]
+    return with_drafter(target, drafter, taps, weights)
+
+
+def with_drafter(target, drafter, taps, weights):
     if drafter in ("lookup", "plain"):
         return Flat.of((target, Lookup(NODES) if drafter == "lookup" else Plain()))
-    taps = [1, 9, 17, 25, 33] if layers == LAYERS else [0, 1]
+    sizes = TargetSizes(target.config.hidden_size, target.config.vocab_size, len(target.layers))
     draft = {"block_size": 16, "mask_token_id": 151669, "target_layer_ids": taps}
     values = {**BLOCK, "num_hidden_layers": len(taps), "block_size": 16, "dflash_config": draft}
+    values |= {"hidden_size": sizes.hidden_size, "vocab_size": sizes.vocab_size}
     kind = KINDS["ubtree" if drafter == "union" else drafter]
     settings = Settings(kind.configure(values, {}), "draft")
-    config = read_drafter_config(settings, TargetSizes(HIDDEN, VOCABULARY, layers))
+    config = read_drafter_config(settings, sizes)
     model = kind(weights, config, Search(NODES, prior="gate" if drafter == "mfd" else None))
     model.tabulate(target, None)
     if drafter == "union":
@@ -58,11 +78,20 @@ def build_models(drafter, layers, dtype):
 
 @functools.cache
 def shapes(drafter, layers, dtype):
+    return arguments(jax.eval_shape(lambda: build_models(drafter, layers, dtype)))
+
+
+@functools.cache
+def hybrid_shapes(drafter, name):
+    return arguments(jax.eval_shape(lambda: build_hybrid(drafter, name)))
+
+
+def arguments(models):
     """The arguments that both programs start with, the prompt's, and the state."""
-    models = jax.eval_shape(lambda: build_models(drafter, layers, dtype))
+    vocabulary = models.modules()[0].config.vocab_size
     prompt = jnp.zeros((1, CAPACITY), jnp.int32), jnp.ones(1, jnp.int32)
     state = jax.eval_shape(lambda flat: loop.start(*flat.modules(), *prompt, CAPACITY), models)
-    return (models, Sampler.create(), Stop.create(VOCABULARY, 1)), prompt, state
+    return (models, Sampler.create(), Stop.create(vocabulary, 1)), prompt, state
 
 
 def instances(kind, tree):
@@ -81,9 +110,9 @@ def cases(*quick):
     return pytest.mark.parametrize(("card", "drafter", "layers", "dtype"), every)
 
 
-def compile_and_report(report, card, jitted, *arguments):
+def compile_and_report(report, card, jitted, *operands):
     began = time.perf_counter()
-    program = compile_for(CARDS[card], jitted, *arguments)
+    program = compile_for(CARDS[card], jitted, *operands)
     seconds, scratch = time.perf_counter() - began, program.temporary_bytes >> 20
     report(
         f"{program.launches()} kernels, {scratch} MiB of temporaries, {seconds:.0f} s to compile"
@@ -119,3 +148,28 @@ def test_prefill(card, drafter, layers, dtype, report):
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("tree_attention") == layers
     assert dtype != "float32" or tf32_products(program) == []
+
+
+@pytest.mark.parametrize("drafter", ["dflash", "plain"])
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrid_decode(name, drafter, report):
+    common, _, state = hybrid_shapes(drafter, name)
+    program = compile_and_report(report, "h100", decode_program, *common, state, jnp.int32(1))
+    caches, states = instances(KeyValues, state), instances(DeltaState, state)
+    assert copies(program, [caches, states], by_shape=True) == []
+    assert copies(program, instances(Matrix, common[0].modules()), by_shape=True) == []
+    kept = jax.tree.leaves([caches, states])
+    assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in kept)
+    assert len(host_waits(program)) == 1, host_waits(program)
+    assert program.launches("delta_commit") == len(states)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_hybrid_prefill(name, report):
+    common, prompt, state = hybrid_shapes("dflash", name)
+    program = compile_and_report(report, "h100", prefill_program, *common, *prompt)
+    kept = instances(KeyValues | DeltaState, state)
+    assert copies(program, kept, in_loops_only=True, by_shape=True) == []
+    assert copies(program, instances(Matrix, common[0].modules()[0]), by_shape=True) == []
+    assert len(host_waits(program)) == 1, host_waits(program)
+    assert program.launches("delta_commit") == len(instances(DeltaState, state))

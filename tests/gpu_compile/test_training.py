@@ -1,4 +1,4 @@
-"""A training step of the Qwen3 recipes, with their longest sequences, on one 80 GB card."""
+"""A training step of the Qwen recipes, with their longest sequences, on one 80 GB card."""
 
 import dataclasses
 import math
@@ -23,11 +23,13 @@ from specjax.training.schedule import phase_at
 from specjax.training.step import TrainState, add_pass, begin_step, update
 from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.checks import tf32_products
-from tests.gpu_compile.test_programs import BLOCK, VOCABULARY, compile_and_report
+from tests.gpu_compile.test_programs import BLOCK, compile_and_report
+from tests.support.shapes import QWEN3_5_4B
 
 MODELS = {
-    "4b": {**BLOCK, "tie_word_embeddings": True},
-    "8b": {**BLOCK, "hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
+    "3-4b": {**BLOCK, "tie_word_embeddings": True},
+    "3-8b": {**BLOCK, "hidden_size": 4096, "intermediate_size": 12288},
+    "3.5-4b": QWEN3_5_4B,
 }
 USABLE = 0.75 * 80e9  # JAX takes three quarters of a card unless told otherwise.
 
@@ -39,12 +41,14 @@ def size(tree):
 @pytest.mark.parametrize(
     ("name", "layers"),
     [
-        pytest.param("4b", 2, marks=pytest.mark.quick),
-        *((f"{model}{kind}", 36) for model in MODELS for kind in ("", "-ubtree", "-mfd")),
+        pytest.param("3-4b", 2, marks=pytest.mark.quick),
+        *((f"{model}{kind}", 36) for model in ("3-4b", "3-8b") for kind in ("", "-ubtree", "-mfd")),
+        ("3.5-4b", 32),
     ],
 )
 def test_a_step_fits(name, layers, report):
-    path, model = Path(__file__).parents[2] / "configs" / f"train-qwen3-{name}.toml", name[:2]
+    path = Path(__file__).parents[2] / "configs" / f"train-qwen{name}.toml"
+    model = next(model for model in MODELS if name.startswith(model))
     values = {**tomllib.loads(path.read_text()), "data": "x", "out": "x"}
     if values.pop("init", None):  # The released drafter's shape.
         values |= {"layers": 5, "taps": [1, 9, 17, 25, 33]}
@@ -56,15 +60,15 @@ def test_a_step_fits(name, layers, report):
     plan = make_plan(recipe, config, None, platform="gpu")
     setup, length = plan.setup(config), plan.max_prompt_tokens + plan.max_new_tokens
     shapes = tensor_shapes(setup.config)
-    published = {"4b": 537_427_200, "8b": 1_048_626_432}[model]
+    published = {"3-4b": 537_427_200, "3-8b": 1_048_626_432}.get(model)
     own = [s for n, s in shapes.items() if not n.startswith(("mode_", "ubtree_"))]
-    assert layers == 2 or sum(map(math.prod, own)) == published
+    assert layers == 2 or not published or sum(map(math.prod, own)) == published
     objective = phase_at(0.99, plan, setup.objective).objective
     recorder = rollout.Recorder(setup.config.taps, config.hidden_size, "bfloat16")
 
     def build():
         target = build_target(settings, RandomWeights(Precision("bfloat16", "pallas")))
-        tokens = jnp.arange(VOCABULARY)
+        tokens = jnp.arange(config.vocab_size)
         head = DraftHead(
             tokens, target.head_rows(tokens), target.norm, Precision("bfloat16", "xla")
         )
@@ -84,7 +88,7 @@ def test_a_step_fits(name, layers, report):
         return compile_and_report(report, "h100", jitted, *arguments)
 
     def prefill(batch):
-        common = Sampler.create([0] * batch), Stop.create(VOCABULARY, 1, batch=batch)
+        common = Sampler.create([0] * batch), Stop.create(config.vocab_size, 1, batch=batch)
         return lambda models, *rows: rollout.prefill_program(models, *common, *rows, 256), common
 
     passing = compiled(lambda *x: add_pass(objective, *x), frozen, drafter, sums, given, donate=2)
