@@ -49,6 +49,9 @@ _HANDLERS = (
     "tree_attention",
     "append_rows",
     "score_cutoff",
+    "delta_verify",
+    "delta_commit",
+    "delta_restore",
 )
 
 

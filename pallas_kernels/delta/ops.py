@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.cpu import delta as cpu
 from pallas_kernels.delta import xla
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.implementations import Implementation
@@ -34,10 +35,13 @@ def delta_verify(
 
     and returns `norm(S^T query) * gate`, in float32. The result may have been rounded to `dtype`,
     the type of the next product. The state is read, never written. Padding nodes' results are
-    finite. Passes of different shapes agree up to rounding, not to the bit.
+    finite. Passes of different shapes agree up to rounding, and to the bit where
+    `is_shape_invariant` holds for the key and value sizes.
     """
     _check(projected, weights, state, rule)
     arguments = (projected.astype(jnp.float32), weights, state, visibility, rule)
+    if cpu.can_run(implementation, state):
+        return cpu.verify(*arguments, implementation)[:2]
     if _runs_on_pallas(implementation, state):
         from pallas_kernels.gpu import delta_tiles, delta_verify  # Importing Pallas takes time.
 
@@ -59,6 +63,8 @@ def delta_commit(
 
     A row whose `count` is 0 stays exactly as it is.
     """
+    if cpu.can_run(implementation, state):
+        return cpu.commit(state, pending, path, count, implementation)
     if _runs_on_pallas(implementation, state):
         from pallas_kernels.gpu import delta_commit, delta_tiles
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.cpu import delta as cpu
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
 from pallas_kernels.implementations import Implementation
@@ -37,6 +38,10 @@ def verify(
     implementation: Implementation = "xla",
 ) -> tuple[Float[Array, "batch nodes mixed"], Snapshots]:
     """`delta_verify` by stepping each node from its parent's state."""
+    if cpu.can_run(implementation, state):
+        arguments = (projected, weights, state, visibility, rule, implementation)
+        mixed, pending, states = cpu.verify(*arguments, take_snapshots=True)
+        return mixed, Snapshots(pending.inputs, states)
     if implementation in ("pallas", "interpret"):
         from pallas_kernels.gpu import delta_snapshots as kernel
 
@@ -67,6 +72,8 @@ def commit(
     implementation: Implementation = "xla",
 ) -> DeltaState:
     """`delta_commit` by copying the state of the path's last node."""
+    if cpu.can_run(implementation, state):
+        return cpu.commit(state, snapshots, path, count, implementation)
     last = surround.take(path, count[:, None] - 1)[:, 0]
     return DeltaState(
         _state_at(snapshots.states, last, count > 0, state.recurrent),

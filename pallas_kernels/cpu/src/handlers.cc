@@ -328,3 +328,5 @@ extern "C" double specjax_multiply_in_registers(Index repeats) {
 #pragma GCC visibility pop
 
 }  // namespace specjax
+
+#include "delta_handlers.h"
