@@ -222,62 +222,74 @@ def error_rows(
 
 
 def many_rounds(method: Method) -> Any:
-    """A program that verifies in every layer and then commits in every layer, `rounds` times."""
+    """A program that verifies in every layer and then commits in every layer, `rounds` times.
 
-    def run(rounds: Array, given: Round, states: list[DeltaState]) -> Any:
-        def one_round(_: Array, carry: Any) -> Any:
-            results = [method.verify(*given._replace(state=state)[:4]) for state in carry[0]]
-            mixed = [x.astype(jnp.bfloat16) for x, _ in results]
+    Its results take over the buffers of the last call's, so no time goes into fresh memory.
+    """
+
+    def run(rounds: Array, given: Round, layers: Any) -> Any:
+        def one_round(_: Array, layers: Any) -> Any:
+            results = [method.verify(*given._replace(state=state)[:4]) for state, _, _ in layers]
+            results = [(mixed.astype(jnp.bfloat16), pending) for mixed, pending in results]
             # As in decoding, the path is known only when all layers have verified.
-            count = given.count - jnp.isnan(sum(x[:, 0, 0] for x in mixed))
-            pairs = zip(carry[0], results, strict=True)
-            return [method.commit(old, new, given.path, count) for old, (_, new) in pairs], mixed
+            count = given.count - jnp.isnan(sum(mixed[:, 0, 0] for mixed, _ in results))
+            return [
+                (method.commit(state, pending, given.path, count), mixed, pending)
+                for (state, _, _), (mixed, pending) in zip(layers, results, strict=True)
+            ]
 
-        width = given.state.recurrent.shape[1] * given.state.recurrent.shape[3]
-        mixed = jnp.zeros((*given.projected.shape[:2], width), jnp.bfloat16)
-        return lax.fori_loop(0, rounds, one_round, (states, [mixed] * len(states)))
+        return lax.fori_loop(0, rounds, one_round, layers)
 
-    return jax.jit(run)
-
-
-def timed_arguments(model: Model, nodes: int, shape: str) -> tuple[Round, list[DeltaState]]:
-    given = random_round(model.rule, nodes, shape)
-    layers = min(model.layers, max(1, TIMED_BYTES // (nodes * given.state.recurrent.nbytes)))
-    return given, [jax.tree.map(jnp.copy, given.state) for _ in range(layers)]
+    return jax.jit(run, donate_argnums=2)
 
 
-def seconds_per_layer(
-    programs: Sequence[jax.stages.Compiled], given: Round, states: list[DeltaState], seconds: float
-) -> list[float]:
-    """Medians of five interleaved samples. A one-round call is subtracted, which allocates too."""
+def layer_shapes(model: Model, method: Method, given: Round) -> Any:
+    """The state, the output and the pending record of each layer that is timed."""
+    mixed, pending = jax.eval_shape(method.verify, *given[:4])
+    count = TIMED_BYTES // (given.path.size * given.state.recurrent.nbytes)
+    layer = given.state, jax.ShapeDtypeStruct(mixed.shape, jnp.bfloat16), pending
+    return [layer] * min(model.layers, max(1, count))
 
-    def call(program: jax.stages.Compiled, rounds: int) -> float:
+
+def stopwatch(program: jax.stages.Compiled, given: Round, shapes: Any) -> Callable[[int], float]:
+    """A function that runs some rounds and returns the seconds that they took."""
+    layers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
+
+    def run(rounds: int) -> float:
+        nonlocal layers
         began = time.perf_counter()
-        jax.block_until_ready(program(np.int32(rounds), given, states))
+        layers = jax.block_until_ready(program(np.int32(rounds), given, layers))
         return time.perf_counter() - began
 
-    def sample(program: jax.stages.Compiled, rounds: int) -> float:
-        return (call(program, 1 + rounds) - call(program, 1)) / rounds / len(states)
-
-    rounds = [3 + int(seconds / min(call(program, 1), call(program, 1))) for program in programs]
-    samples = [list(map(sample, programs, rounds)) for _ in range(5)]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+    run(1)
+    return run
 
 
 def time_rows(
-    model: Model, kernels: Implementation, nodes: Sequence[int] = NODES, seconds: float = 0.05
+    model: Model, kernels: Implementation, nodes: Sequence[int] = NODES, seconds: float = 0.1
 ) -> Iterator[TimeRow]:
-    """Random trees of each size, and the largest again as the chain of a prefill."""
+    """Random trees of each size, and the largest again as the chain of a prefill.
+
+    A time is the median of five samples of about `seconds`, taken by the two methods in turn.
+    """
     methods = treewy_method(model.rule, kernels), snapshot_method(model.rule, kernels)
     programs = compile_all(
-        many_rounds(method).lower(np.int32(1), *timed_arguments(model, count, "tree"))
-        for count in nodes
+        many_rounds(method).lower(np.int32(1), given, layer_shapes(model, method, given))
+        for given in (random_round(model.rule, count) for count in nodes)
         for method in methods
     )
-    for count, shape in [*((count, "tree") for count in nodes), (max(nodes), "chain")]:
-        pair = programs[2 * nodes.index(count) :][:2]
-        times = seconds_per_layer(pair, *timed_arguments(model, count, shape), seconds)
-        yield TimeRow(model.name, shape, count, *times)
+
+    def row(count: int, shape: str) -> TimeRow:
+        given = random_round(model.rule, count, shape)
+        shapes = [layer_shapes(model, method, given) for method in methods]
+        watches = list(map(stopwatch, programs[2 * nodes.index(count) :], [given] * 2, shapes))
+        rounds = [1 + int(2 * seconds / watch(2)) for watch in watches]
+        samples = [[run(n) / n for run, n in zip(watches, rounds, strict=True)] for _ in range(5)]
+        times = (statistics.median(x) / len(shapes[0]) for x in zip(*samples, strict=True))
+        return TimeRow(model.name, shape, count, *times)
+
+    yield from (row(count, "tree") for count in nodes)
+    yield row(max(nodes), "chain")
 
 
 def whole_pass(method: Method) -> Any:

@@ -59,8 +59,8 @@ struct DeltaCommit : DeltaSizes {
       float* rows = recent + b * history * channels();
       for (Index slot = 0; slot < history; ++slot) {
         const Index step = length(b) - history + slot;
-        const float* from =
-            step >= 0 ? inputs + row_at(b, step) * channels() : rows + (history + step) * channels();
+        const float* from = step >= 0 ? inputs + row_at(b, step) * channels()
+                                      : rows + (history + step) * channels();
         std::copy(from + first, from + end, rows + slot * channels() + first);
       }
     });

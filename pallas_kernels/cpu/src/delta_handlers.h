@@ -75,8 +75,13 @@ Error delta_commit(F32 old_recurrent, F32 old_recent, F32 inputs, F32 keys, F32 
   REQUIRE(recent->typed_data() == old_recent.typed_data());
   const Index steps = extent(path, 1);
   REQUIRE(shaped(path, {n.batch, steps}) && shaped(count, {n.batch}));
-  DeltaCommit{n,     path.typed_data(),   count.typed_data(),
-              steps, inputs.typed_data(), recurrent->typed_data(), recent->typed_data()}
+  DeltaCommit{n,
+              path.typed_data(),
+              count.typed_data(),
+              steps,
+              inputs.typed_data(),
+              recurrent->typed_data(),
+              recent->typed_data()}
       .run(keys.typed_data(), updates.typed_data(), log_decay.typed_data());
   return Error::Success();
 }
@@ -94,8 +99,13 @@ Error delta_restore(F32 old_recurrent, F32 old_recent, F32 inputs, F32 snapshots
   REQUIRE(recent->typed_data() == old_recent.typed_data());
   const Index steps = extent(path, 1);
   REQUIRE(shaped(path, {n.batch, steps}) && shaped(count, {n.batch}));
-  DeltaCommit{n,     path.typed_data(),   count.typed_data(),
-              steps, inputs.typed_data(), recurrent->typed_data(), recent->typed_data()}
+  DeltaCommit{n,
+              path.typed_data(),
+              count.typed_data(),
+              steps,
+              inputs.typed_data(),
+              recurrent->typed_data(),
+              recent->typed_data()}
       .restore(snapshots.typed_data());
   return Error::Success();
 }

@@ -125,7 +125,8 @@ struct DeltaVerify : DeltaSizes {
       scale_to(1 / std::sqrt(float(key_size)), terms.query);
       scale_to(1, terms.key);
       terms.overlap = dot(terms.query, terms.key, key_size);
-      std::copy_n(terms.key, key_size, keys + ((first_row + node) * key_heads + key_head) * key_size);
+      std::copy_n(terms.key, key_size,
+                  keys + ((first_row + node) * key_heads + key_head) * key_size);
     }
     for (Index head = key_head * group(); head < (key_head + 1) * group(); ++head) {
       for (Index node = 0; node < live; ++node) {
@@ -166,7 +167,8 @@ struct DeltaVerify : DeltaSizes {
 
   void scale_to(float length, float* x) const {
     const float scale = length / std::sqrt(dot(x, x, key_size) + 1e-6f);
-    for (Index i = 0, end = key_size; i < end; i += kLanes) store(x + i, load<Floats>(x + i) * scale);
+    for (Index i = 0, end = key_size; i < end; i += kLanes)
+      store(x + i, load<Floats>(x + i) * scale);
   }
 
   void open_gates(Index row, Index head, const Terms terms) const {
@@ -239,7 +241,8 @@ struct DeltaVerify : DeltaSizes {
     };
     for (Index node : tour.order) {  // Depth first, a parent's snapshot is likely still cached.
       const Index parent = tour.nodes[node].parent;
-      const float* before = parent < 0 ? recurrent + (b * heads + head) * state() : snapshot(parent);
+      const float* before =
+          parent < 0 ? recurrent + (b * heads + head) * state() : snapshot(parent);
       const Terms terms = terms_of(all, node);
       in_blocks<kStrip>(value_size, [&](auto vectors, Index column) {
         visit<vectors>({before + column, value_size}, parent < 0, column, terms);
