@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 import runpy
 from pathlib import Path
@@ -229,12 +230,10 @@ def test_gpu_kernels_lower_for_cuda_with_no_select_of_a_python_number(shape):
     assert weak_selects(kernel_equations(traced.jaxpr)) == []
 
 
-@pytest.mark.parametrize("error", [0, 1e-3])
-def test_the_benchmark_fails_if_the_kernels_are_wrong(error, capsys):
-    def faulty(*arguments, norm):
-        return mix_experts(*arguments, norm=norm) + error
-
-    with mock.patch("pallas_kernels.mix_experts", faulty):
-        script = runpy.run_path(str(Path(__file__).parents[2] / "eval/experts.py"))
-    assert script["main"](["--tiny"]) == bool(error)
+def test_the_benchmark_fails_if_the_results_differ(capsys):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "eval/experts.py"))["main"]
+    assert main(["--tiny"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[0] == "3"
+    make, seeds = main.__globals__["random_mixture"], itertools.count()
+    main.__globals__["random_mixture"] = lambda layer, _, name: make(layer, next(seeds), name)
+    assert main(["--tiny"]) == 1
