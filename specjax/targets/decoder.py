@@ -53,9 +53,7 @@ class DecoderConfig:
         return min(rope.max_positions for rope in ropes if rope)
 
     def parameter_count(self) -> int:
-        wanted = Inventory()
-        Decoder(wanted, self)
-        return sum(map(math.prod, wanted.shapes.values()))
+        return _parameter_count(self)
 
     def active_parameter_count(self) -> int:
         """Without the experts that a token does not pick."""
@@ -150,3 +148,10 @@ class Decoder(nnx.Module):
     ) -> Float[Array, "batch nodes vocabulary"]:
         with jax.named_scope("head"):
             return (self.lm_head or self.embed_tokens)(hidden, size, norm=norm or self.norm.operand)
+
+
+@functools.cache
+def _parameter_count(config: DecoderConfig) -> int:
+    wanted = Inventory()
+    Decoder(wanted, config)
+    return sum(map(math.prod, wanted.shapes.values()))

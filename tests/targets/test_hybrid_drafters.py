@@ -6,6 +6,7 @@ import math
 import pytest
 
 import specjax
+from specjax import core
 from specjax.drafter_files import drafter_config
 from specjax.drafters.kinds import tensor_shapes
 from specjax.recipe import check_recipe
@@ -14,6 +15,9 @@ from specjax.targets import read_target_config
 from specjax.training import estimate
 from specjax.training.plan import make_plan
 from tests.support import shapes
+from tests.support.core import generate, new_tokens, padded, prefilled, rounds_of
+
+pytestmark = pytest.mark.usefixtures("unoptimised")
 
 NEEDED = {"target": "t", "data": "d", "out": "o"}
 
@@ -22,18 +26,22 @@ def read(config):
     return read_target_config(Settings(config, "target"))
 
 
-@pytest.mark.parametrize("method", ["dflash", "ddtree_b15", "ddtree_b63"])
-def test_qwen3_5_round_for_round(shared, method):
+def test_qwen3_5_round_for_round(shared):
+    """All cases in one batch. The methods share a drafter, and so a prefill."""
     expected = json.loads((shared / "golden/expected.json").read_text())["targets"]["qwen3_5"]
-    settings = expected["methods"][method]
-    shape = {"nodes": settings["budget"]} if "budget" in settings else {"width": 1}
-    folders = shared / "golden/qwen3_5", shared / "golden" / settings["drafter"]
-    engine = specjax.load(*folders, dtype="float32", **shape)
-    for case in expected["cases"]:
-        assert engine.encode(case["messages"]) == case["prompt_ids"]
-        reply = engine.generate(case["messages"], max_new_tokens=64, eos_token_id=[])
-        assert reply.tokens == case["output_ids"]
-        assert reply.rounds == case["methods"][method]["rounds"]
+    plain, cases = specjax.load(shared / "golden/qwen3_5", None, dtype="float32"), expected["cases"]
+    prompts, rows = [plain.encode(case["messages"]) for case in cases], range(len(cases))
+    assert prompts == [case["prompt_ids"] for case in cases]
+    request, first = (core.Sampler.create(rows), core.Stop.create(320, 64, batch=len(rows))), None
+    for method in ("dflash", "ddtree_b15", "ddtree_b63"):
+        settings = expected["methods"][method]
+        shape = {"nodes": settings["budget"]} if "budget" in settings else {"width": 1}
+        drafter = plain.with_drafter(shared / "golden" / settings["drafter"], **shape).drafter
+        first = first or prefilled(plain.target, drafter, *request, *padded(prompts), capacity=256)
+        state = generate(plain.target, drafter, *request, first)
+        for row, case in enumerate(cases):
+            assert new_tokens(state, row) == case["output_ids"]
+            assert rounds_of(state, row) == case["methods"][method]["rounds"]
 
 
 def test_the_released_ling_drafters_have_their_published_sizes(shared):

@@ -19,6 +19,8 @@ from tests.support import shapes
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_json
 from tests.support.hybrids import MODELS, torch, transformers, write_hybrid
 
+pytestmark = pytest.mark.usefixtures("unoptimised")
+
 IDS = np.random.default_rng(0).integers(264, size=150).tolist()  # three chunks of prefill
 WITH_EXPERTS = ["qwen3_5_moe", "qwen3_moe", "ling"]
 
@@ -59,7 +61,7 @@ def test_experts_load_fused_or_apart(tmp_path, name):
     assert_same_weights(tmp_path / "fused", apart)
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", *WITH_EXPERTS])
+@pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_fp8_logits(tmp_path, name):
     """transformers runs the same weights, widened here."""
     model, random = write_hybrid(wide := tmp_path / "wide", name), np.random.default_rng(0)

@@ -1,19 +1,24 @@
 """A recurrent state cannot be trimmed, so it must hold exactly the accepted tokens.
 
-Every test runs a batch of the same shape, so that each family compiles three programs.
+One stack holds the layers of both hybrid families, and every test runs a batch of the same shape,
+so that only three programs compile.
 """
+
+import dataclasses
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import specjax
-from pallas_kernels import DeltaState
+from pallas_kernels import DeltaState, default_implementation
 from specjax import core, runner
 from specjax.drafters import Plain
+from specjax.settings import Settings
+from specjax.targets import Decoder, read_target_config
+from specjax.weights import Precision, Weights
 from tests.support.core import generate, new_tokens, padded, rounds_of
-from tests.support.hybrids import write_hybrid
+from tests.support.hybrids import LING, QWEN3_5
 from tests.support.oracle import oracle
 
 CAPACITY = 2048
@@ -23,10 +28,27 @@ SAMPLER = core.Sampler.create(range(3), temperature=1.0, logprobs=True)
 prefill = jax.jit(core.prefill, static_argnames="chunk")
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "ling"])
-def target(request, tmp_path_factory):
-    write_hybrid(folder := tmp_path_factory.mktemp("hybrid"), request.param)
-    return specjax.load(folder, None).target
+class LongMemory(Weights):
+    """Random weights, under which some heads take thousands of tokens to forget."""
+
+    def __init__(self):
+        super().__init__(Precision("float32", default_implementation()))
+        self.random = np.random.default_rng(0)
+
+    def read(self, name, shape):
+        if name.endswith("dt_bias"):
+            return np.linspace(-10, 1, shape[0], dtype=np.float32)
+        noise = self.random.standard_normal(shape, np.float32)
+        return 0.1 * noise + ("norm" in name) if len(shape) == 1 else noise * shape[-1] ** -0.5
+
+
+@pytest.fixture(scope="module")
+def target():
+    qwen, ling = (
+        read_target_config(Settings({**sizes, "model_type": family}, family))
+        for sizes, family in ((QWEN3_5, "qwen3_5"), (LING, "bailing_hybrid"))
+    )
+    return Decoder(LongMemory(), dataclasses.replace(qwen, blocks=qwen.blocks + ling.blocks))
 
 
 def stop_after(limits, ends=()):
@@ -53,6 +75,12 @@ def texts_of(state):
     return [row[: length + 1].tolist() for row, length in zip(tokens, lengths, strict=True)]
 
 
+def recurrent(state):
+    entries = [entry for entry in state.cache.layers if isinstance(entry, DeltaState)]
+    assert len(entries) == 2
+    return jax.device_get(jax.tree.leaves(entries))
+
+
 def assert_close(arrays, expected):
     for found, wanted in zip(*jax.device_get((arrays, expected)), strict=True):
         assert np.abs(found - wanted).max() <= 2e-5 * np.abs(wanted).max()
@@ -60,7 +88,6 @@ def assert_close(arrays, expected):
 
 def assert_same_cache(state, expected):
     assert texts_of(state) == texts_of(expected)
-    assert isinstance(state.cache.layers[0], DeltaState)
     assert_close(jax.tree.leaves(state.cache), jax.tree.leaves(expected.cache))
 
 
@@ -70,13 +97,13 @@ def test_fault_12_rejected_tokens_leave_no_trace_after_any_round(target):
     after = {}
     for steps in range(1, 49):
         state = run(target, Plain(), stop, state, rounds=1)
-        after[steps] = jax.device_get(state.cache.layers[0])
+        after[steps] = recurrent(state)
     texts = texts_of(state)
     for least in range(16):
         right, state = (least + np.array([0, 5, 11])) % 16, first
         for rounds in (1, 2, 3):
             state = run(target, oracle(texts, right), stop, state, rounds=1)
-            found = jax.device_get(state.cache.layers[0])
+            found = recurrent(state)
             for row, steps in enumerate(rounds * (right + 1)):
                 assert new_tokens(state, row) == texts[row][len(PROMPTS[row]) :][: steps + 1]
                 assert_close([x[row] for x in found], [x[row] for x in after[steps]])
