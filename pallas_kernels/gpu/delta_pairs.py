@@ -1,7 +1,8 @@
 """How much of each ancestor's update a node recalls with its key, and sees with its query.
 
-Each kind of decay has a function that takes a tile of nodes, stores its weights against every
-earlier tile, and returns its weights against itself. The weights of unrelated nodes are zero.
+Each kind of decay has a function that takes a tile of nodes, returns its weights against
+itself. In a tree of several tiles it also stores those, and its weights against every earlier
+tile. The weights of unrelated nodes are zero.
 """
 
 from collections.abc import Callable
@@ -59,10 +60,14 @@ def with_scalar_decay(head: Head, launch: Launcher, index: Array) -> Pairs:
             decay * launch.product(head.load(refs.queries, node), keys, (1, 1)),
         )
 
-    if head.nodes > tile:
-        lax.fori_loop(0, index, lambda other, _: _store(head, node, other, *weigh(other)), None)
+    if head.nodes <= tile:
+        own = weigh(index)
+    else:
+        lax.fori_loop(0, index + 1, lambda other, _: _store(head, node, other, *weigh(other)), None)
+        launch.barrier()
+        own = load(head, index, index, tile)
     fade = jnp.exp(head.load(parts[0], node) + head.load(parts[1], node))
-    return Pairs(*weigh(index), lambda _: fade)
+    return Pairs(*own, lambda _: fade)
 
 
 def with_channel_decay(head: Head, launch: Launcher, index: Array) -> Pairs:

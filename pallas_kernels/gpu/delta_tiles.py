@@ -33,13 +33,14 @@ class DeltaTiles(NamedTuple):
     span: int
     warps: int
     precision: str
-    solve_warps: int = 4
+    solve_warps: int = 8
 
 
 def verify_tiles(rule: DeltaRule, nodes: int, dtype: DTypeLike) -> DeltaTiles:
-    precision = "bf16x6" if jnp.dtype(dtype) == jnp.float32 else "bf16x3"
-    tile = min(padded(nodes), 32)
-    return DeltaTiles(tile, min(padded(rule.key_size), 64), 8, precision)
+    """Three products keep 16 bits, far more than the inputs of a bfloat16 model have."""
+    if jnp.dtype(dtype) == jnp.float32:
+        return DeltaTiles(16, min(padded(rule.key_size), 32), 8, "bf16x6")
+    return DeltaTiles(min(padded(nodes), 32), min(padded(rule.key_size), 64), 8, "bf16x3")
 
 
 def commit_tiles(key_size: int, steps: int) -> DeltaTiles:

@@ -26,6 +26,7 @@ from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, De
 from pallas_kernels.gpu import delta_head, delta_pairs
 from pallas_kernels.gpu.delta_head import TERMS_TILE, TERMS_WARPS, Head, channels, tile_of
 from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats, padded
+from pallas_kernels.gpu.memory import Ref
 from pallas_kernels.records import Visibility
 
 
@@ -84,7 +85,7 @@ def verify(
         scratch = terms | pairs if rule.per_channel else terms
         run(_all_stages, "delta_verify", 1, scratch | results, tiles.warps)
     else:
-        pairs |= per_head(tiles.nodes, "inverse", "own_weights")
+        pairs |= per_head(tiles.nodes, "inverse")
         pairs |= per_head(rule.value_size, "missed", "seen")
         run(_terms, "delta_terms", pl.cdiv(nodes, TERMS_TILE), terms, TERMS_WARPS)
         run(_store_block, "delta_blocks", count, pairs, tiles.warps)
@@ -137,25 +138,28 @@ def _block(head: Head, launch: Launcher, index: Array) -> _Block:
 
 
 def _store_block(head: Head, launch: Launcher, index: Array) -> None:
-    for name, value in _block(head, launch, index)._asdict().items():
-        head.store(getattr(head.refs, name), tile_of(index, launch.tiles.nodes), value)
+    block, node = _block(head, launch, index), tile_of(index, launch.tiles.nodes)
+    head.store(head.refs.inverse, node, block.inverse)
+    head.store(head.refs.missed, node, block.missed)
+    head.store(head.refs.seen, node, block.seen)
 
 
 def _solve(head: Head, launch: Launcher, _: Array) -> None:
-    tile = launch.tiles.nodes
+    refs, tile = head.refs, launch.tiles.nodes
 
     def solve_tile(index: Array, _: None) -> None:
-        def stored(name: str) -> Array:
-            return head.load(getattr(head.refs, name), tile_of(index, tile))
+        def stored(ref: Ref) -> Array:
+            return head.load(ref, tile_of(index, tile))
 
         def add_tile(earlier: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            updates = head.load(head.refs.updates, tile_of(earlier, tile))
+            updates = head.load(refs.updates, tile_of(earlier, tile))
             weights = delta_pairs.load(head, index, earlier, tile)
             recalled, seen = (launch.product(x, updates) for x in weights)
             return sums[0] - recalled, sums[1] + seen
 
-        sums = lax.fori_loop(0, index, add_tile, (stored("missed"), stored("seen")))
-        _close(head, launch, index, _Block(stored("inverse"), stored("own_weights"), *sums))
+        sums = lax.fori_loop(0, index, add_tile, (stored(refs.missed), stored(refs.seen)))
+        _, own_weights = delta_pairs.load(head, index, index, tile)
+        _close(head, launch, index, _Block(stored(refs.inverse), own_weights, *sums))
         launch.barrier()
 
     lax.fori_loop(0, pl.cdiv(head.nodes, tile), solve_tile, None)

@@ -19,7 +19,7 @@ from tests.kernels.gpu_cases import watch_memory
 from tests.kernels.test_gpu_lowering import kernel_equations, weak_selects
 
 NATIVE = supported_variants()[0]
-# Two full tiles and a ragged one. Tests share this shape, and so their compilations.
+# Several full tiles and a ragged one. Tests share this shape, and so their compilations.
 WIDE, ROWS = 70, 2
 RULES = {
     "scalar": DeltaRule(1, 2, 16, 48),

@@ -6,19 +6,22 @@
 
 #include <type_traits>
 
-#include "vectors.h"
+#include "product.h"
 
 namespace specjax {
 
 constexpr int kStrip = 4;  // vectors of columns in a strip, which stays in the first-level cache
 
-// Calls `run(vectors, column)` over a row, with blocks as wide as `most` vectors where they fit.
+// Calls `run(vectors, column)` over a row, in blocks of `most` vectors and then of a panel.
 template <int most, typename Run>
-INLINE void in_blocks(Index width, const Run& run, Index column = 0) {
+INLINE void in_blocks(Index width, const Run& run) {
+  Index column = 0;
   for (; column + most * kLanes <= width; column += most * kLanes) {
     run(std::integral_constant<int, most>{}, column);
   }
-  if constexpr (most > 1) in_blocks<most / 2>(width, run, column);
+  for (; column < width; column += kPanel) {
+    run(std::integral_constant<int, kPanel / kLanes>{}, column);
+  }
 }
 
 INLINE Floats sigmoid_of(Floats x) { return 1.0f / (1.0f + exponential(-x)); }

@@ -84,21 +84,15 @@ struct DeltaVerify : DeltaSizes {
   static constexpr Index kRowsAhead = 3;
 
   // SiLU or the sigmoid. Its arithmetic hides the wait for two other rows of the same length.
-  static void activate(const float* x, Index count, bool silu, float* to, const float* first_ahead,
-                       const float* second_ahead) {
-    in_blocks<4>(count, [=](auto vectors, Index column) __attribute__((always_inline)) {
-      Floats values[vectors], opened[vectors];
-      for (int v = 0; v < vectors; ++v) values[v] = load<Floats>(x + column + v * kLanes);
-      for (int v = 0; v < vectors; ++v) opened[v] = sigmoid_of(values[v]);
-      for (int v = 0; v < vectors; ++v) {
-        const Index i = column + v * kLanes;
-        if (v * kLanes % 16 == 0) {
-          __builtin_prefetch(first_ahead + i);
-          __builtin_prefetch(second_ahead + i);
-        }
-        store(to + i, silu ? values[v] * opened[v] : opened[v]);
-      }
-    });
+  __attribute__((noinline)) static void activate(const float* x, Index count, bool silu, float* to,
+                                                 const float* first_ahead,
+                                                 const float* second_ahead) {
+    for (Index i = 0; i < count; i += kLanes) {
+      __builtin_prefetch(first_ahead + i);
+      __builtin_prefetch(second_ahead + i);
+      const Floats values = load<Floats>(x + i), opened = sigmoid_of(values);
+      store(to + i, silu ? values * opened : opened);
+    }
   }
 
   // A node's terms for one head. `update` holds the value until the node has been visited.
@@ -143,7 +137,8 @@ struct DeltaVerify : DeltaSizes {
   }
 
   // Convolves `count` channels along a node's path, and keeps the node's own for the commit.
-  void convolve(const Tour& tour, Index b, Index node, Index column, Index count, float* to) const {
+  __attribute__((noinline)) void convolve(const Tour& tour, Index b, Index node, Index column,
+                                          Index count, float* to) const {
     const float* own = projected + (b * nodes + node) * width() + column;
     float* kept = inputs + (b * nodes + node) * channels() + column;
     const float* weights = convolution + (taps - 1) * channels() + column;
