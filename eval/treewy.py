@@ -83,7 +83,7 @@ class Round(NamedTuple):
     state: DeltaState
     visibility: Visibility
     path: Array
-    length: Array
+    count: Array  # type: ignore[assignment]
 
 
 class ErrorRow(NamedTuple):
@@ -185,7 +185,7 @@ def compile_all(lowered: Iterable[jax.stages.Lowered]) -> list[jax.stages.Compil
 
 def one_layer(method: Method, given: Round) -> tuple[Array, DeltaState]:
     mixed, pending = method.verify(*given[:4])
-    return mixed, method.commit(given.state, pending, given.path, given.length)
+    return mixed, method.commit(given.state, pending, given.path, given.count)
 
 
 def largest_error(actual: Any, wanted: Any) -> float:
@@ -233,7 +233,7 @@ def many_rounds(method: Method) -> Any:
             results = [method.verify(*given._replace(state=state)[:4]) for state, _, _ in layers]
             results = [(mixed.astype(jnp.bfloat16), pending) for mixed, pending in results]
             # As in decoding, the path is known only when all layers have verified.
-            count = given.length - jnp.isnan(sum(mixed[:, 0, 0] for mixed, _ in results))
+            count = given.count - jnp.isnan(sum(mixed[:, 0, 0] for mixed, _ in results))
             return [
                 (method.commit(state, pending, given.path, count), mixed, pending)
                 for (state, _, _), (mixed, pending) in zip(layers, results, strict=True)
@@ -303,7 +303,7 @@ def whole_pass(method: Method) -> Any:
             projected = jnp.tile(mixed, -(-projected.shape[2] // mixed.shape[2]))
             projected = projected[..., : given.projected.shape[2]]
             pending.append(new)
-        count = given.length - jnp.isnan(projected.sum())
+        count = given.count - jnp.isnan(projected.sum())
         pairs = zip(states, pending, strict=True)
         return [method.commit(state, new, given.path, count) for state, new in pairs]
 
