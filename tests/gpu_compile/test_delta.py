@@ -1,4 +1,7 @@
-"""The delta rule's kernels compile for each card, fit it, and commit in place."""
+"""The delta rule's kernels compile for each card, fit it, and commit in place.
+
+The interpreted checks that are too slow for the default suite are here as well.
+"""
 
 import functools
 import runpy
@@ -13,8 +16,9 @@ from pallas_kernels.delta import snapshots
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
+from tests.kernels.delta_cases import assert_gpu_kernels_stay_in_bounds, errors, random_case
 
-MOST_SPILLED_BYTES = 320
+MOST_SPILLED_BYTES = 256
 Shape = jax.ShapeDtypeStruct
 
 QWEN = DeltaRule(16, 32, 128, 128)
@@ -98,3 +102,18 @@ def test_a_tree_of_64_takes_a_twentieth_of_the_snapshots_memory(report):
     )
     report(f"{ours / 2**20:.1f} MiB against {theirs / 2**20:.1f} MiB")
     assert 20 * ours <= theirs
+
+
+@pytest.mark.parametrize("per_channel", [False, True], ids=["scalar", "per_channel"])
+@pytest.mark.parametrize(
+    ("nodes", "dtype"), [(1, "float32"), (20, "bfloat16"), (33, "float32"), (140, "bfloat16")]
+)
+def test_every_access_is_in_bounds(nodes, dtype, per_channel):
+    rule = DeltaRule(1, 2, 40, 5, taps=3, per_channel=per_channel)
+    assert_gpu_kernels_stay_in_bounds(rule, nodes, dtype)
+
+
+def test_the_baseline_follows_the_recurrence():
+    case = random_case(DeltaRule(1, 2, 20, 40), [[-1, 0, 1, 0, 2, 4, 3]] * 2, [7, 4])
+    verify = functools.partial(snapshots.verify, rule=case.rule, implementation="interpret")
+    assert max(errors(case, [5, -1], verify, snapshots.commit)) < 5e-6

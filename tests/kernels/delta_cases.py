@@ -1,11 +1,22 @@
 """Random inputs for the delta rule, and its definition, token by token, in float64 NumPy."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import DeltaRule, DeltaState, DeltaWeights, Visibility
+from pallas_kernels import (
+    DeltaRule,
+    DeltaState,
+    DeltaWeights,
+    Visibility,
+    delta_commit,
+    delta_verify,
+)
+from pallas_kernels.gpu import delta_commit as commit_kernel
+from pallas_kernels.gpu import delta_verify as verify_kernel
+from tests.kernels.gpu_cases import watch_memory
 
 
 class Case(NamedTuple):
@@ -124,3 +135,25 @@ def errors(case, ends, verify, commit):
         np.abs(np.asarray(got) - want).max() / max(np.abs(want).max(), 1e-9)
         for got, want in ((outputs, wanted), (state.recurrent, recurrent))
     )
+
+
+def assert_gpu_kernels_stay_in_bounds(rule, nodes, dtype):
+    """And give the right results. The interpreter would hide a stray index by clamping it."""
+    rng, sizes = np.random.default_rng(0), [nodes, nodes // 2 + 1]
+    case = random_case(rule, [random_parents(rng, nodes, 3) for _ in sizes], sizes)
+    verify = functools.partial(delta_verify, rule=rule, dtype=dtype, implementation="interpret")
+    commit = functools.partial(delta_commit, implementation="interpret")
+
+    def forget_traces():
+        verify_kernel.verify.clear_cache()
+        commit_kernel.commit.clear_cache()
+
+    forget_traces()
+    try:
+        with watch_memory() as accesses:
+            outputs, state = errors(case, [nodes - 1, 0], verify, commit)
+    finally:
+        forget_traces()
+    assert outputs < (5e-6 if dtype == "float32" else 2**-8) and state < 5e-6
+    assert accesses.loads and accesses.out_of_bounds() == []
+    assert (accesses.times_stored(case.state.recurrent.shape) == 1).all()

@@ -1,6 +1,5 @@
 """Every implementation of the delta rule against its definition, token by token in float64."""
 
-import contextlib
 import functools
 
 import jax
@@ -14,8 +13,12 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from pallas_kernels import DeltaRule, delta_commit, delta_verify
 from pallas_kernels.cpu.build import VARIANTS, supported_variants
 from pallas_kernels.delta import snapshots
-from tests.kernels.delta_cases import errors, random_case, random_parents
-from tests.kernels.gpu_cases import watch_memory
+from tests.kernels.delta_cases import (
+    assert_gpu_kernels_stay_in_bounds,
+    errors,
+    random_case,
+    random_parents,
+)
 from tests.kernels.test_gpu_lowering import kernel_equations, weak_selects
 
 NATIVE = supported_variants()[0]
@@ -77,7 +80,6 @@ def test_random_trees(rule, implementation, tree, seed):
         *(("floored", 1, name) for name in ("xla", "interpret", NATIVE)),
         ("odd", 1, "interpret"),
         ("odd", 5, NATIVE),  # which leaves such sizes to XLA
-        ("floored", 5, "interpret"),
         *(("floored", 9, name) for name in VARIANTS),
     ],
 )
@@ -113,15 +115,13 @@ def test_the_largest_and_deepest_tree(implementation):
     assert_follows_the_recurrence(forest("scalar", 1025, [2]), [1024], implementation)
 
 
-@pytest.mark.parametrize("implementation", ["xla", NATIVE])
-def test_bfloat16_inputs_are_widened_and_nothing_else_is_rounded(implementation):
+def test_bfloat16_inputs_are_widened_and_nothing_else_is_rounded():
     case = forest("scalar", WIDE, [1, 6])
     case = case._replace(projected=case.projected.astype(jnp.bfloat16).astype(np.float32))
-    verify, commit = treewy(case.rule, implementation)
+    verify, commit = treewy(case.rule, NATIVE)
 
     def narrow(projected, *rest):
-        # Not jitted, so the kernels' own compilations are shared with the other tests.
-        return verify.__wrapped__(projected.astype(jnp.bfloat16), *rest)
+        return verify(projected.astype(jnp.bfloat16), *rest)
 
     assert max(errors(case, [WIDE - 1, 40], narrow, commit)) < 5e-6
 
@@ -150,7 +150,7 @@ def test_cpu_kernels_give_plain_decoding_to_the_bit(rule, variant):
     jax.tree.map(np.testing.assert_array_equal, state, committed)
 
 
-@paths
+@pytest.mark.parametrize("implementation", ["xla", NATIVE])
 def test_the_snapshot_method(implementation):
     case = forest("floored", 9, [1, 3, 3], [9, 7, 0])
     verify = functools.partial(snapshots.verify, rule=case.rule, implementation=implementation)
@@ -159,29 +159,9 @@ def test_the_snapshot_method(implementation):
         assert max(errors(case, ends, verify, commit)) < 5e-6
 
 
-@contextlib.contextmanager
-def traced_afresh():
-    from pallas_kernels.gpu import delta_commit, delta_verify
-
-    def forget():
-        delta_verify.verify.clear_cache()
-        delta_commit.commit.clear_cache()
-
-    forget()
-    try:
-        yield
-    finally:
-        forget()
-
-
 def test_gpu_kernels_stay_in_bounds():
-    """The interpreter would hide a stray index by clamping it."""
-    rule = DeltaRule(1, 1, 20, 5, taps=2)
-    case = random_case(rule, [random_parents(np.random.default_rng(0), 33, 3)], [33])
-    with traced_afresh(), watch_memory() as accesses:
-        assert_follows_the_recurrence(case, [32], "interpret")
-    assert accesses.loads and accesses.out_of_bounds() == []
-    assert (accesses.times_stored(case.state.recurrent.shape) == 1).all()
+    """`tests/gpu_compile` repeats this on more shapes."""
+    assert_gpu_kernels_stay_in_bounds(DeltaRule(1, 1, 20, 5, taps=2), 5, "float32")
 
 
 @pytest.mark.filterwarnings("ignore:.*Triton.*:DeprecationWarning")
