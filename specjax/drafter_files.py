@@ -12,12 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.drafters import DFlash
-from specjax.drafters.block_config import (
-    SLIDING_RULE,
-    DFlashConfig,
-    TargetSizes,
-    without_selector_labels,
-)
+from specjax.drafters.block_config import SLIDING_RULE, DFlashConfig, TargetSizes
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import KINDS, TRAINABLE, read_drafter_config, tensor_shapes
 from specjax.drafters.layouts import stored_name, translate
@@ -122,7 +117,7 @@ class DrafterFiles:
 
 def drafter_config(settings: Settings, target: DecoderConfig) -> DFlashConfig:
     sizes = TargetSizes(target.hidden_size, target.vocab_size, len(target.blocks))
-    return read_drafter_config(without_selector_labels(settings), sizes)
+    return read_drafter_config(settings, sizes)
 
 
 def draft_head(

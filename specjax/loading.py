@@ -35,11 +35,8 @@ class TargetFiles:
 
     @property
     def defaults(self) -> Options:
-        """Without a `generation_config.json`, the tokenizer's end token counts too.
-
-        Qwen3.5's `config.json` names the end of a document, and only its tokenizer that of a turn.
-        """
-        if self._generation:
+        """Without a `generation_config.json`, some families need the tokenizer's end token too."""
+        if self._generation or self.config.names_end_of_turn:
             return self._stated
         ends = [token for token in self.tokenizer().end_ids if token < self.config.vocab_size]
         merged = tuple(dict.fromkeys([*self._stated.eos_token_id, *ends]))

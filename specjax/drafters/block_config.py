@@ -29,17 +29,6 @@ _NEUTRAL = {
     "logit_scale": (1,),
     "final_logit_softcapping": (0,),
 }
-# How Ling's releases describe UBTree's selector.
-_SELECTOR_LABELS = {
-    "type": "residual_bigram",
-    "version": 1,
-    "architecture": "cp",
-    "candidate_source": "frozen_dflash_unary_topk_ids_only",
-    "depth_conditioning": "unary_correction_two_scale",
-    "depth_scale_parameterization": "exp_log_scale",
-    "inference_hidden_projection": "materialized_per_depth_affine",
-    "trained": True,
-}
 
 
 class TargetSizes(NamedTuple):
@@ -130,17 +119,6 @@ def read_block_fields(
 def flattened(config: Settings) -> Settings:
     """A drafter's own settings may stand at the top level or in `dflash_config`."""
     return config.merged(config.section("dflash_config"))
-
-
-def without_selector_labels(config: Settings) -> Settings:
-    """The labels name the published selector and set nothing. Any other selector is refused."""
-    if "ubtree_config" not in config:
-        return config
-    selector = config.section("ubtree_config")
-    for key, value in _SELECTOR_LABELS.items():
-        selector.require(key, value)
-    rest = {key: value for key, value in selector.values.items() if key not in _SELECTOR_LABELS}
-    return Settings({**config.values, "ubtree_config": rest}, config.source)
 
 
 def default_taps(target_layers: int, draft_layers: int) -> tuple[int, ...]:

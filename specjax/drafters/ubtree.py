@@ -31,7 +31,19 @@ from specjax.weights import Weights
 MAX_CANDIDATES = 1024
 _PREFIX, _SIDES = "ubtree_selector", ("predecessor", "successor")
 _PROPOSER_WEIGHT = 0.1
-_FIXED = {"hidden_projection_type": "shared", "adds_unary_logits": True, "tree_builder": "pruned"}
+_WRITTEN = {"hidden_projection_type": "shared", "adds_unary_logits": True, "tree_builder": "pruned"}
+# These describe the published selector. Any other is refused.
+_FIXED = {
+    **_WRITTEN,
+    "type": "residual_bigram",
+    "version": 1,
+    "architecture": "cp",
+    "candidate_source": "frozen_dflash_unary_topk_ids_only",
+    "depth_conditioning": "unary_correction_two_scale",
+    "depth_scale_parameterization": "exp_log_scale",
+    "inference_hidden_projection": "materialized_per_depth_affine",
+    "trained": True,
+}
 _KEYS = {
     *("rank", "factorizer_hidden_width", "candidate_k", "tree_supertree_width", "tree_budget"),
     *("depth_condition_count", "token_factorizer", "tree_depth_bonus", "target_embedding_dim"),
@@ -108,7 +120,7 @@ class UBTree(DFlash):
             "depth_condition_count": depth,
             "token_factorizer": "target_embedding_mlp",
             "objective": "kl",
-            **_FIXED,
+            **_WRITTEN,
         }
         return config | {"architectures": [cls.architectures[0]], "ubtree_config": own}
 

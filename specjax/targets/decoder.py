@@ -38,6 +38,7 @@ class DecoderConfig:
     root: str = "model"
     embedding_name: str = "embed_tokens"
     skipped: tuple[str, ...] = ()
+    names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
 
     @property
     def embedding(self) -> str:

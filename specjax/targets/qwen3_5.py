@@ -65,4 +65,5 @@ def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
         blocks=tuple(layers[kind] for kind in types),
         tied_head=config.flag("tie_word_embeddings", False),
         skipped=_SKIPPED,
+        names_end_of_turn=False,
     )
