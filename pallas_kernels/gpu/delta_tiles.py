@@ -1,4 +1,7 @@
-"""How the delta rule is cut into programs, and how its kernels are launched."""
+"""How the delta rule is cut into programs, and how its kernels are launched.
+
+The sizes come from the compiler's reports of shared memory and spills, not from timings.
+"""
 
 from collections.abc import Callable
 from types import SimpleNamespace
