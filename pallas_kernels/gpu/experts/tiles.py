@@ -1,4 +1,7 @@
-"""How the experts' products are cut into programs."""
+"""How the experts' products are cut into programs.
+
+The sizes come from the compiler's reports of shared memory and spills, not from timings.
+"""
 
 from typing import NamedTuple
 
