@@ -158,7 +158,7 @@ def _solve(head: Head, launch: Launcher, _: Array) -> None:
             return sums[0] - recalled, sums[1] + seen
 
         sums = lax.fori_loop(0, index, add_tile, (stored(refs.missed), stored(refs.seen)))
-        _, own_weights = delta_pairs.load(head, index, index, tile)
+        own_weights = delta_pairs.load(head, index, index, tile)[1]
         _close(head, launch, index, _Block(stored(refs.inverse), own_weights, *sums))
         launch.barrier()
 
