@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
+from mfd_ubtree import MFDUBTree
 
 import specjax
 from specjax.cli.evaluate import first_prompts, open_prompts
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, progress_bar, progress_on_stderr, write
 from specjax.cli.train import _keep_freed_memory
+from specjax.drafters.kinds import add_trainable
 from specjax.evaluation import report
 from specjax.evaluation.comparison import Comparison, Grid, write_table
 from specjax.evaluation.experiment import SECTIONS, read_experiment
@@ -47,6 +49,7 @@ def train(**settings: Any) -> dict[str, Any]:
 
 
 def compare(flags: Flags) -> dict[str, Any]:
+    add_trainable(MFDUBTree)
     grid, recipe = flags.grid, read_recipe(str(flags.recipe), SECTIONS)
     grid.check()
     study = read_experiment(recipe, flags.recipe.parent, flags.data, flags.out, grid.temperatures)

@@ -34,7 +34,7 @@ class Recipe:
     out: Setting[str] = None
     """The drafter's folder. The same command resumes a run in it."""
     kind: Setting[str] = None
-    """dflash, ubtree, mfd or mfd+ubtree (default: that of init, else dflash)."""
+    """dflash, ubtree or mfd (default: that of init, else dflash)."""
     minutes: Setting[float] = None
     """The time for everything, writing answers included (default: 30)."""
     steps: Setting[int] = None
@@ -189,7 +189,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("minutes", "epochs"), _real(1e-3, 1e6)),
     **dict.fromkeys(("warmup", "weight_decay"), _real(0, 1)),
     "data": _list_of(_is_name, "one or more files, folders or hub data sets"),
-    "kind": _one_of(*TRAINABLE),
+    "kind": (lambda v: isinstance(v, str) and v in TRAINABLE, " or ".join(TRAINABLE)),
     "dtype": _one_of("auto", "float32", "bfloat16"),
     "max_new_tokens": _whole(2, 2**20),
     "layers": _whole(1, 64),

@@ -5,15 +5,19 @@ from specjax.drafters.dflash import DFlash
 from specjax.drafters.dflash2 import DFlash2
 from specjax.drafters.dspark import DSpark
 from specjax.drafters.mfd import MFD
-from specjax.drafters.mfd_ubtree import MFDUBTree
 from specjax.drafters.search import Search
 from specjax.drafters.ubtree import UBTree
 from specjax.settings import Settings
 from specjax.weights import Inventory, Shape
 
-TRAINABLE = {kind.kind: kind for kind in (DFlash, UBTree, MFD, MFDUBTree)}
+TRAINABLE = {kind.kind: kind for kind in (DFlash, UBTree, MFD)}
 # A checkpoint is of the last kind that recognises it.
 KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark)}
+
+
+def add_trainable(kind: type[DFlash]) -> None:
+    """Make this process know a kind that is not part of the package."""
+    TRAINABLE[kind.kind] = KINDS[kind.kind] = kind
 
 
 def read_drafter_config(config: Settings, target: TargetSizes) -> DFlashConfig:

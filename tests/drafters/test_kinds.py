@@ -233,3 +233,9 @@ def test_a_missing_weight_is_named(plain, tmp_path):
     edit_tensors(write_kind(tmp_path, MODES), lambda tensors: tensors.pop("mode_gate.weight"))
     with pytest.raises(SpecjaxError, match=r"Missing.*mode_gate"):
         plain.with_drafter(tmp_path)
+
+
+def test_the_package_refuses_modes_with_a_selector(plain, tmp_path, monkeypatch):
+    monkeypatch.delitem(KINDS, "mfd+ubtree")
+    with pytest.raises(SpecjaxError, match="Qwen3UBTreeModel"):
+        plain.with_drafter(write_kind(tmp_path, MODES, SELECTOR))

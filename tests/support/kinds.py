@@ -6,8 +6,12 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
+from eval.mfd_ubtree import MFDUBTree
+from specjax.drafters.kinds import add_trainable
 from tests.support import slow
 from tests.support.checkpoints import DRAFTER, edit_tensors, write_drafter
+
+add_trainable(MFDUBTree)  # One drafter then tests both parts.
 
 MODES = {"num_modes": 3, "mode_type": "input", "mode_layer": 1}
 SELECTOR = {"rank": 8, "factorizer_hidden_width": 24, "candidate_k": 3, "depth_condition_count": 3}
