@@ -11,7 +11,12 @@ from specjax.settings import Settings
 Block = tuple[int, int]
 """The rows and columns of a matrix that share a scale."""
 
-_FP8_FORM = {"fmt": "e4m3", "activation_scheme": "dynamic", "expert_dtype": "fp8"}
+_FP8_FORM = {
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    # Releases with 4-bit experts call themselves fp8 too.
+    **dict.fromkeys(("expert_dtype", "routed_experts_quant_method"), "fp8"),
+}
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
 

@@ -226,6 +226,7 @@ def test_fp8_tensors_that_the_settings_do_not_announce(tmp_path):
         ({"fmt": "e5m2"}, "fmt is 'e5m2'"),
         ({"activation_scheme": "static"}, "activation_scheme is 'static'"),
         ({"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
+        ({"routed_experts_quant_method": "mxfp4"}, "routed_experts_quant_method is 'mxfp4'"),
         ({"weight_block_size": None}, "has no weight_block_size"),
         ({"weight_block_size": [128]}, "two positive numbers"),
         ({"weight_block_size": [128, 0]}, "two positive numbers"),
