@@ -50,7 +50,8 @@ class TargetFiles:
         found = {filename: self.checkpoint.find(filename) for filename in tokenizer.FILES}
         for filename in () if found["tokenizer.json"] else tokenizer.OLDER_FILES:
             self.checkpoint.find(filename)
-        return Tokenizer(self.checkpoint.name, self.checkpoint.folder, self.config.vocab_size)
+        name, folder, config = self.checkpoint.name, self.checkpoint.folder, self.config
+        return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)
 
     def plan(self, dtype: str) -> Callable[[], Decoder]:
         """Check the weight files, and return the function that reads them."""

@@ -39,6 +39,7 @@ class DecoderConfig:
     embedding_name: str = "embed_tokens"
     skipped: tuple[str, ...] = ()
     names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
+    tokenizer_class: str | None = None  # where the releases declare a wrong one
 
     @property
     def embedding(self) -> str:

@@ -66,4 +66,6 @@ def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
         tied_head=config.flag("tie_word_embeddings", False),
         skipped=_SKIPPED,
         names_end_of_turn=False,
+        # The releases declare Qwen2's, which cuts words at their combining marks.
+        tokenizer_class="Qwen3_5Tokenizer",
     )

@@ -40,16 +40,21 @@ _TOKENIZING_ARGUMENTS = {
 
 
 class Tokenizer:
-    """A checkpoint without tokenizer files gets one that handles token ids only."""
+    """A checkpoint without tokenizer files gets one that handles token ids only.
 
-    def __init__(self, name: str, folder: Path, vocab_size: int) -> None:
+    A `class_name` from transformers overrules the one that the files declare.
+    """
+
+    def __init__(
+        self, name: str, folder: Path, vocab_size: int, class_name: str | None = None
+    ) -> None:
         self._name, self._vocab_size = name, vocab_size
         vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model")
         self.present = any((folder / filename).is_file() for filename in vocabularies)
         self._backend: Any = None
         self._longest = 0
         if self.present:
-            self._backend = _load(name, folder)
+            self._backend = _load(name, folder, class_name)
         elif (folder / "tokenizer_config.json").is_file():
             raise SpecjaxError(f"{name} lacks tokenizer.json. Copy it from the original model.")
         else:
@@ -202,7 +207,7 @@ def _too_long(size: str, limit: int) -> SpecjaxError:
     )
 
 
-def _load(name: str, folder: Path) -> Any:
+def _load(name: str, folder: Path, class_name: str | None) -> Any:
     def not_about_pytorch(record: logging.LogRecord) -> bool:
         return "PyTorch was not found" not in record.getMessage()
 
@@ -214,7 +219,9 @@ def _load(name: str, folder: Path) -> Any:
     try:
         path = folder / "tokenizer_config.json"
         declared = json.loads(path.read_bytes()).get("tokenizer_class") if path.is_file() else None
-        loader = getattr(transformers, DIRECT_CLASSES.get(declared or "", "AutoTokenizer"))
+        chosen = class_name or DIRECT_CLASSES.get(declared or "", "AutoTokenizer")
+        # A transformers too old to have the class can still follow tokenizer.json.
+        loader = getattr(transformers, chosen, transformers.TokenizersBackend)
         return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # tokenizers reports a damaged file as a bare Exception.
         raise SpecjaxError(

@@ -16,8 +16,8 @@ from specjax.loading import TargetFiles
 from specjax.settings import Settings
 from specjax.targets import read_target_config
 from tests.support import shapes
-from tests.support.checkpoints import END, edit_json, edit_tensors, write_json
-from tests.support.hybrids import MODELS, torch, transformers, write_hybrid
+from tests.support.checkpoints import END, edit_json, edit_tensors, write_json, write_tokenizer
+from tests.support.hybrids import MODELS, QWEN3_5, torch, transformers, write_hybrid
 
 pytestmark = pytest.mark.usefixtures("unoptimised")
 
@@ -107,6 +107,19 @@ def test_without_generation_settings_the_tokenizers_end_token_ends_a_reply(tmp_p
     assert TargetFiles(tmp_path).defaults.eos_token_id == (7,)
     (tmp_path / "generation_config.json").unlink()
     assert TargetFiles(tmp_path).defaults.eos_token_id == (256, END)
+
+
+def test_qwen3_5_keeps_combining_marks_in_their_words(tmp_path):
+    """The first consonant and its vowel sign meet in a merge, which Qwen2's rule never reaches."""
+    write_json(tmp_path / "config.json", {"model_type": "qwen3_5", "text_config": QWEN3_5})
+    write_tokenizer(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="Qwen2Tokenizer")
+    model = json.loads((tmp_path / "tokenizer.json").read_text())["model"]
+    model |= {"vocab": model["vocab"] | {"¦à": 256}, "merges": [["¦", "à"]]}
+    edit_json(tmp_path / "tokenizer.json", model=model, added_tokens=[])
+    found = TargetFiles(tmp_path).tokenizer().tokenize("दुनिया")
+    assert 256 in found
+    assert found == transformers.AutoTokenizer.from_pretrained(tmp_path).encode("दुनिया")
 
 
 def test_ling_loads_as_it_is_released(tmp_path):
