@@ -1,8 +1,17 @@
+import importlib.metadata
 import os
 from pathlib import Path
 
 import pytest
 from jaxtyping import install_import_hook
+
+# Most of the suite's time is XLA's, compiling programs that run once. An empty XLA_FLAGS leaves it
+# to optimise them.
+if not os.environ.get("SPECJAX_GPU_COMPILE"):
+    _FLAGS = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", _FLAGS)
 
 # Shapes are enforced in the modules that compute. The others must meet wrong types themselves.
 _CHECKED = ["tree", "loop", "sampling", "interfaces", "layers", "targets", "drafters", "runner"]

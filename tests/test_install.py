@@ -12,7 +12,9 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
 
 
-def test_from_a_wheel_and_from_git(tmp_path, tiny_folder, plain):
+def test_from_a_wheel_and_from_git(tmp_path, tiny_folder, plain, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # A user's programs are optimised.
+
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
 
