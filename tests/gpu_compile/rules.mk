@@ -7,7 +7,7 @@ GPU_PYTEST = SPECJAX_GPU_COMPILE=1 JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m p
 
 .PHONY: test-gpu-compile test-gpu-compile-quick
 
-test-gpu-compile: $(GPU_VENV)/.compiler  ## Compile the kernels and all of Qwen3-4B for four GPUs
+test-gpu-compile: $(GPU_VENV)/.compiler  ## Compile the kernels and whole Qwen3 and Qwen3.5 loops
 	$(GPU_PYTEST)
 
 test-gpu-compile-quick: $(GPU_VENV)/.compiler  ## The same checks on fewer shapes and two layers

@@ -17,8 +17,6 @@ from specjax.training.plan import make_plan
 from tests.support import shapes
 from tests.support.core import generate, new_tokens, padded, prefilled, rounds_of
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 NEEDED = {"target": "t", "data": "d", "out": "o"}
 
 

@@ -19,8 +19,6 @@ from tests.support import shapes
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_json, write_tokenizer
 from tests.support.hybrids import MODELS, QWEN3_5, torch, transformers, write_hybrid
 
-pytestmark = pytest.mark.usefixtures("unoptimised")
-
 IDS = np.random.default_rng(0).integers(264, size=150).tolist()  # three chunks of prefill
 WITH_EXPERTS = ["qwen3_5_moe", "qwen3_moe", "ling"]
 
@@ -44,6 +42,15 @@ def assert_same_weights(folder, other):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(tmp_path, name):
     assert relative_error(tmp_path, write_hybrid(tmp_path, name)) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "ling"])
+def test_bfloat16_is_as_close_to_float32_as_transformers_own(tmp_path, name):
+    model, ids = write_hybrid(tmp_path, name), torch.tensor([IDS])
+    exact = model(ids).logits[0].detach().numpy()
+    theirs = model.bfloat16()(ids).logits[0].detach().float().numpy()
+    ours = specjax.load(tmp_path, None, dtype="bfloat16").logits(IDS)
+    assert 0 < np.median(np.abs(ours - exact)) < 1.1 * np.median(np.abs(theirs - exact))
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
