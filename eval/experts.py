@@ -9,17 +9,16 @@ Runs on the default device. Exits with 1 if the kernels disagree with the refere
 import argparse
 import functools
 import math
-import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
+from timing import device_bandwidth, seconds_per_call
 
 from pallas_kernels import (
     Implementation,
@@ -40,6 +39,7 @@ from pallas_kernels.experts import reference
 TOLERANCES = {"bfloat16": 1e-2, "float32": 2e-5}  # TF32 would miss the second by far.
 HEADER = f"{'rows':>6}{'experts':>9}{'layer us':>11}{'read us':>11}{'of limit':>10}"
 _NEAR_TIE = 2e-3
+_SAMPLE_SECONDS = 0.03
 
 
 class Layer(NamedTuple):
@@ -185,26 +185,12 @@ def _run_layers(
     return lax.fori_loop(0, passes, run_pass, (x, jnp.int32(0)), unroll=not count)
 
 
-def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
-    """The median of five samples. Each queues enough calls to hide the wait for the last."""
-
-    def sample(calls: int) -> float:
-        began = time.perf_counter()
-        jax.block_until_ready([function(*arguments) for _ in range(calls)])
-        return (time.perf_counter() - began) / calls
-
-    sample(1)
-    calls = 1 + int(0.03 / sample(1))
-    return statistics.median(sample(calls) for _ in range(5))
-
-
 def measure_bandwidth(plan: Plan, kernels: Implementation) -> float:
     """Bytes a second, reading an array that no cache holds."""
     if kernels in VARIANTS:
         probes = Probes(kernels, plan.bandwidth_bytes)
         return max(probes.bytes_per_second() for _ in range(3))
-    data = jax.random.bits(jax.random.key(0), (1024, plan.bandwidth_bytes // 4096), jnp.uint32)
-    return data.nbytes / _seconds(jax.jit(lambda x: x.max(axis=1)), data)
+    return device_bandwidth(plan.bandwidth_bytes, _SAMPLE_SECONDS)
 
 
 def time_experts(plan: Plan, kernels: Implementation, bandwidth: float) -> Iterator[Timing]:
@@ -215,7 +201,7 @@ def time_experts(plan: Plan, kernels: Implementation, bandwidth: float) -> Itera
     for rows in plan.rows:
         arguments = (_inputs(rows, layer.hidden), mixtures, jnp.array([rows]), plan.passes)
         experts = int(_run_layers(*arguments, True)[1]) / calls
-        seconds = _seconds(_run_layers, *arguments, False) / calls
+        seconds = seconds_per_call(_SAMPLE_SECONDS, _run_layers, *arguments, False) / calls
         yield Timing(rows, experts, seconds, experts * expert_bytes / bandwidth)
 
 

@@ -1,6 +1,6 @@
 """Check the GPU kernels against their references, and time them. Nothing is downloaded.
 
-    python eval/gpu.py          # real models' shapes with random weights; needs about 40 GB
+    python eval/gpu.py          # real models' shapes with random weights; an estimated 40 GB
     python eval/gpu.py --tiny   # toy shapes, interpreted on any device; the times mean nothing
 
 Exits with 1 if a kernel disagrees with its reference, and with 2 if there is no usable GPU.
@@ -10,7 +10,6 @@ import argparse
 import functools
 import itertools
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 import treewy
 from jaxtyping import Array, Float
+from timing import device_bandwidth, seconds_per_call
 
 from pallas_kernels import (
     Implementation,
@@ -217,35 +217,14 @@ def check_kernels(plan: Plan, kernels: Implementation) -> bool:
     return verdict("cutoff, wrong rows", wrong, 0) and all(passed)
 
 
-def seconds_per_call(plan: Plan, function: Callable[..., Any], *arguments: Any) -> float:
-    """The median of five samples. Each queues enough calls to hide the wait for the last."""
-
-    def sample(calls: int) -> float:
-        began, result = time.perf_counter(), None
-        for _ in range(calls):
-            result = function(*arguments)
-        jax.block_until_ready(result)
-        return (time.perf_counter() - began) / calls
-
-    sample(1)
-    calls = 1 + int(plan.sample_seconds / sample(1))
-    return statistics.median(sample(calls) for _ in range(5))
-
-
-def measure_bandwidth(plan: Plan) -> float:
-    """Bytes a second, reading an array that no cache holds."""
-    data = jax.random.bits(jax.random.key(4), (1024, plan.bandwidth_bytes // 4096), jnp.uint32)
-    return data.nbytes / seconds_per_call(plan, jax.jit(lambda x: x.max(axis=1)), data)
-
-
 def size_in_bytes(arrays: Any) -> int:
     return sum(array.nbytes for array in jax.tree.leaves(arrays))
 
 
-def random_caches(plan: Plan, context: int) -> tuple[KeyValues, ...]:
+def random_caches(plan: Plan, context: int, layers: int) -> tuple[KeyValues, ...]:
     """A full cache for each layer: XLA's attention pays for the capacity, used or not."""
     shape = (1, plan.model["num_key_value_heads"], context, plan.model["head_dim"])
-    return tuple(random_rows(layer, shape) for layer in range(plan.model["num_hidden_layers"]))
+    return tuple(random_rows(layer, shape) for layer in range(layers))
 
 
 def timing_row(what: str, nodes: int, context: int, ours: float, xla: float, floor: float) -> str:
@@ -279,10 +258,12 @@ def attention_timing(
         nodes, (context,), plan.model["head_dim"], plan.model["num_attention_heads"] // kv_heads
     )
     layers = min(plan.model["num_hidden_layers"], 16)  # Their caches outgrow the L2.
-    inputs = *attention_inputs(case, kv_heads), random_caches(plan, context)[:layers]
+    inputs = *attention_inputs(case, kv_heads), random_caches(plan, context, layers)
 
     def run(programs: list[Any]) -> str:
-        ours, xla = (seconds_per_call(plan, program, *inputs) / layers for program in programs)
+        ours, xla = (
+            seconds_per_call(plan.sample_seconds, program, *inputs) / layers for program in programs
+        )
         floor = size_in_bytes(inputs[-1][0]) / bandwidth
         return timing_row("attention", nodes, context, ours, xla, floor)
 
@@ -300,13 +281,14 @@ def pass_timing(
 ) -> Timing:
     """Adds to `errors` the relative difference between the two models' logits."""
     context = plan.contexts[0]
-    tree, cache = random_tree(1, nodes), Cache(random_caches(plan, context), jnp.array([context]))
+    caches = random_caches(plan, context, plan.model["num_hidden_layers"])
+    tree, cache = random_tree(1, nodes), Cache(caches, jnp.array([context]))
 
     def run(programs: list[Any]) -> str:
         calls = [
             functools.partial(*pair, tree, cache) for pair in zip(programs, targets, strict=True)
         ]
-        ours, xla = (seconds_per_call(plan, call) for call in calls)
+        ours, xla = (seconds_per_call(plan.sample_seconds, call) for call in calls)
         actual, expected = (np.asarray(call()) for call in calls)
         errors.append(float(np.linalg.norm(actual - expected) / np.linalg.norm(expected)))
         floor = size_in_bytes((targets[0], cache)) / bandwidth
@@ -359,7 +341,7 @@ def time_cutoff(plan: Plan, kernels: Implementation) -> Iterator[str]:
     cutoff = jax.jit(functools.partial(score_cutoff, implementation=kernels))
     for top_k, top_p in [(0, 1.0), (20, 0.95), (0, 0.95)]:
         filters = jnp.full(rows, top_k), jnp.full(rows, top_p)
-        seconds = seconds_per_call(plan, cutoff, scores, *filters)
+        seconds = seconds_per_call(plan.sample_seconds, cutoff, scores, *filters)
         yield f"cutoff of {rows} rows, top-k {top_k}, top-p {top_p}: {seconds * 1e6:.1f} us a call"
 
 
@@ -384,7 +366,7 @@ def main(argv: list[str] | None = None) -> int:
     if not check_kernels(plan, kernels):
         return 1
 
-    bandwidth = measure_bandwidth(plan)
+    bandwidth = device_bandwidth(plan.bandwidth_bytes, plan.sample_seconds)
     print(
         f"\nmeasured bandwidth: {bandwidth / 1e9:.0f} GB/s", *time_cutoff(plan, kernels), sep="\n"
     )

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
+from pallas_kernels.indexing import pick
+
 
 class Tree(NamedTuple):
     """Candidate continuations, in a fixed number of nodes.
@@ -49,13 +51,6 @@ class Path(NamedTuple):
 
     nodes: Int[Array, "batch nodes"]
     length: Int[Array, " batch"]
-
-
-def pick(
-    array: Shaped[Array, "batch rows *rest"], rows: Int[Array, "batch picked"]
-) -> Shaped[Array, "batch picked *rest"]:
-    """`array[b, rows[b]]` for each batch row `b`, with indices clipped to the range."""
-    return array.at[jnp.arange(len(array))[:, None], jnp.maximum(rows, 0)].get(mode="clip")
 
 
 def write(

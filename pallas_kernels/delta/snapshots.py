@@ -15,6 +15,7 @@ from pallas_kernels.cpu import delta as cpu
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
 from pallas_kernels.implementations import Implementation
+from pallas_kernels.indexing import pick
 from pallas_kernels.records import Visibility
 
 
@@ -74,7 +75,7 @@ def commit(
     """`delta_commit` by copying the state of the path's last node."""
     if cpu.can_run(implementation, state):
         return cpu.commit(state, snapshots, path, count, implementation)
-    last = surround.take(path, count[:, None] - 1)[:, 0]
+    last = pick(path, count[:, None] - 1)[:, 0]
     return DeltaState(
         _state_at(snapshots.states, last, count > 0, state.recurrent),
         surround.advance_recent(state.recent, snapshots.inputs, path, count),
@@ -82,5 +83,5 @@ def commit(
 
 
 def _state_at(states: Array, node: Array, exists: Array, committed: Array) -> Array:
-    chosen = surround.take(states, node[:, None])[:, 0]
+    chosen = pick(states, node[:, None])[:, 0]
     return jnp.where(exists[:, None, None, None], chosen, committed)

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta.records import UNIT_EPS, DeltaRule, DeltaWeights
+from pallas_kernels.indexing import pick
 from pallas_kernels.records import Visibility
 
 
@@ -49,7 +50,7 @@ def terms_of(
     projected = jnp.where(live[..., None], projected, 0)
     rows = jnp.concatenate([recent, projected[..., : rule.channels]], axis=1)
     read = tap_rows(visibility, rule.taps) + rule.taps - 1
-    mixed = sum(take(rows, read[..., tap]) * weights.convolution[tap] for tap in range(rule.taps))
+    mixed = sum(pick(rows, read[..., tap]) * weights.convolution[tap] for tap in range(rule.taps))
     queries, keys, values = jnp.split(jax.nn.silu(mixed), starts_of(rule)[1:3], axis=-1)
 
     def unit(x: Array) -> Array:
@@ -103,17 +104,10 @@ def advance_recent(
     """The convolution's last inputs after a path, with older ones if the path is short."""
     history = recent.shape[1]
     step = count[:, None] + jnp.arange(-history, 0)
-    fresh = take(inputs, take(path, step))
-    return jnp.where((step >= 0)[..., None], fresh, take(recent, step + history))
+    fresh = pick(inputs, pick(path, step))
+    return jnp.where((step >= 0)[..., None], fresh, pick(recent, step + history))
 
 
 def starts_of(rule: DeltaRule) -> tuple[int, ...]:
     """The first column of each part of a projected row."""
     return (0, *itertools.accumulate(rule.parts[:-1]))
-
-
-def take(
-    array: Shaped[Array, "batch rows *rest"], rows: Int[Array, "batch taken"]
-) -> Shaped[Array, "batch taken *rest"]:
-    """`array[b, rows[b]]`, with indices clipped to the range."""
-    return array.at[jnp.arange(len(array))[:, None], jnp.maximum(rows, 0)].get(mode="clip")

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
+from pallas_kernels.indexing import pick
 from pallas_kernels.records import Visibility
 
 _TILE = 32
@@ -52,7 +53,7 @@ def commit(
 ) -> DeltaState:
     steps = jnp.arange(path.shape[1])
     taken = (steps < count[:, None])[..., None, None]
-    keys, updates, log_decay = (jnp.where(taken, surround.take(x, path), 0) for x in pending[1:])
+    keys, updates, log_decay = (jnp.where(taken, pick(x, path), 0) for x in pending[1:])
     keys = jnp.repeat(keys, updates.shape[2] // keys.shape[2], axis=2)
     if len(steps) == 1:
         added = keys[:, 0, :, :, None] * updates[:, 0, :, None]
