@@ -40,6 +40,7 @@ class DecoderConfig:
     skipped: tuple[str, ...] = ()
     names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
     tokenizer_class: str | None = None  # where the releases declare a wrong one
+    logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
 
     @property
     def embedding(self) -> str:
