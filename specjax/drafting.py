@@ -40,6 +40,7 @@ class Drafting:
     prior: Any = None
     mode_switch: Any = None
     sliding: Any = None
+    confidence: Any = None
 
     def __post_init__(self) -> None:
         if not self.is_automatic and not is_whole(self.nodes, 1, MAX_NODES):
@@ -68,9 +69,12 @@ class Drafting:
 
 
 def plan_drafter(
-    name: Any, target: DecoderConfig, drafting: Drafting
+    name: Any, target: DecoderConfig, drafting: Drafting, checkpoint: Checkpoint | None = None
 ) -> Callable[[Decoder], tuple[AnyDrafter, Origin | None]]:
-    """Check a drafter against its target, and return the function that builds it."""
+    """Check a drafter against its target, and return the function that builds it.
+
+    `checkpoint` is the target's own.
+    """
     names = list(name) if isinstance(name, list | tuple) else [name]
     if len(names) == 1 and names[0] is None:
         if unused := [k for k, v in vars(drafting).items() if v != getattr(Drafting, k)]:
@@ -88,6 +92,7 @@ def plan_drafter(
         ("prior", has_modes, "an MFD drafter with modes"),
         ("mode_switch", has_modes, "an MFD drafter with modes"),
         ("sliding", trained, "a drafter that is named, and has sliding layers"),
+        ("confidence", False, "a drafter that runs token by token"),
     ):
         if getattr(drafting, option) and not applies:
             raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
