@@ -2,24 +2,31 @@
 
 import dataclasses
 import os
-from collections.abc import Generator, Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from specjax import answers, memory
+from specjax.checkpoint import Checkpoint
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles, check_dtype
-from specjax.options import Options, fit_length, is_whole, resolve_options
+from specjax.options import Options, check_options, fit_length, is_whole, resolve_options
 from specjax.reply import Reply, Stream
-from specjax.runner import ROUNDS_PER_CALL, Runner
+from specjax.runner import Runner
+from specjax.scheduler import Job, Scheduler
 from specjax.sidecars import Origin
 from specjax.targets import Decoder
-from specjax.text import Prompt, TextStream, Tokenizer
+from specjax.text import Prompt, Tokenizer
 from specjax.text.tokenizer import is_token_ids
 
 Source = str | os.PathLike[str]
+
+# transformers may change a tokenizer's settings when it encodes, which fails beside another call.
+_ENCODING = threading.Lock()
 
 
 class Model(NamedTuple):
@@ -29,11 +36,7 @@ class Model(NamedTuple):
     tokenizer: Tokenizer
     defaults: Options
     max_length: int | None
-
-
-class _Request(NamedTuple):
-    prompt: list[int]
-    options: Options
+    checkpoint: Checkpoint | None = None
 
 
 def load(
@@ -48,14 +51,15 @@ def load(
     prior: str | None = None,
     mode_switch: int | None = None,
     sliding: str | None = None,
+    confidence: float | None = None,
 ) -> "Engine":
     """Load a target and a drafter. Nothing compiles until the first request.
 
     Args:
         target: A hub id or a folder.
-        drafter: A block drafter's hub id or folder; "lookup", which copies from the context; a list
-            of these, for one tree from all; None for plain decoding; or "auto", the best that is
-            known for this target.
+        drafter: A drafter's hub id or folder; "mtp", the head stored in the target; "lookup", which
+            copies from the context; a list of these, for one tree from all; None for plain
+            decoding; or "auto", the best that is known for this target.
         dtype: "float32", "bfloat16", or "auto" for the checkpoint's.
         nodes: Draft nodes verified per round, the anchor not counted, or "auto".
         width: Paths kept per depth. 1 gives a chain. None takes the drafter's own setting, or else
@@ -66,6 +70,8 @@ def load(
         prior: Over an MFD drafter's modes: "uniform" (the default) or "gate".
         mode_switch: An MFD-D drafter runs without modes in batches of this many rows or more.
         sliding: What a drafter's sliding layers see: "causal", "window" or "full".
+        confidence: A token-by-token drafter stops drafting once no path is this likely, and drops
+            far less likely nodes.
     """
     dtype = check_dtype(dtype)
     files = TargetFiles(target)
@@ -75,16 +81,17 @@ def load(
             f"max_length must be a whole number from 2 to the model's limit of {limit}, "
             f"not {max_length!r}."
         )
-    drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding)
-    build_drafter = plan_drafter(drafter, files.config, drafting)
+    drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
+    build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint)
     read_target = files.plan(dtype)
     tokenizer = files.tokenizer()
-    model = Model(read_target(), tokenizer, files.defaults, max_length and int(max_length))
+    max_length = max_length and int(max_length)
+    model = Model(read_target(), tokenizer, files.defaults, max_length, files.checkpoint)
     return Engine(model, *build_drafter(model.target))
 
 
 class Engine:
-    """A target with a drafter, made by `load`.
+    """A target with a drafter, made by `load`. Several threads may call it at once.
 
     A prompt is a string (one user turn under the chat template, or plain text if there is none), a
     list of `{"role", "content"}` messages, or a list of token ids.
@@ -109,9 +116,8 @@ class Engine:
         self.nodes = drafter.nodes
         self.dtype = model.target.precision.dtype
         self.kernels = model.target.precision.implementation
-        self._runner = Runner(
-            self.target, drafter, self.nodes, self.max_length, fixed=bool(model.max_length)
-        )
+        self._runner = Runner(self.target, drafter, self.max_length, fixed=bool(model.max_length))
+        self._scheduler = Scheduler(self._runner, self.vocab_size, self.nodes)
 
     def __repr__(self) -> str:
         drafter = type(self.drafter).__name__
@@ -127,44 +133,75 @@ class Engine:
         prior: str | None = None,
         mode_switch: int | None = None,
         sliding: str | None = None,
+        confidence: float | None = None,
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
-        drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding)
-        build_drafter = plan_drafter(drafter, self.target.config, drafting)
+        drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
+        build_drafter = plan_drafter(drafter, self.target.config, drafting, self._model.checkpoint)
         return Engine(self._model, *build_drafter(self.target))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        return self._complete(self._request(prompt, self._resolve(options), options))
+        return next(self._answer([self._job(prompt, options)]))
 
-    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Reply]:
-        """A reply for each prompt, in order. Request `i` equals `generate` with `seed + i`."""
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Any]:
+        """A reply for each prompt, in order. Request `i` equals `generate` with `seed + i`.
+
+        It takes the arguments of `generate_each`.
+        """
         return list(self.generate_each(prompts, **options))
 
-    def generate_each(self, prompts: Iterable[Prompt], **options: Any) -> Iterator[Reply]:
-        """`generate_many`, a reply at a time. Every prompt is checked before the first runs."""
+    def generate_each(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        batch_size: int | None = None,
+        per_prompt: Sequence[Mapping[str, Any]] | None = None,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """A `Reply` for each prompt, in order. Every request is checked before the first runs.
+
+        Args:
+            batch_size: The most requests that decode together. None follows from free memory.
+            per_prompt: For each prompt, options that override the shared ones.
+            return_errors: Put a bad request's `SpecjaxError` in its place, and answer the others.
+        """
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise SpecjaxError("prompts must be a list of prompts. For a single one, use generate.")
-        resolved, requests = self._resolve(options), []
-        for index, prompt in enumerate(prompts):
-            seeded = dataclasses.replace(resolved, seed=(resolved.seed + index) % 2**64)
+        prompts = list(prompts)
+        _check_batch(len(prompts), batch_size, per_prompt, return_errors)
+        shared, free = self._resolve(options), memory.free_bytes()
+
+        def checked(index: int) -> Job | SpecjaxError:
+            seed = (shared.seed + index) % 2**64
             try:
-                requests.append(self._request(prompt, seeded, options))
+                if per_prompt and (own := check_options(per_prompt[index])):
+                    return self._job(prompts[index], {**options, "seed": seed, **own}, free=free)
+                seeded = dataclasses.replace(shared, seed=seed)
+                return self._job(prompts[index], options, seeded, free)
             except SpecjaxError as error:
-                raise SpecjaxError(f"Prompt {index} (counting from 0): {error}") from None
-        return map(self._complete, requests)
+                named = SpecjaxError(f"Prompt {index} (counting from 0): {error}")
+            if not return_errors:
+                raise named
+            return named
+
+        requests = [checked(index) for index in range(len(prompts))]
+        errors = [None if isinstance(request, Job) else request for request in requests]
+        replies = self._answer([job for job in requests if isinstance(job, Job)], batch_size)
+        return (error or next(replies) for error in errors)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The reply's text, in pieces as the rounds produce it."""
-        request = self._request(prompt, self._resolve(options), options)
-        return Stream(self._run(request, rounds_per_call=1))
+        job = self._job(prompt, options)
+        return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer.decode))
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `generate` would start from. Raises whatever `generate` would raise."""
-        return self._request(prompt, self._resolve(options), options).prompt
+        return list(self._job(prompt, options).prompt)
 
     def logits(self, token_ids: Prompt) -> Float[np.ndarray, "length vocabulary"]:
         """The target's float32 logits after each token."""
-        return self._runner.logits(self._model.tokenizer.encode(token_ids, self.max_length, {}))
+        return self._runner.logits(self._encode(token_ids, {}))
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         options = resolve_options(self._model.defaults, given, self.vocab_size)
@@ -176,56 +213,44 @@ class Engine:
         ends = {*options.eos_token_id, *(token for token in special if token < self.vocab_size)}
         return dataclasses.replace(options, eos_token_id=tuple(ends))
 
-    def _request(self, prompt: Any, options: Options, given: Mapping[str, Any]) -> _Request:
-        ids = self._model.tokenizer.encode(prompt, self.max_length, options.chat_template_kwargs)
+    def _encode(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
+        with _ENCODING:
+            return self._model.tokenizer.encode(prompt, self.max_length, template_kwargs)
+
+    def _job(
+        self,
+        prompt: Any,
+        given: Mapping[str, Any],
+        options: Options | None = None,
+        free: int | None = None,
+    ) -> Job:
+        """A checked request. `options` are the given ones resolved, and `free` is in bytes."""
+        options = options or self._resolve(given)
+        ids = self._encode(prompt, options.chat_template_kwargs)
         if self._origin and not is_token_ids(prompt):
             self._origin.check_mode(options.chat_template_kwargs)
         explicit = given.get("max_new_tokens") is not None
-        return _Request(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
+        job = Job(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
+        self._scheduler.check(job, memory.free_bytes() if free is None else free)
+        return job
 
-    def _complete(self, request: _Request) -> Reply:
-        pieces = self._run(request, 1 if request.options.stop else ROUNDS_PER_CALL)
-        while True:
-            try:
-                next(pieces)
-            except StopIteration as end:
-                return end.value
+    def _answer(self, jobs: Sequence[Job], batch_size: int | None = None) -> Iterator[Reply]:
+        reports = self._scheduler.run_all(jobs, batch_size)
+        return answers.replies(reports, self._model.tokenizer.decode)
 
-    def _run(self, request: _Request, rounds_per_call: int) -> Generator[str, None, Reply]:
-        prompt, options = request
-        sampler, stop = options.for_loop([options.seed], self.vocab_size)
-        text, count = TextStream(self._model.tokenizer.decode, options.stop), 0
-        reports = self._runner.run(prompt, sampler, stop, rounds_per_call)
-        progress = next(reports)
-        while True:
-            while count < len(progress.tokens) and not text.stopped:
-                text.push(progress.tokens[count])
-                count += 1
-            if text.stopped or progress.done:
-                break
-            if piece := text.take():
-                yield piece
-            progress = next(reports)
-        reports.close()
-        if piece := text.finish():
-            yield piece
 
-        tokens, rounds = progress.tokens[:count], progress.rounds
-        if surplus := len(progress.tokens) - count:  # A stop string ended within the last round.
-            rounds = [*rounds[:-1], rounds[-1] - surplus]
-        return Reply(
-            tokens=tokens,
-            text=text.text,
-            finish_reason="stop"
-            if text.stopped or tokens[-1] in options.eos_token_id
-            else "length",
-            logprobs=progress.logprobs[:count] if options.logprobs else None,
-            rounds=rounds,
-            tokens_per_round=sum(rounds) / len(rounds) if rounds else 0.0,
-            tokens_per_second=sum(rounds) / progress.decode_seconds if rounds else 0.0,
-            prompt_length=len(prompt),
-            seed=options.seed,
-            compile_seconds=progress.compile_seconds,
-            prefill_seconds=progress.prefill_seconds,
-            decode_seconds=progress.decode_seconds,
+def _check_batch(count: int, batch_size: Any, per_prompt: Any, return_errors: Any) -> None:
+    if batch_size is not None and not is_whole(batch_size, 1, 2**14):
+        raise SpecjaxError(
+            f"batch_size must be a whole number from 1 to 16384, not {batch_size!r}."
         )
+    if per_prompt is not None and not (
+        isinstance(per_prompt, Sequence)
+        and len(per_prompt) == count
+        and all(isinstance(own, Mapping) for own in per_prompt)
+    ):
+        raise SpecjaxError(
+            f"per_prompt must be a list of {count} dictionaries, one for each prompt."
+        )
+    if not isinstance(return_errors, bool):
+        raise SpecjaxError(f"return_errors must be True or False, not {return_errors!r}.")

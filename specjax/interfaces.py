@@ -66,7 +66,7 @@ class Target(Protocol):
 
 @runtime_checkable
 class Drafter(Protocol):
-    """A pytree that proposes trees. Its state is any pytree of its own."""
+    """A pytree that proposes trees. Its state is any pytree whose arrays have the batch first."""
 
     @property
     def taps(self) -> tuple[int, ...]:

@@ -40,6 +40,10 @@ class State(NamedTuple):
         return self.cache.length + 1 - self.prompt_length
 
     @property
+    def anchor(self) -> Int[Array, " batch"]:
+        return pick(self.tokens, self.cache.length[:, None])[:, 0]
+
+    @property
     def active(self) -> Bool[Array, " batch"]:
         """The rows that have neither ended nor filled the capacity."""
         return ~self.done & (self.cache.length + 1 < self.tokens.shape[1])
@@ -93,9 +97,9 @@ def prefill(
         anchor = Tree.chain(pick(tree.tokens, last), is_last)
         first = choose(sampler, stop, history, anchor, logits, target.precision.implementation)
         state = _emit(stop, state, first, state.prompt_length, is_last)
-        # No choice is negative. Saying so makes the commit wait for the pass, and without that
+        # No choice is below -1. Saying so makes the commit wait for the pass, and without that
         # order XLA copies the whole cache for every chunk.
-        path = Path(tree.parents + 1, jnp.where(first.tokens[:, 0] < 0, 0, size))
+        path = Path(tree.parents + 1, jnp.where(first.tokens[:, 0] < -1, 0, size))
         return _commit(target, drafter, state, features, pending, path)
 
     return lax.while_loop(lambda s: jnp.any(s.cache.length < s.prompt_length), feed, state)
@@ -103,19 +107,25 @@ def prefill(
 
 def draft_tree(target: Target, drafter: Drafter, sampler: Sampler, state: State) -> Tree:
     """The next round's tree, which is empty in rows that are not active."""
-    anchor = pick(state.tokens, state.cache.length[:, None])[:, 0]
     propose = drafter.propose
     if isinstance(drafter, NoiseReader):
         propose = functools.partial(drafter.propose_for, sampler)
-    tree = propose(state.draft, target, state.cache, anchor)
+    tree = propose(state.draft, target, state.cache, state.anchor)
     return tree._replace(size=tree.size * state.active)
 
 
 def step(target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: State) -> State:
     """One round. Rows that are not active stay exactly as they are."""
-    length, active = state.cache.length, state.active
     with jax.named_scope("propose"):
         tree = draft_tree(target, drafter, sampler, state)
+    return advance(target, drafter, sampler, stop, state, tree)[0]
+
+
+def advance(
+    target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: State, tree: Tree
+) -> tuple[State, Path]:
+    """The rest of a round, on a tree that is empty in rows that are not active, and its path."""
+    length, active = state.cache.length, state.active
     with jax.named_scope("verify"):
         features, pending = target(tree, state.cache, drafter.taps)
         logits = target.logits(features.hidden, tree.size)
@@ -138,7 +148,8 @@ def step(target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: 
         done=state.done | (active & (count == 0)),
     )
     features = Features(*(pick(array, path.nodes) for array in features))
-    return _commit(target, drafter, state, features, pending, Path(path.nodes, count))
+    path = Path(path.nodes, count)
+    return _commit(target, drafter, state, features, pending, path), path
 
 
 def generate(
@@ -148,10 +159,11 @@ def generate(
     stop: Stop,
     state: State,
     max_rounds: int | Int[Array, ""] = 2**31 - 1,
+    min_active: int | Int[Array, ""] = 1,
 ) -> State:
-    """Run rounds on a prefilled state until no row is active, or for `max_rounds`."""
+    """Run up to `max_rounds` rounds on a prefilled state, while `min_active` rows are active."""
     return lax.while_loop(
-        lambda carry: (carry[0] < max_rounds) & jnp.any(carry[1].active),
+        lambda carry: (carry[0] < max_rounds) & (carry[1].active.sum() >= min_active),
         lambda carry: (carry[0] + 1, step(target, drafter, sampler, stop, carry[1])),
         (jnp.int32(0), state),
     )[1]

@@ -122,7 +122,7 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     checked = {}
     for name, value in given.items():
         if name not in _RULES:
-            close = difflib.get_close_matches(name, _RULES, n=1)
+            close = difflib.get_close_matches(str(name), _RULES, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(_RULES)}."
             if name == "do_sample":
                 hint = "Set temperature instead: 0 is greedy, and above 0 samples."

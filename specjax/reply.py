@@ -31,7 +31,7 @@ class Reply:
 class Stream(Iterator[str]):
     """The pieces of a reply's text. `reply` is None until the last piece has been read."""
 
-    def __init__(self, pieces: Generator[str, None, Reply]) -> None:
+    def __init__(self, pieces: Generator[str, None, Reply | None]) -> None:
         self.reply: Reply | None = None
         self._pieces = pieces
 

@@ -1,9 +1,9 @@
-"""Runs a batch through the decoding loop and keeps the target's features of every token."""
+"""Runs requests through the decoding loop and keeps the target's features of every token."""
 
-import functools
+import contextlib
 import math
+from collections.abc import Generator, Iterable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Int, UInt
 
 from pallas_kernels import branches_are_cheap
-from specjax import loop
 from specjax.interfaces import Accepted, Cache, Target
-from specjax.runner import ROUNDS_PER_CALL, Flat, decode_program
-from specjax.sampling import Sampler, Stop
+from specjax.runner import Runner
+from specjax.scheduler import Job, Scheduler, in_order
+from specjax.targets import Decoder
 from specjax.tree import Tree
 
 
@@ -52,21 +52,6 @@ class Recorder(nnx.Module):
         return Tree.chain(anchor[:, None])
 
 
-@functools.partial(jax.jit, static_argnames="chunk")
-def prefill_program(
-    models: Flat,
-    sampler: Sampler,
-    stop: Stop,
-    tokens: Int[Array, "batch capacity"],
-    lengths: Int[Array, " batch"],
-    chunk: int,
-) -> loop.State:
-    """Rows of length 0 are done from the start."""
-    target, recorder = models.modules()
-    state = loop.start(target, recorder, tokens, lengths, tokens.shape[1])
-    return loop.prefill(target, recorder, sampler, stop, state._replace(done=lengths == 0), chunk)
-
-
 def batch_chunk(target: Target, batch: int, capacity: int) -> int:
     """A GPU needs many rows to be busy; a CPU wants them to stay in its caches."""
     rows_per_pass = 256 if branches_are_cheap(target.precision.implementation) else 4096
@@ -74,8 +59,20 @@ def batch_chunk(target: Target, batch: int, capacity: int) -> int:
     return math.ceil(capacity / passes)
 
 
-def finish(models: Flat, sampler: Sampler, stop: Stop, state: loop.State) -> loop.State:
-    """Decode a prefilled state until every row has ended."""
-    while np.array(state.active).any():
-        state = decode_program(models, sampler, stop, state, np.int32(ROUNDS_PER_CALL))
-    return state
+def record(
+    scheduler: Scheduler, jobs: Iterable[Job], batch: int
+) -> Generator[tuple[Job, Int[np.ndarray, " _"], UInt[np.ndarray, "_ width"]], None, None]:
+    """Each job in order, with its prompt and answer and with their features.
+
+    The scheduler's drafter is a `Recorder`. The last token is never fed, and its features are zero.
+    """
+    with contextlib.closing(scheduler.run(jobs, batch, keeps_draft=True)) as reports:
+        for report in in_order((report.number, report) for report in reports if report.done):
+            text = np.array([*report.job.prompt, *report.tokens], np.int32)
+            yield report.job, text, report.draft[: len(text)].copy()
+
+
+def recording_scheduler(target: Decoder, recorder: Recorder, capacity: int) -> Scheduler:
+    """Its shapes never change, so an answer does not depend on the others, in any precision."""
+    runner = Runner(target, recorder, capacity, fixed=True)
+    return Scheduler(runner, target.config.vocab_size, nodes=0)

@@ -1,15 +1,17 @@
-"""Compiles the loop for bucketed shapes and drives it from the host, one request at a time."""
+"""The compiled programs of a target and a drafter, for bucketed shapes."""
 
-import contextlib
+import collections
 import functools
 import logging
+import threading
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import branches_are_cheap
@@ -21,22 +23,17 @@ from specjax.tree import Path, Tree
 logger = logging.getLogger(__name__)
 
 FIRST_BUCKET = 1024
-# A request starts with room for this many new tokens, and the cache grows if it needs more.
-_FIRST_ROOM = 256
-# When nobody waits for text, the loop returns to Python only this often, so that Ctrl-C is heard.
-ROUNDS_PER_CALL = 32
+
+Seconds = collections.defaultdict[str, float]
+"""Where time went: "compile", "prefill" and "decode"."""
 
 
-class Progress(NamedTuple):
-    """A request so far."""
+class Rows(NamedTuple):
+    """Requests on the device. Every array has the batch first."""
 
-    tokens: list[int]
-    logprobs: list[float]
-    rounds: list[int]
-    done: bool
-    compile_seconds: float
-    prefill_seconds: float
-    decode_seconds: float
+    sampler: Sampler
+    stop: Stop
+    state: loop.State
 
 
 @jax.tree_util.register_pytree_node_class
@@ -67,36 +64,61 @@ def prefill_chunk(target: Target) -> int:
     return 64 if branches_are_cheap(target.precision.implementation) else 256
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="chunk")
 def prefill_program(
     models: Flat,
     sampler: Sampler,
     stop: Stop,
     prompts: Int[Array, "batch capacity"],
     lengths: Int[Array, " batch"],
+    chunk: int | None = None,
 ) -> loop.State:
     """`models` is the target and the drafter. The prompts' padded width is the capacity."""
     target, drafter = models.modules()
     state = loop.start(target, drafter, prompts, lengths, prompts.shape[1])
-    return loop.prefill(target, drafter, sampler, stop, state, prefill_chunk(target))
+    return loop.prefill(target, drafter, sampler, stop, state, chunk or prefill_chunk(target))
 
 
 @functools.partial(jax.jit, donate_argnames="state")
 def decode_program(
-    models: Flat, sampler: Sampler, stop: Stop, state: loop.State, max_rounds: Int[Array, ""]
+    models: Flat,
+    sampler: Sampler,
+    stop: Stop,
+    state: loop.State,
+    max_rounds: Int[Array, ""],
+    min_active: int | Int[Array, ""] = 1,
 ) -> loop.State:
     target, drafter = models.modules()
-    return loop.generate(target, drafter, sampler, stop, state, max_rounds)
+    return loop.generate(target, drafter, sampler, stop, state, max_rounds, min_active)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
 def _grow_program(models: Flat, state: loop.State, capacity: int) -> loop.State:
-    def pad(old: Array, new: Array) -> Array:
-        return jnp.pad(old, [(0, b - a) for a, b in zip(old.shape, new.shape, strict=True)])
-
     target, drafter = models.modules()
     larger = loop.start(target, drafter, state.tokens, state.prompt_length, capacity)
-    return jax.tree.map(pad, state, larger)
+    return jax.tree.map(lambda old, new: _pad(old, new.shape), state, larger)
+
+
+@functools.partial(jax.jit, static_argnames="batch")
+def _widen_program(row: Rows, batch: int) -> Rows:
+    """The row in slot 0. The other slots hold copies that are done."""
+    rows = jax.tree.map(lambda array: jnp.repeat(array, batch, axis=0), row)
+    return rows._replace(state=rows.state._replace(done=rows.state.done | (jnp.arange(batch) > 0)))
+
+
+@functools.partial(jax.jit, donate_argnames="rows")
+def _place_program(rows: Rows, row: Rows, slot: Int[Array, ""]) -> Rows:
+    """Nothing of the slot's last request is left. The row's capacity may be the smaller."""
+
+    def place(array: Array, new: Array) -> Array:
+        whole = _pad(new, (1, *array.shape[1:]))
+        return lax.dynamic_update_slice_in_dim(array, whole, slot, axis=0)
+
+    return jax.tree.map(place, rows, row)
+
+
+def _pad(array: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.pad(array, [(0, b - a) for a, b in zip(array.shape, shape, strict=True)])
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
@@ -116,94 +138,102 @@ def _logits_program(
 
 
 class Runner:
-    """The cache holds `limit` tokens if `fixed`, and otherwise doubles up to that.
+    """Compiles a program once for each shape, and runs one at a time, whatever the thread.
 
-    The drafter proposes at most `nodes` nodes.
+    It keeps no request's state, so a request that is abandoned or interrupted leaves nothing
+    behind. A cache holds `limit` tokens if `fixed`, and otherwise doubles up to that.
     """
 
-    def __init__(
-        self, target: Target, drafter: Drafter, nodes: int, limit: int, *, fixed: bool
-    ) -> None:
-        self._models = Flat.of((target, drafter))
-        self._chunk = prefill_chunk(target)
-        self._longest_round = nodes + 1
-        self._limit = limit
-        self._smallest = limit if fixed else min(FIRST_BUCKET, limit)
-        self._compiled: dict[tuple[str, int], Any] = {}
+    def __init__(self, target: Target, drafter: Drafter, limit: int, *, fixed: bool) -> None:
+        self.target, self.drafter, self.limit = target, drafter, limit
+        self.models = Flat.of((target, drafter))
+        self.smallest = limit if fixed else min(FIRST_BUCKET, limit)
+        self.lock = threading.RLock()
+        self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def run(
-        self, prompt: Sequence[int], sampler: Sampler, stop: Stop, rounds_per_call: int
-    ) -> Generator[Progress, None, None]:
-        """Report after prefill and then every few rounds, until the request ends.
+    def put(self, arrays: Any) -> Any:
+        """Inputs, from the host."""
+        return jax.device_put(arrays)
 
-        The request must fit the limit. Each has its own state, so one can be abandoned at any time.
-        """
-        most = min(len(prompt) + int(_row(stop.max_new_tokens)), self._limit)
-        capacity = self._capacity(min(len(prompt) + _FIRST_ROOM + self._longest_round, most))
-        seconds = {"compile": 0.0, "prefill": 0.0, "decode": 0.0}
+    def get(self, array: Array) -> np.ndarray:
+        """A copy on the host. A view would keep the next call from reusing the buffer."""
+        return np.array(array)
 
-        @contextlib.contextmanager
-        def timed(phase: str) -> Iterator[None]:
-            began = time.perf_counter()
-            yield
+    def call(
+        self,
+        seconds: Seconds,
+        phase: str,
+        program: Any,
+        shape: tuple[int, ...],
+        *arguments: Any,
+        **static: Any,
+    ) -> Any:
+        """Run a jitted `program` to its end. `shape` tells its arguments' shapes apart."""
+        with self.lock:
+            began, key = time.perf_counter(), (program, shape, *static.values())
+            if key not in self._compiled:
+                self._compiled[key] = program.lower(*arguments, **static).compile()
+                seconds["compile"] += time.perf_counter() - began
+                began = time.perf_counter()
+            result = self._compiled[key](*arguments)
+            jax.tree.leaves(result)[0].block_until_ready()
             seconds[phase] += time.perf_counter() - began
+        return result
 
-        def call(phase: str, program: Any, *operands: Any) -> loop.State:
-            arguments = (self._models, sampler, stop, *operands)
-            if (phase, capacity) not in self._compiled:
-                if all(size != capacity for _, size in self._compiled):
-                    logger.info("Compiling prefill and decoding for up to %d tokens", capacity)
-                with timed("compile"):
-                    self._compiled[phase, capacity] = program.lower(*arguments).compile()
-            with timed(phase):
-                state = self._compiled[phase, capacity](*arguments)
-                state.done.block_until_ready()
-            return state
+    def compiled(self, program: Any) -> list[tuple[Any, ...]]:
+        """The shape and then the static arguments of each of a program's compilations."""
+        with self.lock:
+            return [key[1:] for key in self._compiled if key[0] is program]
 
-        state = call("prefill", prefill_program, *_padded(prompt, capacity))
-        while True:
-            end = int(_row(state.cache.length)) + 1
-            done = bool(_row(state.done)) or end == most
-            yield Progress(
-                _row(state.tokens)[len(prompt) : end].tolist(),
-                _row(state.logprobs)[len(prompt) : end].tolist(),
-                _row(state.rounds)[: _row(state.round_count)].tolist(),
-                done,
-                *seconds.values(),
-            )
-            if done:
-                return
-            # The cache grows before a round could fill it, so that rounds do not depend on buckets.
-            if (needed := min(end + self._longest_round, most)) > capacity:
-                capacity = self._capacity(needed)
-                with timed("compile"):
-                    state = jax.block_until_ready(_grow_program(self._models, state, capacity))
-            safe = rounds_per_call if most <= capacity else (capacity - end) // self._longest_round
-            rounds = jax.device_put(np.int32(min(rounds_per_call, safe)))
-            state = call("decode", decode_program, state, rounds)
+    def bucket(self, tokens: int) -> int:
+        return min(max(self.smallest, 1 << (tokens - 1).bit_length()), self.limit)
+
+    def capacity(self, tokens: int) -> int:
+        """For one row: the smallest compiled capacity that holds this many, or their bucket."""
+        ready = [size for ((_, size),) in self.compiled(prefill_program) if size >= tokens]
+        return min(ready, default=self.bucket(tokens))
+
+    def prefill(
+        self, seconds: Seconds, prompt: Sequence[int], sampler: Sampler, stop: Stop, capacity: int
+    ) -> Rows:
+        if ((1, capacity),) not in self.compiled(prefill_program):
+            logger.info("Compiling prefill and decoding for up to %d tokens", capacity)
+        sampler, stop, *text = self.put((sampler, stop, *padded([prompt], 1, capacity)))
+        arguments = self.models, sampler, stop, *text
+        state = self.call(seconds, "prefill", prefill_program, (1, capacity), *arguments)
+        return Rows(sampler, stop, state)
+
+    def decode(self, seconds: Seconds, rows: Rows, max_rounds: int, min_active: int) -> Rows:
+        limits = self.put((np.int32(max_rounds), np.int32(min_active)))
+        shape, arguments = rows.state.tokens.shape, (self.models, *rows, *limits)
+        return rows._replace(state=self.call(seconds, "decode", decode_program, shape, *arguments))
+
+    def grow(self, seconds: Seconds, rows: Rows, capacity: int) -> Rows:
+        shape, arguments = rows.state.tokens.shape, (self.models, rows.state)
+        state = self.call(seconds, "decode", _grow_program, shape, *arguments, capacity=capacity)
+        return rows._replace(state=state)
+
+    def widen(self, seconds: Seconds, row: Rows, batch: int) -> Rows:
+        shape = row.state.tokens.shape
+        return self.call(seconds, "prefill", _widen_program, shape, row, batch=batch)
+
+    def place(self, seconds: Seconds, rows: Rows, row: Rows, slot: int) -> Rows:
+        shape, index = rows.state.tokens.shape + row.state.tokens.shape, self.put(np.int32(slot))
+        return self.call(seconds, "prefill", _place_program, shape, rows, row, index)
+
+    def with_done(self, rows: Rows, done: np.ndarray) -> Rows:
+        return rows._replace(state=rows.state._replace(done=self.put(done)))
 
     def logits(self, tokens: Sequence[int]) -> Float[np.ndarray, "length vocabulary"]:
-        cache, pieces = _empty_cache(self._models, self._capacity(len(tokens))), []
-        for start in range(0, len(tokens), self._chunk):
-            piece = tokens[start : start + self._chunk]
-            logits, cache = _logits_program(self._models, cache, *_padded(piece, self._chunk))
-            pieces.append(np.asarray(logits)[0, : len(piece)])
+        chunk, pieces = prefill_chunk(self.target), []
+        with self.lock:
+            cache = _empty_cache(self.models, self.capacity(len(tokens)))
+            for start in range(0, len(tokens), chunk):
+                piece = tokens[start : start + chunk]
+                text = self.put(padded([piece], 1, chunk))
+                logits, cache = _logits_program(self.models, cache, *text)
+                pieces.append(self.get(logits)[0, : len(piece)])
         return np.concatenate(pieces)
-
-    def _capacity(self, tokens: int) -> int:
-        """The smallest compiled capacity that holds this many tokens, or else their bucket."""
-        bucket = min(max(self._smallest, 1 << (tokens - 1).bit_length()), self._limit)
-        ready = [size for phase, size in self._compiled if phase == "prefill" and size >= tokens]
-        return min(ready, default=bucket)
-
-
-def _row(array: Array) -> Any:
-    """A copy on the host. A view would keep the next call from reusing the buffer."""
-    return np.array(array)[0]
-
-
-def _padded(tokens: Sequence[int], width: int) -> tuple[Int[Array, "1 width"], Int[Array, " 1"]]:
-    return jax.device_put(padded([tokens], 1, width))
 
 
 def padded(

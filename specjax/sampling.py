@@ -106,31 +106,35 @@ def choose(
 ) -> Choices:
     """The target's choice at every node that `accept` will visit; at others it is unspecified.
 
-    Where branches are cheap, this follows the walk and works only on the nodes that it reaches.
+    Where branches are cheap, this follows each row's walk in turn, and works only on the nodes that
+    it reaches.
     """
     batch, nodes, vocabulary = logits.shape
     depths = tree.depths()
     is_draft = tree.ancestors() & (jnp.arange(nodes) > 0)
     drafts = jnp.where(is_draft, tree.tokens[:, None], vocabulary)
-    if nodes == 1 or not branches_are_cheap(implementation):
+    if batch * nodes == 1 or not branches_are_cheap(implementation):
         return _choose_at(sampler, stop, history, drafts, depths, logits, implementation)
 
+    def next_row(first: Array | int) -> Array:
+        rows = jnp.arange(batch, dtype=jnp.int32)
+        return jnp.min(jnp.where((rows >= first) & (tree.size > 0), rows, batch))
+
     def visit(walk: tuple[Array, Array, Choices]) -> tuple[Array, Array, Choices]:
-        node, walking, found = walk
-        at_node = pick(drafts, node), pick(depths, node), pick(logits, node)
-        chosen = _choose_at(sampler, stop, history, *at_node, implementation)
-        here = walking & (jnp.arange(nodes) == node)
-        found = Choices(
-            *(jnp.where(here, new, old) for new, old in zip(chosen, found, strict=True))
-        )
-        child = tree.live() & (tree.parents == node) & (tree.tokens == chosen.tokens)
+        row, node, found = walk
+        *request, own = jax.tree.map(lambda x: x[row][None], (sampler, stop, history, tree))
+        at_node = (array[row, node][None, None] for array in (drafts, depths, logits))
+        chosen = _choose_at(*request, *at_node, implementation=implementation)
+        found = jax.tree.map(lambda old, new: old.at[row, node].set(new[0, 0]), found, chosen)
+        child = own.live() & (own.parents == node) & (own.tokens == chosen.tokens)
         child &= jnp.arange(nodes) > node  # Even a malformed tree cannot make the walk circle.
-        below = jnp.argmax(child, axis=1, keepdims=True).astype(jnp.int32)
-        return below, walking & child.any(axis=1, keepdims=True), found
+        below = jnp.argmax(child).astype(jnp.int32)
+        return jnp.where(child.any(), row, next_row(row + 1)), below, found
 
     nothing = Choices(jnp.full((batch, nodes), -1, jnp.int32), jnp.zeros_like(logits[..., 0]))
-    walk = jnp.zeros((batch, 1), jnp.int32), tree.size[:, None] > 0, nothing
-    return lax.while_loop(lambda walk: walk[1].any(), visit, walk)[2]
+    return lax.while_loop(
+        lambda walk: walk[0] < batch, visit, (next_row(0), jnp.int32(0), nothing)
+    )[2]
 
 
 def gumbel_noise(

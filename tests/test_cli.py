@@ -86,6 +86,23 @@ def test_a_file_gives_one_object_a_line_in_order(run, plain, prompts):
     assert [json.loads(line)["tokens"] for line in lines] == [reply.tokens for reply in replies]
 
 
+def test_a_bad_row_is_named_in_its_place_and_the_others_are_answered(run, plain, tmp_path):
+    (path := tmp_path / "mixed.jsonl").write_text('oops\n"one"\n[999]\n"two"\n')
+    flags = "--max-new-tokens", 5, "--temperature", 1, "--seed", 3, "--json", "--drafter", "none"
+    status, output, errors = run("generate", "--prompts", path, *flags, "--keep-going")
+    first, one, third, two = map(json.loads, output.splitlines())
+    assert status == 2 and "2 of 4 rows" in errors
+    assert "line 1" in first["error"] and "line 3" in third["error"]
+    for line, prompt, seed in ((one, "one", 4), (two, "two", 6)):
+        expected = plain.generate(prompt, max_new_tokens=5, temperature=1, seed=seed)
+        assert line["tokens"] == expected.tokens
+    assert (
+        "batch_size must be"
+        in run("generate", "--prompts", path, "--keep-going", "--batch-size", 0)[2]
+    )
+    assert "apply to a file" in run("generate", "hi", "--batch-size", 2)[2]
+
+
 def test_eval_reads_a_recipe_that_flags_override(run, plain, prompts, tmp_path):
     recipe = tmp_path / "recipe.toml"
     settings = "nodes = 7\nlimit = 2\nmax-new-tokens = 9\nrepetition_penalty = 0.3"

@@ -70,6 +70,8 @@ def run(arguments: Sequence[str]) -> None:
     unused = settings.keys() & {"top_k", "top_p", "min_p", "noise_aware"}
     if settings["temperature"] == 0 and unused:
         logger.warning("Greedy decoding has no use for %s: set --temperature.", min(unused))
+    if settings.get("mode_switch", 1) != 1:
+        logger.warning("eval runs one request at a time, so a mode_switch above 1 has no effect.")
     engine, options = open_engine(settings)
     if counts_chimeras and not engine.nodes:
         raise SpecjaxError("Plain decoding drafts no chimeras. Name a drafter, or leave them out.")

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import json
-import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -14,8 +13,6 @@ from pallas_kernels import cache_folder
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
 from specjax.options import check_options
-
-logger = logging.getLogger(__name__)
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
@@ -32,7 +29,7 @@ class SharedFlags:
     target: Annotated[str | None, flag("MODEL")] = None
     """A hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
     drafter: Annotated[str | None, flag("DRAFTER")] = None
-    """A hub id or a folder; lookup; none for plain decoding; or auto (the default)."""
+    """A hub id or a folder; mtp; lookup; none for plain decoding; or auto (the default)."""
     also: Annotated[tyro.conf.UseAppendAction[list[str]], flag("DRAFTER")] = dataclasses.field(
         default_factory=list
     )
@@ -51,6 +48,8 @@ class SharedFlags:
     """An MFD-D drafter runs without modes in batches of N rows or more."""
     sliding: Annotated[str | None, flag("RULE")] = None
     """What a drafter's sliding layers see: causal, window or full."""
+    confidence: Annotated[float | None, flag("X")] = None
+    """A token-by-token drafter stops drafting once no path is this likely."""
     max_length: Annotated[int | None, flag("N")] = None
     """The most tokens that a request may hold."""
     max_new_tokens: Annotated[int | None, flag("N")] = None
@@ -116,8 +115,6 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
     options = check_options({k: v for k, v in settings.items() if k not in (*parameters, "also")})
     names = [None if name in ("none", "None") else name for name in drafter_names(settings)]
     arguments["drafter"] = names
-    if settings.get("mode_switch", 1) != 1:
-        logger.warning("Requests run one at a time, so a mode_switch above 1 has no effect.")
     keep_compiled_programs()
     return load(**arguments), options
 

@@ -1,17 +1,19 @@
 """`specjax generate`."""
 
 import dataclasses
+import itertools
 import json
 import logging
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import tyro
 
 from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
 from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import progress_paused, write
-from specjax.data import read_prompts
+from specjax.data import BadRow, Tally, read_prompts
+from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.reply import Reply
 
@@ -26,6 +28,10 @@ class Flags(SharedFlags):
     """One user turn."""
     prompts: Annotated[str | None, flag("FILE")] = None
     """A JSON, CSV, Parquet or .txt file, a folder of them, or a hub data set."""
+    batch_size: Annotated[int | None, flag("N")] = None
+    """The most prompts that decode together. By default, it follows from free memory."""
+    keep_going: Annotated[bool, flag()] = False
+    """Answer the good rows of a file, and name each bad one in its place."""
     logprobs: Annotated[bool, flag()] = False
     """With --json, include each token's log-probability."""
 
@@ -41,13 +47,19 @@ def run(arguments: Sequence[str]) -> None:
         )
     if flags.logprobs and not flags.json:
         raise SpecjaxError("Log-probabilities are only printed as JSON. Add --json.")
-    rows = [] if flags.prompts is None else list(read_prompts(flags.prompts))
+    if flags.prompts is None and (flags.keep_going or flags.batch_size is not None):
+        raise SpecjaxError("--batch-size and --keep-going apply to a file: --prompts FILE.")
+    faults = _Faults() if flags.keep_going else None
+    rows = read_prompts(flags.prompts, faults) if flags.prompts is not None else iter(())
+    # A wrong file is refused before a model loads. Faults must be noted in the order of the rows.
+    rows = itertools.chain(list(itertools.islice(rows, 1 if faults else None)), rows)
     engine, options = open_engine({**flags.given(), "logprobs": flags.logprobs})
 
     if flags.prompt is None:
-        prompts = list(encode_rows(engine, rows, options))
-        for reply in engine.generate_each(prompts, **for_token_ids(options)):
-            write(_as_json(reply) if flags.json else reply.text + "\n\n")
+        prompts = list(encode_rows(engine, rows, options, faults))
+        _answer_file(
+            engine, prompts, faults.rows if faults else [None] * len(prompts), options, flags
+        )
     elif flags.json:
         write(_as_json(engine.generate(flags.prompt, **options)))
     else:
@@ -59,6 +71,49 @@ def run(arguments: Sequence[str]) -> None:
         write("\n")
         if stream.reply:
             logger.info("%s", _figures(stream.reply))
+
+
+class _Faults(Tally):
+    """Keeps each row's error, or None."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: list[SpecjaxError | None] = []
+
+    def keep(self, place: str, loss: BadRow | None = None) -> None:
+        super().keep(place, loss)
+        self.rows.append(None)
+
+    def drop(self, place: str, fault: BadRow) -> None:
+        super().drop(place, fault)
+        self.rows.append(fault.at(place))
+
+
+def _answer_file(
+    engine: Engine,
+    prompts: Sequence[list[int]],
+    faults: Sequence[SpecjaxError | None],
+    options: Mapping[str, Any],
+    flags: Flags,
+) -> None:
+    """`prompts` are the rows without a fault. The others are sent as empty, to use up a seed."""
+    good = iter(prompts)
+    replies = engine.generate_each(
+        [[] if fault else next(good) for fault in faults],
+        batch_size=flags.batch_size,
+        return_errors=flags.keep_going,
+        **for_token_ids(options),
+    )
+    failed = 0
+    for fault, reply in zip(faults, replies, strict=True):
+        if isinstance(reply, Reply):
+            write(_as_json(reply) if flags.json else reply.text + "\n\n")
+        else:
+            failed += 1
+            logger.warning("%s", fault or reply)
+            write(json.dumps({"error": str(fault or reply)}) + "\n" if flags.json else "\n\n")
+    if failed:
+        raise SpecjaxError(f"{failed} of {len(faults)} rows have no answer. They are named above.")
 
 
 def _as_json(reply: Reply) -> str:

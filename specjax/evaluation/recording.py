@@ -1,5 +1,6 @@
 """The target's answers and features, which do not depend on the drafter and so are made once."""
 
+import dataclasses
 import os
 import zipfile
 from collections.abc import Sequence
@@ -10,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped, UInt
 
+from specjax import rollout
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.options import is_whole
-from specjax.rollout import Recorder, batch_chunk, finish, prefill_program
-from specjax.runner import Flat, padded
 from specjax.sampling import Sampler
+from specjax.scheduler import Job
 
 _BATCH = 16
 _SMALLEST_CAPACITY = 512
@@ -84,26 +85,24 @@ def record(
     if resolved.stop and answers is None:
         raise SpecjaxError("A recording cannot end at a stop string. Use eos_token_id, or stop=[].")
     prompts = [engine.encode(prompt, **options) for prompt in prompts]
+    is_given = answers is not None
     if answers is None:
-        texts, longest = prompts, max(map(len, prompts)) + resolved.max_new_tokens
-    else:
+        texts, new = prompts, resolved.max_new_tokens
+    else:  # They are fed like prompts, and the token that follows is left out.
         texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
-        longest = max(map(len, texts))
+        new = 1
+    jobs = [
+        Job(text, dataclasses.replace(resolved, seed=seed + i, max_new_tokens=new, stop=()))
+        for i, text in enumerate(texts)
+    ]
 
     taps = tuple(sorted({int(tap) for tap in taps}))
-    models = Flat.of((target, Recorder(taps, target.config.hidden_size, feature_type(engine))))
-    batch, capacity = min(len(texts), _BATCH), min(capacity_for(longest), engine.max_length)
-    chunk, tokens, features = batch_chunk(target, batch, capacity), [], []
-    for first in range(0, len(texts), batch):
-        some, seeds = texts[first : first + batch], range(seed + first, seed + first + batch)
-        sampler, stop = resolved.for_loop(seeds, engine.vocab_size)
-        state = prefill_program(models, sampler, stop, *padded(some, batch, capacity), chunk)
-        if answers is None:
-            state = finish(models, sampler, stop, state)
-        written, lengths, bits = jax.device_get((state.tokens, state.cache.length, state.draft))
-        for row, end in enumerate(lengths[: len(some)] + (answers is None)):
-            tokens.append(written[row, :end].copy())
-            features.append(bits[row, :end].copy())
+    recorder = rollout.Recorder(taps, target.config.hidden_size, feature_type(engine))
+    capacity = min(capacity_for(max(job.most for job in jobs)), engine.max_length + is_given)
+    scheduler = rollout.recording_scheduler(target, recorder, capacity)
+    batch, kept = (1, slice(-1)) if is_given else (min(len(jobs), _BATCH), slice(None))
+    _, tokens, features = zip(*rollout.record(scheduler, jobs, batch), strict=True)
+    tokens, features = ([array[kept] for array in arrays] for arrays in (tokens, features))
 
     sampler, _ = resolved.for_loop(range(seed, seed + len(texts)), engine.vocab_size)
     columns = {name: np.asarray(column) for name, column in sampler._asdict().items()}

@@ -1,6 +1,8 @@
 """A run's view of the store: it has the target answer prompts, and supplies rows and features."""
 
+import contextlib
 import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -101,28 +103,39 @@ class Corpus:
         Those that were ready before count as if they had been made at this run's pace.
         """
         began, first, pace, waited = time.monotonic(), self.ready(), 0.0, False
+        batch = self._plan.answer_batch
+
+        def spent() -> float:
+            return time.monotonic() - began + first * pace
+
+        def is_late() -> bool:
+            """The answers that are under way take about half a batch's time to finish."""
+            return bool(seconds and spent() + pace * batch / 2 > seconds)
+
+        def announce() -> None:
+            report(min(max(self.ready() / wanted, spent() / seconds if seconds else 0), 1))
+
         while self.ready() < wanted:
             try:
                 with self._store.lock.acquire(timeout=1):
                     now, ready = time.monotonic(), self.ready()
-                    if ready < wanted:
-                        self._extend(ready, min(self._plan.answer_batch, wanted - ready))
-                    took = (time.monotonic() - now) / self._plan.answer_batch
-                    pace = min(pace or took, took)  # The first batch has to compile.
+                    for _ in self._extend(ready, wanted, is_late):
+                        took = (time.monotonic() - now) / max(self.ready() - ready, batch)
+                        pace = min(pace or took, took)  # The first batch has to compile.
+                        announce()
             except filelock.Timeout:
                 if not waited:
                     logger.info("Another run is writing these answers, and this one shares them")
                 waited = True
-            ready, spent = self.ready(), time.monotonic() - began + first * pace
-            report(min(max(ready / wanted, spent / seconds if seconds else 0), 1))
-            if ready and seconds and spent + pace * self._plan.answer_batch / 2 > seconds:
+                announce()
+            if self.ready() and is_late():
                 break
         return min(self.ready(), wanted)
 
     def answer_one(self, number: int) -> Row:
         """What `fill` would store for this example."""
-        rows = [self._store.examples[number]]
-        return self._answerer.answer(rows, [number], self._options, self._capacity).rows[0]
+        prompts = [(number, self._store.examples[number])]
+        return next(self._answerer.answer(prompts, self._options, 1, self._capacity))[0]
 
     def batches(self, rows: int) -> Batches:
         plan = self._plan
@@ -163,21 +176,38 @@ class Corpus:
             bits = np.asarray(self._features(numbers, rows, capacity))
             yield from zip(rows[: count - first], bits, strict=False)
 
-    def _extend(self, first: int, count: int) -> None:
-        store, batch, features = self._store, self._plan.answer_batch, None
-        if first == len(store.answers):
-            rows = [store.examples[index] for index in range(first, first + count)]
-            if rows[0].prompt_length == len(rows[0].tokens):  # The data's answers are not kept.
-                seeds = range(first, first + batch)
-                rows, features = self._answerer.answer(rows, seeds, self._options, self._capacity)
-            store.answers.append(rows)
-        if not self._plan.feature_cache:
+    def _extend(self, first: int, wanted: int, is_late: Callable[[], bool]) -> Iterator[None]:
+        """Make examples from `first` on ready, and yield whenever a batch of them is stored."""
+        store, batch = self._store, self._plan.answer_batch
+        if first >= wanted:
             return
-        if features is None or self._answerer is not self._rollout:
-            rows = [store.answers[i] for i in range(first, min(first + count, len(store.answers)))]
-            bits = np.asarray(self._rollout.features(rows, batch, self._capacity))
-            features = [bits[index, : len(row.tokens)] for index, row in enumerate(rows)]
-        self._cache.append(features)
+        example, answered = store.examples[first], len(store.answers)
+        if first < answered or example.prompt_length < len(example.tokens):  # Answers are given.
+            if first == answered:
+                store.answers.append([store.examples[i] for i in range(first, wanted)[:batch]])
+            self._cache_features(range(first, min(wanted, len(store.answers)))[:batch])
+            yield
+            return
+        numbers = itertools.takewhile(
+            lambda number: number < first + batch or not is_late(), range(first, wanted)
+        )
+        prompts = ((number, store.examples[number]) for number in numbers)
+        answers = self._answerer.answer(prompts, self._options, batch, self._capacity)
+        with contextlib.closing(answers):
+            while some := list(itertools.islice(answers, batch)):
+                rows, features = zip(*some, strict=True)
+                store.answers.append(rows)
+                if self._answerer is self._rollout:
+                    self._cache.append(features)
+                else:
+                    self._cache_features(range(len(store.answers))[-len(rows) :])
+                yield
+
+    def _cache_features(self, numbers: range) -> None:
+        if self._plan.feature_cache:
+            rows = [self._store.answers[number] for number in numbers]
+            bits = np.asarray(self._rollout.features(rows, self._plan.answer_batch, self._capacity))
+            self._cache.append([bits[index, : len(row.tokens)] for index, row in enumerate(rows)])
 
     def _features(self, numbers: list[int], rows: list[Row], capacity: int) -> np.ndarray | Array:
         if not self._plan.feature_cache:

@@ -1,27 +1,22 @@
-"""The frozen target's part in training: it writes answers and yields features, a batch at a time.
+"""The frozen target's part in training: it writes answers and yields features.
 
 Both go through the decoding loop, so training sees the very numbers that a drafter will.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+import functools
+from collections.abc import Generator, Iterable, Sequence
 
-import jax
 import numpy as np
 from jaxtyping import Array, UInt
 
-from specjax import loop
 from specjax.options import Options
-from specjax.rollout import Recorder, batch_chunk, finish, prefill_program
-from specjax.runner import Flat, padded
+from specjax.rollout import Recorder, batch_chunk, record, recording_scheduler
+from specjax.runner import Flat, padded, prefill_program
 from specjax.sampling import Sampler, Stop
+from specjax.scheduler import Job
 from specjax.targets import Decoder
 from specjax.training.store import Row
-
-
-class Answered(NamedTuple):
-    rows: list[Row]
-    features: list[UInt[np.ndarray, "_ width"]]
 
 
 class Rollout:
@@ -32,29 +27,28 @@ class Rollout:
         self._models = Flat.of((target, self.recorder))
         self._vocabulary = target.config.vocab_size
         self._target = target
+        self._scheduler = functools.cache(
+            functools.partial(recording_scheduler, target, self.recorder)
+        )
 
     def answer(
-        self, prompts: Sequence[Row], seeds: Sequence[int], options: Options, capacity: int
-    ) -> Answered:
-        """Each row equals `generate` with its seed. There may be more seeds, to fill a batch."""
-        sampler, stop = options.for_loop(seeds, self._vocabulary)
-        tokens, lengths = padded([row.tokens for row in prompts], len(seeds), capacity)
-        state = finish(self._models, sampler, stop, self._prefill(sampler, stop, tokens, lengths))
-        tokens, ends, features = jax.device_get((state.tokens, state.cache.length + 1, state.draft))
-        return Answered(
-            [Row(tokens[i, : ends[i]], row.prompt_length) for i, row in enumerate(prompts)],
-            [features[i, : ends[i]] for i in range(len(prompts))],
+        self, prompts: Iterable[tuple[int, Row]], options: Options, batch: int, capacity: int
+    ) -> Generator[tuple[Row, UInt[np.ndarray, "_ width"]], None, None]:
+        """Each prompt comes with a seed, and its row equals `generate` with that seed.
+
+        A prompt is read only when one of the `batch` slots is free for it.
+        """
+        jobs = (
+            Job(row.tokens.tolist(), dataclasses.replace(options, seed=seed))
+            for seed, row in prompts
         )
+        for job, tokens, features in record(self._scheduler(capacity), jobs, batch):
+            yield Row(tokens, len(job.prompt)), features
 
     def features(
         self, rows: Sequence[Row], batch: int, capacity: int
     ) -> UInt[Array, "batch capacity width"]:
         tokens, lengths = padded([row.tokens[:-1] for row in rows], batch, capacity)
         sampler, stop = Sampler.create([0] * batch), Stop.create(self._vocabulary, 1, batch=batch)
-        return self._prefill(sampler, stop, tokens, lengths).draft
-
-    def _prefill(
-        self, sampler: Sampler, stop: Stop, tokens: np.ndarray, lengths: np.ndarray
-    ) -> loop.State:
-        chunk = batch_chunk(self._target, *tokens.shape)
-        return prefill_program(self._models, sampler, stop, tokens, lengths, chunk)
+        chunk = batch_chunk(self._target, batch, capacity)
+        return prefill_program(self._models, sampler, stop, tokens, lengths, chunk).draft

@@ -17,12 +17,13 @@ def run(plain, monkeypatch, capsys, write):
     def run(command, lines, *arguments):
         prompts = []
 
-        def complete(self, request):
-            prompts.append(request.prompt)
-            return Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
+        def answer(self, jobs, batch_size=None):
+            prompts.extend(job.prompt for job in jobs)
+            reply = Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
+            return iter([reply] * len(jobs))
 
         monkeypatch.setattr(flags, "load", lambda **_: plain)
-        monkeypatch.setattr(Engine, "_complete", complete)
+        monkeypatch.setattr(Engine, "_answer", answer)
         path = write("\n".join(lines))
         options = ["--chat-template-kwargs", json.dumps(KWARGS), *arguments]
         return (

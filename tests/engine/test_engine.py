@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax import runner
 from tests.support.checkpoints import write_target
 from tests.support.oracle import knowing
 
@@ -64,11 +65,11 @@ def test_fault_16_drafts_need_no_room_within_max_length(plain, tiny_folder, draf
 
 def test_a_cache_that_grows_loses_nothing(plain, tiny_folder, drafter_folder):
     prompt, options = list(range(250)) * 2, {"max_new_tokens": 600, "temperature": 0.3, "seed": 0}
-    roomy = specjax.load(tiny_folder, drafter_folder, dtype="float32", max_length=2048)
+    roomy = specjax.load(tiny_folder, drafter_folder, dtype="float32", nodes=5, max_length=2048)
     expected = roomy.generate(prompt, logprobs=True, **options)
-    growing = plain.with_drafter(drafter_folder)
+    growing = plain.with_drafter(drafter_folder, nodes=5)
     reply = growing.generate(prompt, logprobs=True, **options)
-    assert {capacity for _, capacity in growing._runner._compiled} == {1024, 2048}
+    assert growing._runner.compiled(runner.decode_program) == [((1, 1024),), ((1, 2048),)]
     assert (reply.tokens, reply.rounds) == (expected.tokens, expected.rounds)
     np.testing.assert_allclose(reply.logprobs, expected.logprobs, atol=1e-4)
 

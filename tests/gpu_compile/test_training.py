@@ -12,7 +12,7 @@ import pytest
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import tensor_shapes
 from specjax.recipe import check_recipe
-from specjax.runner import Flat, decode_program
+from specjax.runner import Flat, decode_program, prefill_program
 from specjax.sampling import Sampler, Stop
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
@@ -89,7 +89,7 @@ def test_a_step_fits(name, layers, report):
 
     def prefill(batch):
         common = Sampler.create([0] * batch), Stop.create(config.vocab_size, 1, batch=batch)
-        return lambda models, *rows: rollout.prefill_program(models, *common, *rows, 256), common
+        return lambda models, *rows: prefill_program(models, *common, *rows, 256), common
 
     passing = compiled(lambda *x: add_pass(objective, *x), frozen, drafter, sums, given, donate=2)
     assert tf32_products(passing) == []

@@ -8,7 +8,7 @@ import numpy as np
 
 from specjax.core import Tree
 from specjax.engine import Engine
-from specjax.tree import pick
+from specjax.tree import pick, write
 
 DEPTH = 15
 
@@ -52,6 +52,32 @@ def oracle(texts, right, width=2048):
     for row, text in zip(padded, texts, strict=True):
         row[: len(text)] = text
     return Oracle(jnp.asarray(padded), jnp.asarray(np.array(right, np.int32)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """An oracle for several texts. A row gets the one that agrees longest with what it observed."""
+
+    texts: Oracle
+    taps = ()
+    nodes = Oracle.nodes
+
+    def init_state(self, batch, capacity):
+        return jnp.zeros((batch, capacity), jnp.int32)
+
+    def observe(self, state, target, accepted):
+        return write(state, accepted.start, accepted.tokens, accepted.length)
+
+    def propose(self, state, target, cache, anchor):
+        seen = write(state, cache.length, anchor[:, None], jnp.ones_like(anchor))
+        width = min(seen.shape[1], self.texts.text.shape[1])
+        agrees = seen[:, None, :width] == self.texts.text[:, :width]
+        best = jnp.where(agrees, width, jnp.arange(width)).min(axis=-1).argmax(axis=-1)
+        own = dataclasses.replace(
+            self.texts, text=self.texts.text[best], right=self.texts.right[best]
+        )
+        return own.propose(None, target, cache, anchor)
 
 
 def knowing(engine, text, right=DEPTH):

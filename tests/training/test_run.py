@@ -169,7 +169,7 @@ def test_fault_33_ctrl_c_while_answering_and_while_training(
     monkeypatch.setattr(
         Rollout,
         "answer",
-        lambda self, rows, *rest: answered.extend(rows) or answer(self, rows, *rest),
+        lambda *arguments: (answered.append(row) or row for row in answer(*arguments)),
     )
     for progress in (lambda *_: signal.raise_signal(2), at_step(7, lambda: signal.raise_signal(2))):
         with pytest.raises(KeyboardInterrupt):

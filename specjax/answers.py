@@ -1,0 +1,77 @@
+"""From the scheduler's reports to text and replies. Stop strings are found here."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+
+from specjax.reply import Reply
+from specjax.scheduler import Job, Report, Reports, Scheduler, in_order
+from specjax.text import TextStream
+
+Decode = Callable[[Sequence[int]], str]
+
+
+def replies(reports: Reports, decode: Decode) -> Iterator[Reply]:
+    """In the order of the jobs."""
+
+    def as_they_end() -> Iterator[tuple[int, Reply]]:
+        readers: dict[int, _Reader] = {}
+        for report in reports:
+            if report.number not in readers:
+                readers[report.number] = _Reader(report.job, decode)
+            if reply := readers[report.number].read(report):
+                del readers[report.number]
+                yield report.number, reply
+
+    with contextlib.closing(reports):
+        yield from in_order(as_they_end())
+
+
+def pieces(scheduler: Scheduler, job: Job, decode: Decode) -> Generator[str, None, Reply | None]:
+    """One job's text as the rounds produce it, and then its reply."""
+    job.streamed, reader, reply = True, _Reader(job, decode), None
+    with contextlib.closing(scheduler.run([job])) as reports:
+        for report in reports:
+            if reply := reader.read(report):
+                break
+            if piece := reader.text.take():
+                yield piece
+    if reader.rest:
+        yield reader.rest
+    return reply
+
+
+class _Reader:
+    """Follows one job. `rest` is the text that had not been taken when it ended."""
+
+    def __init__(self, job: Job, decode: Decode) -> None:
+        self.text, self.rest, self._count = TextStream(decode, job.options.stop), "", 0
+
+    def read(self, report: Report) -> Reply | None:
+        """Take in the new tokens. Returns the reply if they end it."""
+        while self._count < len(report.tokens) and not self.text.stopped:
+            self.text.push(report.tokens[self._count])
+            self._count += 1
+        if not (self.text.stopped or report.done):
+            return None
+        report.job.cancelled = True
+        self.rest = self.text.finish()
+
+        options, seconds = report.job.options, report.seconds
+        tokens, rounds = report.tokens[: self._count], report.rounds
+        if surplus := len(report.tokens) - len(tokens):  # A stop string ended in the last round.
+            rounds = [*rounds[:-1], rounds[-1] - surplus]
+        has_stopped = self.text.stopped or tokens[-1] in options.eos_token_id
+        return Reply(
+            tokens=tokens,
+            text=self.text.text,
+            finish_reason="stop" if has_stopped else "length",
+            logprobs=report.logprobs[: len(tokens)] if options.logprobs else None,
+            rounds=rounds,
+            tokens_per_round=sum(rounds) / len(rounds) if rounds else 0.0,
+            tokens_per_second=sum(rounds) / seconds["decode"] if rounds else 0.0,
+            prompt_length=len(report.job.prompt),
+            seed=options.seed,
+            compile_seconds=seconds["compile"],
+            prefill_seconds=seconds["prefill"],
+            decode_seconds=seconds["decode"],
+        )

@@ -1,0 +1,88 @@
+"""The memory that requests need, from shapes alone, and the memory that is free."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import psutil
+
+from specjax import loop
+from specjax.runner import Flat, Runner
+from specjax.tree import Tree
+
+# A container's limit and use, and the part of that use which the kernel can take back.
+_CGROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
+    (
+        Path("/sys/fs/cgroup/memory"),
+        *("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    ),
+)
+# Sampling makes a few arrays of the size of the logits, and a drafter has logits of its own.
+_LOGIT_COPIES = 4
+
+
+def free_bytes() -> int:
+    """On the default device."""
+    statistics = jax.local_devices()[0].memory_stats() or {}
+    if statistics.get("bytes_limit"):
+        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
+    free = psutil.virtual_memory().available
+    for folder, *names, reclaimable in _CGROUPS:
+        try:
+            limit, used = (int((folder / name).read_text()) for name in names)
+            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            free = min(free, limit - used + int(counts.get(reclaimable, 0)))
+        except (OSError, ValueError):  # There is no such group, or it has no limit.
+            continue
+    return free
+
+
+def shown(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+class Footprint:
+    """The bytes that a runner's requests take beside the weights, with trees of `nodes` nodes."""
+
+    def __init__(self, runner: Runner, nodes: int) -> None:
+        self._runner, self._nodes = runner, nodes
+        self._rows: dict[int, int] = {}
+
+    def of_cache(self, first: int, last: int) -> int:
+        """One row that grows from the capacity `first` to `last`, and then holds two at once."""
+        before = self._runner.bucket((last + 1) // 2)
+        return self._row(last) + (self._row(before) if first < last else 0)
+
+    def of_batch(self, batch: int, capacity: int) -> int:
+        """With their rounds, and the request that is being prefilled beside them."""
+        each = self.of_cache(self._runner.smallest, capacity) + self._round
+        return batch * each + self._row(capacity)
+
+    def _row(self, capacity: int) -> int:
+        def start(models: Flat) -> loop.State:
+            (target, drafter), prompt = models.modules(), jnp.zeros((1, 1), jnp.int32)
+            return loop.start(target, drafter, prompt, prompt[0], capacity)
+
+        if capacity not in self._rows:
+            self._rows[capacity] = _size(jax.eval_shape(start, self._runner.models))
+        return self._rows[capacity]
+
+    @functools.cached_property
+    def _round(self) -> int:
+        """What one row's pass keeps until the commit."""
+
+        def verify(models: Flat) -> Any:
+            target, drafter = models.modules()
+            tree = Tree.chain(jnp.zeros((1, self._nodes + 1), jnp.int32))
+            cache = target.init_cache(1, self._runner.smallest)
+            features, pending = target(tree, cache, drafter.taps)
+            return features, pending, [target.logits(features.hidden)] * _LOGIT_COPIES
+
+        return _size(jax.eval_shape(verify, self._runner.models))
+
+
+def _size(shapes: Any) -> int:
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(shapes))

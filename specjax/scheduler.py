@@ -1,0 +1,267 @@
+"""Continuous batching: requests take the slots of a batch as these come free.
+
+A request is prefilled alone, and its row is then copied into a slot. A single request is a batch
+of one slot, which needs no copy.
+"""
+
+import collections
+import dataclasses
+import logging
+import traceback
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from pallas_kernels import branches_are_cheap
+from specjax import memory
+from specjax.errors import SpecjaxError
+from specjax.options import Options
+from specjax.runner import Runner, Seconds
+
+logger = logging.getLogger(__name__)
+
+# When nobody waits for text, the loop returns to Python only this often, so that Ctrl-C is heard.
+ROUNDS_PER_CALL = 32
+# A request starts with room for this many new tokens, and the cache grows if it needs more.
+_FIRST_ROOM = 256
+# Beyond these, a pass is bound by arithmetic, and more rows only make each request wait longer.
+_CPU_BATCH, _GPU_BATCH = 32, 256
+# The rest is for the programs' temporaries, and for whatever else runs.
+_MEMORY_SHARE = 0.7
+
+_Item = TypeVar("_Item")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Job:
+    """A checked request. Setting `cancelled` ends it before the next round."""
+
+    prompt: Sequence[int]
+    options: Options
+    streamed: bool = False
+    cancelled: bool = False
+
+    @property
+    def most(self) -> int:
+        """The tokens that it may come to hold."""
+        return len(self.prompt) + self.options.max_new_tokens
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether someone reads its text after every round."""
+        return self.streamed or bool(self.options.stop)
+
+
+class Report(NamedTuple):
+    """A job so far. In a batch, its `seconds` are those for which it held a slot."""
+
+    number: int
+    job: Job
+    tokens: list[int]
+    logprobs: list[float]
+    rounds: list[int]
+    done: bool
+    seconds: Seconds
+    draft: Any
+
+
+Reports = Generator[Report, None, None]
+
+
+class Scheduler:
+    """Drives a runner whose drafter proposes at most `nodes` nodes."""
+
+    def __init__(self, runner: Runner, vocab_size: int, nodes: int) -> None:
+        self.runner, self.vocab_size, self.nodes = runner, vocab_size, nodes
+        self._footprint = memory.Footprint(runner, nodes)
+
+    def check(self, job: Job, free: int) -> None:
+        """Refuse a job whose cache would outgrow `free` bytes even if it ran alone."""
+        first, last = map(self.runner.bucket, (self.first_tokens(job), job.most))
+        if (needed := self._footprint.of_cache(first, last)) > free:
+            raise SpecjaxError(
+                f"The prompt's {len(job.prompt)} tokens and {job.options.max_new_tokens} new ones "
+                f"need {memory.shown(needed)} for a cache of {last} tokens, and "
+                f"{memory.shown(free)} is free. Shorten the prompt, ask for fewer new tokens "
+                "(max_new_tokens), or set max_length to just what is needed."
+            )
+
+    def first_tokens(self, job: Job) -> int:
+        return min(len(job.prompt) + _FIRST_ROOM + self.nodes + 1, job.most)
+
+    def run_all(self, jobs: Sequence[Job], batch_size: int | None = None) -> Reports:
+        """`run` in batches that fit. Jobs too long for the widest get a narrower one to themselves.
+
+        A `batch_size` that does not fit is refused at once.
+        """
+        if len(jobs) == 1:
+            return self.run(jobs)
+        groups, free = collections.defaultdict(list), memory.free_bytes()
+        buckets = [self.runner.bucket(job.most) for job in jobs]
+        sizes = {size: self._batch(len(jobs), size, batch_size, free) for size in set(buckets)}
+        for number, bucket in enumerate(buckets):
+            groups[sizes[bucket]].append(number)
+
+        def run_groups() -> Reports:
+            for size, numbers in groups.items():
+                some, batch = [jobs[n] for n in numbers], min(size, _power_of_two(len(numbers)))
+                logger.info("Answering %d prompts, %d at a time", len(some), min(batch, len(some)))
+                yield from self._run(zip(numbers, some, strict=True), _Batch(self, batch))
+
+        return run_groups()
+
+    def run(self, jobs: Iterable[Job], batch: int = 1, *, keeps_draft: bool = False) -> Reports:
+        """Report on a job after its prefill and at its end, and if it is watched after each round.
+
+        A job is read only when a slot is free for it. With `keeps_draft`, its last report has the
+        drafter's state.
+        """
+        return self._run(enumerate(jobs), _Batch(self, batch, keeps_draft=keeps_draft))
+
+    def _run(self, jobs: Iterator[tuple[int, Job]], batch: "_Batch") -> Reports:
+        try:
+            is_open = True
+            while True:
+                while is_open and (slot := batch.free_slot()) is not None:
+                    if is_open := (numbered := next(jobs, None)) is not None:
+                        batch.admit(slot, *numbered)
+                        yield from batch.reports(slot)
+                if not batch.is_busy():
+                    return
+                batch.decode(refills=is_open)
+                yield from batch.reports()
+        except KeyboardInterrupt as interrupt:
+            # A notebook keeps the traceback, whose frames would keep the caches.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        finally:
+            batch.release()
+
+    def _batch(self, count: int, capacity: int, given: int | None, free: int) -> int:
+        on_cpu = branches_are_cheap(self.runner.target.precision.implementation)
+        batch = min(int(given or (_CPU_BATCH if on_cpu else _GPU_BATCH)), _power_of_two(count))
+        room = free if given else _MEMORY_SHARE * free
+        while batch > 1 and (needed := self._footprint.of_batch(batch, capacity)) > room:
+            if given:
+                raise SpecjaxError(
+                    f"A batch of {batch} requests of up to {capacity} tokens needs "
+                    f"{memory.shown(needed)}, and {memory.shown(free)} is free. Lower batch_size, "
+                    "or leave it out."
+                )
+            batch //= 2
+        return batch
+
+
+class _Tenant(NamedTuple):
+    number: int
+    job: Job
+    seconds: Seconds
+
+
+class _Batch:
+    """The slots of one run. All of the run's state on the device is here, and nowhere else."""
+
+    def __init__(self, scheduler: Scheduler, size: int, *, keeps_draft: bool = False) -> None:
+        self._scheduler, self._runner, self._keeps_draft = scheduler, scheduler.runner, keeps_draft
+        self._tenants: list[_Tenant | None] = [None] * size
+        self._rows: Any = None
+        self._ends = np.zeros(size, int)  # the tokens in each slot, the anchor counted
+
+    def free_slot(self) -> int | None:
+        self._drop_cancelled()
+        return self._tenants.index(None) if None in self._tenants else None
+
+    def is_busy(self) -> bool:
+        self._drop_cancelled()
+        return any(self._tenants)
+
+    def release(self) -> None:
+        self._rows = None
+
+    def admit(self, slot: int, number: int, job: Job) -> None:
+        runner, size, seconds = self._runner, len(self._tenants), Seconds(float)
+        tokens = self._scheduler.first_tokens(job)
+        if size == 1:
+            self.release()
+        capacity = self._capacity_for(tokens)
+        request = job.options.for_loop([job.options.seed], self._scheduler.vocab_size)
+        row = runner.prefill(seconds, job.prompt, *request, capacity)
+        if size == 1:
+            self._rows = row
+        elif self._rows is None:
+            self._rows = runner.widen(seconds, row, size)
+        else:
+            self._grow(seconds, capacity)
+            self._rows = runner.place(seconds, self._rows, row, slot)
+        self._tenants[slot] = _Tenant(number, job, seconds)
+
+    def decode(self, *, refills: bool) -> None:
+        """Some rounds. If a free slot would be refilled, they end when a row does."""
+        seconds, longest_round = Seconds(float), self._scheduler.nodes + 1
+        busy = [(int(self._ends[slot]), t.job) for slot, t in enumerate(self._tenants) if t]
+        # The cache grows before a round could fill it, so that rounds do not depend on buckets.
+        self._grow(seconds, max(min(end + longest_round, job.most) for end, job in busy))
+        capacity = self._rows.state.tokens.shape[1]
+        safe = [(capacity - end) // longest_round for end, job in busy if job.most > capacity]
+        rounds = min([1 if any(job.is_watched for _, job in busy) else ROUNDS_PER_CALL, *safe])
+        self._rows = self._runner.decode(seconds, self._rows, rounds, len(busy) if refills else 1)
+        for tenant in filter(None, self._tenants):
+            for phase, spent in seconds.items():
+                tenant.seconds[phase] += spent
+
+    def reports(self, admitted: int | None = None) -> list[Report]:
+        """On the slot just filled, or on those with news after rounds. Frees those that ended."""
+        get, state = self._runner.get, self._rows.state
+        self._ends, done, texts, found = get(state.cache.length) + 1, get(state.done), None, []
+        for slot, tenant in enumerate(self._tenants):
+            if tenant is None or admitted not in (None, slot):
+                continue
+            number, job, seconds = tenant
+            end = int(self._ends[slot])
+            has_ended = bool(done[slot]) or end >= min(job.most, self._runner.limit)
+            if not (has_ended or job.is_watched or slot == admitted):
+                continue
+            texts = texts or [
+                *map(get, (state.tokens, state.logprobs, state.rounds, state.round_count))
+            ]
+            tokens, logprobs, rounds, count = (array[slot] for array in texts)
+            new, draft = slice(len(job.prompt), end), None
+            if has_ended:
+                self._tenants[slot] = None
+                if self._keeps_draft:
+                    draft = jax.tree.map(lambda x, slot=slot: get(x[slot]), state.draft)
+            lists = tokens[new].tolist(), logprobs[new].tolist(), rounds[:count].tolist()
+            found.append(Report(number, job, *lists, has_ended, seconds, draft))
+        return found
+
+    def _drop_cancelled(self) -> None:
+        if any(tenant and tenant.job.cancelled for tenant in self._tenants):
+            self._tenants = [None if t and t.job.cancelled else t for t in self._tenants]
+            self._rows = self._runner.with_done(
+                self._rows, np.array([not t for t in self._tenants])
+            )
+
+    def _capacity_for(self, tokens: int) -> int:
+        """A single row may take a larger capacity that is compiled. A batch was sized without."""
+        runner = self._runner
+        return runner.capacity(tokens) if len(self._tenants) == 1 else runner.bucket(tokens)
+
+    def _grow(self, seconds: Seconds, tokens: int) -> None:
+        if min(tokens, self._runner.limit) > self._rows.state.tokens.shape[1]:
+            self._rows = self._runner.grow(seconds, self._rows, self._capacity_for(tokens))
+
+
+def in_order(numbered: Iterable[tuple[int, _Item]]) -> Iterator[_Item]:
+    """Items by their numbers from 0, each as soon as those before it have come."""
+    waiting, due = {}, 0
+    for number, item in numbered:
+        waiting[number] = item
+        while due in waiting:
+            yield waiting.pop(due)
+            due += 1
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
