@@ -9,10 +9,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import reference
+from pallas_kernels import chunked, reference
 from pallas_kernels.cpu import calls, packing
 from pallas_kernels.cpu.build import VARIANTS
-from pallas_kernels.implementations import Implementation
+from pallas_kernels.implementations import Implementation, branches_are_cheap
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.records import KeyValues, Norm, Visibility
 
@@ -29,17 +29,19 @@ def linear(
     gated: bool = False,
     residual: Float[Array, "batch nodes outputs"] | None = None,
     first_part: int = 0,
+    gelu: bool = False,
 ) -> Float[Array, "batch nodes outputs"]:
     """`residual + activation(norm(x) @ matrix.T + bias)`, by the matrix's own implementation.
 
-    When `gated`, the matrix has two parts and the activation is `silu(first) * second`. Parts
-    before `first_part` are left out, with their share of the bias.
+    When `gated`, the matrix has two parts and the activation is `silu(first) * second`, or with
+    `gelu` the same with GELU's tanh form. Parts before `first_part` are left out, with their share
+    of the bias.
     """
     skipped = sum(matrix.parts[:first_part])
     bias = None if bias is None else bias[skipped:]
     if matrix.implementation in VARIANTS:
-        return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part)
-    return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped)
+        return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
+    return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)
 
 
 def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:
@@ -56,24 +58,25 @@ def rotary_heads(
     *,
     query_norm: Norm | None = None,
     key_norm: Norm | None = None,
+    value_norm: Norm | None = None,
     kv_heads: int,
     head_size: int,
     dtype: DTypeLike,
     implementation: Implementation,
 ) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
-    """Split `[queries; keys; values]` into heads of `dtype`; norm and rotate queries and keys.
+    """Split `[queries; keys; values]` into heads of `dtype`; norm them; rotate queries and keys.
 
     Channel `j < pairs` turns with channel `j + pairs`; later channels stay as they are. There may
-    be no query heads.
+    be no query heads, or only query heads.
     """
-    arguments = (projected, cos, sin, query_norm, key_norm, kv_heads, head_size, dtype)
+    arguments = (projected, cos, sin, query_norm, key_norm, value_norm, kv_heads, head_size, dtype)
     if implementation in VARIANTS:
         return calls.rotary_heads(*arguments, implementation)
     return reference.rotary_heads(*arguments)
 
 
 def tree_attention(
-    queries: Float[Array, "batch nodes heads head_size"],
+    queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
     cache: KeyValues,
     visibility: Visibility,
@@ -81,11 +84,14 @@ def tree_attention(
     scale: float,
     window: int | None = None,
     implementation: Implementation,
-) -> Float[Array, "batch nodes heads head_size"]:
+) -> Float[Array, "batch asked heads head_size"]:
     """Grouped-query attention over the cache and the visible nodes, returned in float32.
 
+    The queries are those of the first nodes, or of all.
+
     With a `window`, a key is visible only if it stands fewer than `window` positions before the
-    query. The cache is read, never written. Its rows past the length must be finite.
+    query, and the cache is a ring: position `p` is in row `p % rows`, until a later one takes its
+    place. The cache is read, never written. Its rows past the length must be finite.
     """
     arguments = (queries, new, cache, visibility, scale, window)
     if implementation in VARIANTS and queries.shape[-1] % packing.PANEL == 0:
@@ -94,6 +100,8 @@ def tree_attention(
         from pallas_kernels.gpu import attention  # Importing Pallas takes time a CPU can save.
 
         return attention.tree_attention(*arguments, interpret=implementation == "interpret")
+    if cache.keys.shape[2] > chunked.LEAST_ROWS and window is None and branches_are_cheap("xla"):
+        return chunked.tree_attention(queries, new, cache, visibility, scale)
     return reference.tree_attention(*arguments)
 
 
@@ -104,15 +112,17 @@ def append_rows(
     rows: Int[Array, "batch path"],
     count: Int[Array, " batch"],
     *,
+    ring: bool = False,
     implementation: Implementation,
 ) -> KeyValues:
     """Write `new`'s rows `rows[:count]` to the cache from slot `start` on, in place if donated.
 
-    Nothing else changes. Rows that would land past the cache's end are dropped.
+    Nothing else changes. Rows that would land past the cache's end are dropped; in a `ring` they go
+    on from its start, and of two for one slot the later stays.
     """
     if implementation in VARIANTS:
-        return calls.append_rows(cache, new, start, rows, count, implementation)
-    return reference.append_rows(cache, new, start, rows, count)
+        return calls.append_rows(cache, new, start, rows, count, ring, implementation)
+    return reference.append_rows(cache, new, start, rows, count, ring)
 
 
 def score_cutoff(

@@ -15,7 +15,7 @@ class KeyValues(NamedTuple):
 class Visibility(NamedTuple):
     """What each node of a pass attends to.
 
-    Node `i` stands at position `length + depths[i]`. It sees the first `length` cached rows, and
+    Node `i` stands at position `length + depths[i]`. It sees the `length` cached positions, and
     node `j` where `mask[i, j]`. Nodes from `size` on are padding: no live node sees one.
     """
 

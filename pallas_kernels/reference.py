@@ -18,6 +18,10 @@ def rms_norm(x: Float[Array, "*rows width"], norm: Norm) -> Float[Array, "*rows 
     return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + norm.eps) * norm.weight
 
 
+def activate(gate: Float[Array, "*shape"], gelu: bool) -> Float[Array, "*shape"]:
+    return jax.nn.gelu(gate, approximate=True) if gelu else jax.nn.silu(gate)
+
+
 def linear(
     x: Float[Array, "batch nodes inputs"],
     weight: Float[Array, "rows inputs"],
@@ -26,6 +30,7 @@ def linear(
     gated: bool,
     residual: Float[Array, "batch nodes outputs"] | None,
     skipped: int = 0,
+    gelu: bool = False,
 ) -> Float[Array, "batch nodes outputs"]:
     if norm is not None:
         x = rms_norm(x, norm)
@@ -37,7 +42,7 @@ def linear(
         y += bias
     if gated:
         gate, up = jnp.split(y, 2, axis=-1)
-        y = jax.nn.silu(gate) * up
+        y = activate(gate, gelu) * up
     return y if residual is None else residual + y
 
 
@@ -47,6 +52,7 @@ def rotary_heads(
     sin: Float[Array, "batch nodes pairs"],
     query_norm: Norm | None,
     key_norm: Norm | None,
+    value_norm: Norm | None,
     kv_heads: int,
     head_size: int,
     dtype: DTypeLike,
@@ -62,36 +68,39 @@ def rotary_heads(
     every = projected.reshape(*projected.shape[:2], -1, head_size)
     heads = every.shape[2] - 2 * kv_heads
     queries, keys, values = jnp.split(every, [heads, heads + kv_heads], axis=2)
+    if value_norm is not None:
+        values = rms_norm(values, value_norm)
     new = KeyValues(rotate(keys, key_norm).swapaxes(1, 2), values.astype(dtype).swapaxes(1, 2))
     return rotate(queries, query_norm), new
 
 
 def tree_attention(
-    queries: Float[Array, "batch nodes heads head_size"],
+    queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
     cache: KeyValues,
     visibility: Visibility,
     scale: float,
     window: int | None,
-) -> Float[Array, "batch nodes heads head_size"]:
-    batch, nodes, _, head_size = queries.shape
+) -> Float[Array, "batch asked heads head_size"]:
+    batch, asked, _, head_size = queries.shape
     _, kv_heads, capacity, _ = cache.keys.shape
     depths, length = visibility.depths, visibility.length[:, None, None]
 
-    sees_cache = jnp.broadcast_to(jnp.arange(capacity) < length, (batch, nodes, capacity))
-    sees_new = visibility.mask
+    sees_cache = jnp.broadcast_to(jnp.arange(capacity) < length, (batch, asked, capacity))
+    sees_new = visibility.mask[:, :asked]
     if window is not None:
-        sees_cache &= length + depths[:, :, None] - jnp.arange(capacity) < window
-        sees_new &= depths[:, :, None] - depths[:, None, :] < window
+        age = (length - 1 - jnp.arange(capacity)) % capacity + 1
+        sees_cache &= age + depths[:, :asked, None] < window
+        sees_new &= depths[:, :asked, None] - depths[:, None, :] < window
     sees = jnp.concatenate([sees_cache, sees_new], axis=-1)[:, None, :, None]
 
     # The cache and the new rows are multiplied apart, because joining them would copy the cache.
-    grouped = queries.reshape(batch, nodes, kv_heads, -1, head_size)
-    scores = [_einsum("bnhgd,bhtd->bhngt", grouped, rows.keys) for rows in (cache, new)]
+    grouped = queries.reshape(batch, asked, kv_heads, -1, head_size)
+    scores = [einsum("bnhgd,bhtd->bhngt", grouped, rows.keys) for rows in (cache, new)]
     scores = jnp.where(sees, jnp.concatenate(scores, axis=-1) * scale, -1e30)
     on_cache, on_new = jnp.split(jax.nn.softmax(scores).astype(queries.dtype), [capacity], axis=-1)
-    mixed = _einsum("bhngt,bhtd->bhngd", on_cache, cache.values)
-    mixed += _einsum("bhngt,bhtd->bhngd", on_new, new.values)
+    mixed = einsum("bhngt,bhtd->bhngd", on_cache, cache.values)
+    mixed += einsum("bhngt,bhtd->bhngd", on_new, new.values)
     return mixed.swapaxes(1, 2).reshape(queries.shape)
 
 
@@ -101,11 +110,15 @@ def append_rows(
     start: Int[Array, " batch"],
     rows: Int[Array, "batch path"],
     count: Int[Array, " batch"],
+    ring: bool,
 ) -> KeyValues:
     batch, kv_heads, capacity, _ = cache.keys.shape
     steps = jnp.arange(rows.shape[1])
-    # Steps past the count aim beyond the cache and are dropped.
-    slots = jnp.where(steps < count[:, None], start[:, None], capacity) + steps
+    slots, kept = start[:, None] + steps, steps < count[:, None]
+    if ring:
+        slots, kept = slots % capacity, kept & (steps >= count[:, None] - capacity)
+    # The other steps aim beyond the cache and are dropped.
+    slots = jnp.where(kept, slots, capacity + steps)
     row, head = jnp.arange(batch)[:, None, None], jnp.arange(kv_heads)[None, :, None]
 
     def write(old: Array, fresh: Array) -> Array:
@@ -130,7 +143,7 @@ def score_cutoff(
     return jnp.where((top_k > 0) | (top_p < 1), cutoff, -jnp.inf)
 
 
-def _einsum(equation: str, left: Array, right: Array) -> Array:
+def einsum(equation: str, left: Array, right: Array) -> Array:
     """A product summed in float32. Float32 operands stay float32 on a GPU, never TF32."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(
@@ -140,7 +153,7 @@ def _einsum(equation: str, left: Array, right: Array) -> Array:
 
 def _product(x: Array, weight: Array) -> Array:
     def direct(x: Array, weight: Array) -> Array:
-        return _einsum("bni,oi->bno", x, weight)
+        return einsum("bni,oi->bno", x, weight)
 
     def doubled(x: Array, weight: Array) -> Array:
         return direct(jnp.pad(x, ((0, 0), (0, 1), (0, 0))), weight)[:, :1]

@@ -24,6 +24,7 @@ def linear(
     gated: bool,
     residual: Float[Array, "batch nodes outputs"] | None,
     first_part: int,
+    gelu: bool = False,
 ) -> Float[Array, "batch nodes outputs"]:
     parts = matrix.parts[first_part:]
     result = jax.ShapeDtypeStruct((*x.shape[:2], parts[0] if gated else sum(parts)), jnp.float32)
@@ -38,6 +39,7 @@ def linear(
         first_panel=sum(map(packing.panels, matrix.parts[:first_part])),
         eps=np.float32(norm.eps if norm else 0),
         gated=gated,
+        gelu=gelu,
         round_inputs=bool(matrix.dtype == jnp.bfloat16),
     )
 
@@ -48,10 +50,11 @@ def mix_experts(
     routing, result = mixture.routing, jax.ShapeDtypeStruct(x.shape, jnp.float32)
     return _handler("mix_experts", mixture.down.implementation, result)(
         _floats(x),
-        linear(x, mixture.router, size, norm, None, False, None, 0),
+        linear(x, mixture.router, size, mixture.norm_for_router(norm), None, False, None, 0),
         _integers(size),
         _floats(norm.weight),
         _floats(mixture.bias),
+        _floats(mixture.scales),
         mixture.gate_up.data,
         mixture.down.data,
         width=mixture.down.columns,
@@ -62,6 +65,8 @@ def mix_experts(
         sigmoid=routing.sigmoid,
         renormalize=routing.renormalize,
         shared_gate=routing.shared_gate,
+        gelu=mixture.gelu,
+        adds_input=mixture.adds_input,
         scale=np.float32(routing.scale),
         routed_limit=np.float32(mixture.limits[0]),
         shared_limit=np.float32(mixture.limits[1]),
@@ -76,6 +81,7 @@ def rotary_heads(
     sin: Float[Array, "batch nodes pairs"],
     query_norm: Norm | None,
     key_norm: Norm | None,
+    value_norm: Norm | None,
     kv_heads: int,
     head_size: int,
     dtype: DTypeLike,
@@ -91,21 +97,23 @@ def rotary_heads(
         _floats(sin),
         _floats(query_norm and query_norm.weight),
         _floats(key_norm and key_norm.weight),
+        _floats(value_norm and value_norm.weight),
         query_eps=np.float32(query_norm.eps if query_norm else 0),
         key_eps=np.float32(key_norm.eps if key_norm else 0),
+        value_eps=np.float32(value_norm.eps if value_norm else 0),
     )
     return queries, KeyValues(keys, values)
 
 
 def tree_attention(
-    queries: Float[Array, "batch nodes heads head_size"],
+    queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
     cache: KeyValues,
     visibility: Visibility,
     scale: float,
     window: int | None,
     variant: str,
-) -> Float[Array, "batch nodes heads head_size"]:
+) -> Float[Array, "batch asked heads head_size"]:
     return _handler("tree_attention", variant, jax.ShapeDtypeStruct(queries.shape, jnp.float32))(
         queries,
         *new,
@@ -125,11 +133,12 @@ def append_rows(
     start: Int[Array, " batch"],
     rows: Int[Array, "batch path"],
     count: Int[Array, " batch"],
+    ring: bool,
     variant: str,
 ) -> KeyValues:
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
     call = _handler("append_rows", variant, results, input_output_aliases={0: 0, 1: 1})
-    return KeyValues(*call(*cache, *new, _integers(start), _integers(rows), _integers(count)))
+    return KeyValues(*call(*cache, *new, *map(_integers, (start, rows, count)), ring=ring))
 
 
 def score_cutoff(

@@ -19,7 +19,7 @@ def mix_experts(
     """`x` plus the weighted sum of the experts that `norm(x)` picks, applied to `norm(x)`.
 
     Only the weights of experts that a live node picks are read. Padding nodes (from `size` on)
-    pick none, and come back as they went in.
+    pick none, and come back as they went in. Without `mixture.adds_input`, `x` is left out.
     """
     implementation = mixture.gate_up.implementation
     if implementation in VARIANTS:

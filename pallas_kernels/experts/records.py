@@ -5,9 +5,11 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.matrix import Matrix
+from pallas_kernels.records import Norm
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Mixture:
 
     `gate_up` and `down` are stacks (see `prepare_stack`). With sigmoid scores, `bias` is added to
     them for picking, and not for weighing. `limits` are those of routed and of shared experts.
+
+    `scales` multiply the routed experts' weights, last. A `router_norm` takes the place of the
+    norm's weight in the router's input. With `gelu`, GELU's tanh form takes that of SiLU.
     """
 
     router: Matrix
@@ -61,6 +66,17 @@ class Mixture:
     limits: tuple[float, float] = dataclasses.field(
         default=(math.inf, math.inf), metadata={"static": True}
     )
+    scales: Any = None  # float32 `[experts]`
+    router_norm: Any = None  # float32 `[hidden]`
+    gelu: bool = dataclasses.field(default=False, metadata={"static": True})
+    adds_input: bool = dataclasses.field(default=True, metadata={"static": True})
+
+    def norm_for_router(self, norm: Norm) -> Norm:
+        return norm if self.router_norm is None else Norm(self.router_norm, norm.eps)
+
+    def residual(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """What the experts' sum is added to."""
+        return x if self.adds_input else jnp.zeros_like(x)
 
 
 class Picks(NamedTuple):

@@ -14,21 +14,27 @@ def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
     """See `ops.mix_experts`. The matrices must not be in the CPU kernels' layout."""
-    logits = reference.linear(x, mixture.router.data, norm, None, False, None)
-    picks = route(logits.reshape(-1, logits.shape[-1]), mixture.bias, mixture.routing)
+    router_norm = mixture.norm_for_router(norm)
+    logits = reference.linear(x, mixture.router.data, router_norm, None, False, None)
+    logits = logits.reshape(-1, logits.shape[-1])
+    picks = route(logits, mixture.bias, mixture.routing, mixture.scales)
     rows = reference.rms_norm(x, norm).reshape(-1, x.shape[-1])
 
     def add_expert(expert: Array, total: Array) -> Array:
         weight = jnp.sum(jnp.where(picks.experts == expert, picks.weights, 0), axis=-1)
         gate_up, down = mixture.gate_up.data[expert], mixture.down.data[expert]
-        return total + weight[:, None] * run_expert(rows, gate_up, down, limit_of(mixture, expert))
+        out = run_expert(rows, gate_up, down, limit_of(mixture, expert), mixture.gelu)
+        return total + weight[:, None] * out
 
     mixed = lax.fori_loop(0, mixture.routing.stacked, add_expert, jnp.zeros_like(rows))
-    return x + mixed.reshape(x.shape)
+    return mixture.residual(x) + mixed.reshape(x.shape)
 
 
 def route(
-    logits: Float[Array, "rows logits"], bias: Float[Array, " experts"] | None, routing: Routing
+    logits: Float[Array, "rows logits"],
+    bias: Float[Array, " experts"] | None,
+    routing: Routing,
+    scales: Float[Array, " experts"] | None = None,
 ) -> Picks:
     rows = len(logits)
     logits, shared_logit = jnp.split(logits, [routing.experts], axis=-1)
@@ -46,6 +52,8 @@ def route(
     weights = jnp.take_along_axis(scores, experts, axis=-1)
     if routing.renormalize:
         weights /= weights.sum(axis=-1, keepdims=True) + 1e-20
+    if scales is not None:
+        weights *= scales[experts]
 
     shape = (rows, routing.shared)
     shared = jnp.broadcast_to(jnp.arange(routing.experts, routing.stacked), shape)
@@ -61,9 +69,10 @@ def run_expert(
     gate_up: Float[Array, "both hidden"],
     down: Float[Array, "hidden width"],
     limit: Float[Array, ""],
+    gelu: bool,
 ) -> Float[Array, "rows hidden"]:
     gate, up = jnp.split(reference.linear(rows[None], gate_up, None, None, False, None), 2, axis=-1)
-    inner = jnp.minimum(jax.nn.silu(gate), limit) * jnp.clip(up, -limit, limit)
+    inner = jnp.minimum(reference.activate(gate, gelu), limit) * jnp.clip(up, -limit, limit)
     return reference.linear(inner, down, None, None, False, None)[0]
 
 

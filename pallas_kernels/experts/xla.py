@@ -21,8 +21,8 @@ def mix_experts(
     """See `ops.mix_experts`."""
     batch, nodes, hidden = x.shape
     routing, count = mixture.routing, batch * nodes
-    logits = linear(x, mixture.router, size, norm=norm)
-    picks = reference.route(logits.reshape(count, -1), mixture.bias, routing)
+    logits = linear(x, mixture.router, size, norm=mixture.norm_for_router(norm))
+    picks = reference.route(logits.reshape(count, -1), mixture.bias, routing, mixture.scales)
     rows = rms_norm(x, norm).reshape(count, hidden)
 
     # Sorted by expert, with the picks of padding nodes behind all others, where no tile reaches.
@@ -45,13 +45,14 @@ def mix_experts(
             (mixture.gate_up.data, mixture.down.data, index)
         )
         limit = reference.limit_of(mixture, expert)
-        out = reference.run_expert(rows[row], gate_up[expert], down[expert], limit)
+        out = reference.run_expert(rows[row], gate_up[expert], down[expert], limit, mixture.gelu)
         out *= picks.weights.ravel()[pick, None]
         return total.at[jnp.where(place < ends[expert], row, count)].add(out, mode="drop")
 
     # Where a loop of unknown length would stall the host, it runs as long as it could have to.
     steps = tile_ends[-1] if branches_are_cheap("xla") else most_tiles(count, tile, routing)
-    return x + lax.fori_loop(0, steps, add_tile, jnp.zeros_like(rows)).reshape(x.shape)
+    mixed = lax.fori_loop(0, steps, add_tile, jnp.zeros_like(rows))
+    return mixture.residual(x) + mixed.reshape(x.shape)
 
 
 def most_tiles(rows: int, tile: int, routing: Routing) -> int:

@@ -51,7 +51,7 @@ class _Softmax(NamedTuple):
 
 
 def tree_attention(
-    queries: Float[Array, "batch nodes heads head_size"],
+    queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
     cache: KeyValues,
     visibility: Visibility,
@@ -59,17 +59,17 @@ def tree_attention(
     window: int | None,
     *,
     interpret: bool,
-) -> Float[Array, "batch nodes heads head_size"]:
+) -> Float[Array, "batch asked heads head_size"]:
     """See `ops.tree_attention`. Heads too large for any tile go to the reference."""
-    batch, nodes, heads, head_size = queries.shape
+    batch, asked, heads, head_size = queries.shape
     _, kv_heads, capacity, _ = cache.keys.shape
     if head_size * queries.dtype.itemsize > LARGEST_HEAD_BYTES:
         return reference.tree_attention(queries, new, cache, visibility, scale, window)
     tiles = choose_tiles(
         current_card(),
         streams=batch * kv_heads,
-        rows=nodes * heads // kv_heads,
-        keys=min(capacity, window or capacity) + nodes,
+        rows=asked * heads // kv_heads,
+        keys=min(capacity, window or capacity) + new.keys.shape[2],
         head_size=head_size,
         itemsize=queries.dtype.itemsize,
     )
@@ -79,7 +79,7 @@ def tree_attention(
 # Jitted so that a model's layers share one trace and one lowering of the kernel.
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def attend_in_tiles(
-    queries: Float[Array, "batch nodes heads head_size"],
+    queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
     cache: KeyValues,
     visibility: Visibility,
@@ -87,10 +87,10 @@ def attend_in_tiles(
     window: int | None,
     tiles: Tiles,
     interpret: bool,
-) -> Float[Array, "batch nodes heads head_size"]:
+) -> Float[Array, "batch asked heads head_size"]:
     """`tree_attention` with the tiles given. Rows past the length or the size are never read."""
-    batch, nodes, heads, head_size = queries.shape
-    kv_heads = cache.keys.shape[1]
+    batch, asked, heads, head_size = queries.shape
+    _, kv_heads, nodes, _ = new.keys.shape
     mask, depths, size, length = visibility
 
     # These depend on the tree alone, so XLA computes them once for all the layers of a pass.
@@ -106,10 +106,10 @@ def attend_in_tiles(
         functools.partial(_kernel, scale=scale, window=window, tiles=tiles),
         out_shape=[
             jax.ShapeDtypeStruct((tiles.splits, *queries.shape), partial_type),
-            jax.ShapeDtypeStruct((tiles.splits, batch, nodes, heads), jnp.float32),
+            jax.ShapeDtypeStruct((tiles.splits, batch, asked, heads), jnp.float32),
         ],
         # Row tiles vary fastest: programs that read the same keys run together and share the L2.
-        grid=(pl.cdiv(nodes * heads // kv_heads, tiles.rows), tiles.splits, batch * kv_heads),
+        grid=(pl.cdiv(asked * heads // kv_heads, tiles.rows), tiles.splits, batch * kv_heads),
         compiler_params=triton.CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
         interpret=interpret,
         name="tree_attention",
@@ -131,7 +131,8 @@ def _pack_bits(mask: Bool[Array, "batch nodes nodes"]) -> Int[Array, "batch node
 def _kernel(
     refs: _Operands, out: Ref, log_totals: Ref, *, scale: float, window: int | None, tiles: Tiles
 ) -> None:
-    _, nodes, heads, head_size = refs.queries.shape
+    _, asked, heads, head_size = refs.queries.shape
+    nodes = refs.new_keys.shape[2]
     _, kv_heads, capacity, _ = refs.cached_keys.shape
     group = heads // kv_heads
     split, stream = pl.program_id(1), pl.program_id(2)
@@ -143,7 +144,7 @@ def _kernel(
 
     size = jnp.minimum(memory.load(refs.size, (batch,), None), nodes)
     length = memory.load(refs.length, (batch,), None)
-    live = node < size
+    live = node < jnp.minimum(size, asked)
 
     def whole_heads(rows: Array) -> Array:
         return (
@@ -153,23 +154,27 @@ def _kernel(
     query_index = (batch, node[:, None], head[:, None], channel)
     queries = memory.load(refs.queries, query_index, whole_heads(live))
 
-    # These rows see cached slots `start:end` and nodes `:reach` at most; if all are padding, none.
-    start, end = jnp.int32(0), jnp.max(jnp.where(live, jnp.minimum(length, capacity), 0))
+    # These rows see positions `start:end` and nodes `:reach` at most; if all are padding, none.
+    cached = jnp.minimum(length, capacity) if window is None else length
+    start, end = jnp.int32(0), jnp.max(jnp.where(live, cached, 0))
     reach = jnp.minimum(jnp.max(memory.load(refs.reach, (batch, node), live)), size)
     oldest = None
     if window is not None:
         oldest = length + memory.load(refs.depths, (batch, node), live) - (window - 1)
-        start = jnp.clip(jnp.min(jnp.where(live, oldest, capacity)), start, end)
+        start = jnp.maximum(end - capacity, start)
+        start = jnp.clip(jnp.min(jnp.where(live, oldest, length)), start, end)
 
-    def read(ref: Ref, slot: Array, limit: Array) -> Array:
-        return memory.load(ref, (batch, kv_head, slot[:, None], channel), whole_heads(slot < limit))
+    def read(ref: Ref, slot: Array, wanted: Array) -> Array:
+        return memory.load(ref, (batch, kv_head, slot[:, None], channel), whole_heads(wanted))
 
     def attend_to_cache(tile: Array, softmax: _Softmax) -> _Softmax:
-        slot = start + tile * tiles.keys + column
-        visible = (slot < end)[None, :]
+        slot = position = start + tile * tiles.keys + column
+        wanted = position < end
+        visible = wanted[None, :]
         if oldest is not None:
-            visible &= slot[None, :] >= oldest[:, None]
-        keys, values = read(refs.cached_keys, slot, end), read(refs.cached_values, slot, end)
+            visible &= position[None, :] >= oldest[:, None]
+            slot = lax.rem(position, capacity)
+        keys, values = read(refs.cached_keys, slot, wanted), read(refs.cached_values, slot, wanted)
         return _absorb(softmax, queries, keys, values, visible, scale)
 
     def attend_to_nodes(tile: Array, softmax: _Softmax) -> _Softmax:
@@ -183,7 +188,7 @@ def _kernel(
                 lax.div(column, _WORD)[None, :] == offset // _WORD, word[:, None], words
             )
         visible = (words >> (slot & (_WORD - 1))[None, :]) & 1 != 0
-        keys, values = read(refs.new_keys, slot, reach), read(refs.new_values, slot, reach)
+        keys, values = (read(ref, slot, slot < reach) for ref in (refs.new_keys, refs.new_values))
         return _absorb(softmax, queries, keys, values, visible, scale)
 
     # The cache's tiles and then the nodes' form one sequence, which the splits share evenly.
@@ -204,9 +209,9 @@ def _kernel(
     total = jnp.maximum(softmax.total, 0.5)
     mixed = (softmax.mixed * (1 / total)[:, None]).astype(out.dtype)
     log_total = softmax.peak + jnp.log2(total)
-    memory.store(log_totals, (split, batch, node, head), node < nodes, log_total)
+    memory.store(log_totals, (split, batch, node, head), node < asked, log_total)
     # A short text leaves most splits idle. The merge knows them by their total and skips them.
-    wanted = node < nodes if tiles.splits == 1 else (node < nodes) & (log_total > EMPTY)
+    wanted = node < asked if tiles.splits == 1 else (node < asked) & (log_total > EMPTY)
     memory.store(out, (split, *query_index), whole_heads(wanted), mixed)
 
 

@@ -50,7 +50,7 @@ CASES = {
     "head_16": Case(3, head_size=16, group=1),
     "head_64": Case(17, head_size=64, group=3),
     "head_80_window": Case(63, head_size=80, group=5, window=1000, batch=3, capacity=5001),
-    "head_256": Case(64, head_size=256, window=512),
+    "head_256": Case(64, head_size=256, window=512, capacity=512),
     "head_512": Case(16, head_size=512),
     "float32_head_96": Case(5, head_size=96, group=3, dtype="float32", window=100),
     "float32_head_256": Case(64, head_size=256, dtype="float32"),

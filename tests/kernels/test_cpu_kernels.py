@@ -29,7 +29,7 @@ def live(array, sizes):
     return np.concatenate([row[:size] for row, size in zip(np.asarray(array), sizes, strict=True)])
 
 
-@functools.partial(jax.jit, static_argnames=("gated", "first_part"))
+@functools.partial(jax.jit, static_argnames=("gated", "first_part", "gelu"))
 def linear(x, matrix, size=None, norm=None, **operands):
     return kernels.linear(
         x, matrix, size, norm=None if norm is None else Norm(norm, 0.01), **operands
@@ -69,11 +69,15 @@ def test_linear_at_every_number_of_live_rows(variant, stored, dtype, parts, inpu
         assert np.isfinite(found).all()
 
 
-def test_the_gate_is_exact_over_its_whole_range(variant):
+@pytest.mark.parametrize("gelu", [False, True])
+def test_the_gate_is_exact_over_its_whole_range(variant, gelu):
     x = np.concatenate([np.linspace(-30, 30, 999), [-1e4, -88, 0, 88, 1e4]]).astype("f4")
     matrix = kernels.prepare_matrix([np.ones((1, 1), "f4")] * 2, "float32", variant)
-    found = linear(x[None, :, None], matrix, gated=True)[0, :, 0]
-    np.testing.assert_allclose(found, jax.nn.silu(x) * x, rtol=1e-6, atol=1e-25)
+    found = linear(x[None, :, None], matrix, gated=True, gelu=gelu)[0, :, 0]
+    if gelu:  # The reference's tanh loses the small values of negative arguments.
+        np.testing.assert_allclose(found, jax.nn.gelu(x) * x, rtol=1e-6, atol=1e-5)
+    else:
+        np.testing.assert_allclose(found, jax.nn.silu(x) * x, rtol=1e-6, atol=1e-25)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -91,7 +95,8 @@ def test_rotary_heads(variant, dtype, heads, size, pairs, normed):
     random = np.random.default_rng(0)
     widths = ((heads + 4) * size, pairs, pairs)
     arrays = [jnp.asarray(normal(random, 2, 5, width)) for width in widths]
-    norms = {k: Norm(jnp.asarray(normal(random, size)), 0.1) for k in ("query_norm", "key_norm")}
+    parts = ("query", "key", "value")
+    norms = {f"{part}_norm": Norm(jnp.asarray(normal(random, size)), 0.1) for part in parts}
     options = {"kv_heads": 2, "head_size": size, "dtype": dtype, **(norms if normed else {})}
     found, expected = (
         jax.tree.leaves(

@@ -33,6 +33,7 @@ CASES = {
     "ling": (LING, (0.4, 0.9), "float32", "float32"),
     "qwen": (QWEN, (math.inf, math.inf), "bfloat16", "bfloat16"),
     "widened": (Routing(6, 2), (math.inf, math.inf), "bfloat16", "float32"),
+    "gemma": (Routing(6, 2), (math.inf, math.inf), "float32", "float32"),
 }
 seeds = st.integers(0, 2**32 - 1)
 
@@ -55,7 +56,7 @@ def build(case, implementation, *, kept=slice(None), router_gain=1):
         return prepare_stack([poisoned[:2], poisoned[2:]], parts, dtype, implementation)
 
     router = router_gain * normal(rule.experts + rule.shared_gate, HIDDEN)
-    return Mixture(
+    mixture = Mixture(
         prepare_matrix([router], dtype, implementation),
         jnp.asarray(router_gain * normal(rule.experts)) if rule.sigmoid else None,
         stack((WIDTH, WIDTH), HIDDEN),
@@ -63,6 +64,10 @@ def build(case, implementation, *, kept=slice(None), router_gain=1):
         rule,
         limits,
     )
+    if case != "gemma":
+        return mixture
+    own = {"scales": jnp.asarray(1 + normal(6)), "router_norm": jnp.asarray(6 * normal(HIDDEN))}
+    return dataclasses.replace(mixture, **own, gelu=True, adds_input=False)
 
 
 def inputs(seed, spread=1.0, shape=(2, NODES)):
@@ -81,12 +86,15 @@ def check(case, found, x, sizes, **changes):
     expected = np.asarray(mix_slowly(x, build(case, "xla", **changes)))
     tolerance = 1e-2 if CASES[case][3] == "bfloat16" else 1e-5
     np.testing.assert_allclose(np.asarray(found)[live], expected[live], atol=tolerance)
-    np.testing.assert_array_equal(np.asarray(found)[~live], np.asarray(x)[~live])
+    np.testing.assert_array_equal(
+        np.asarray(found)[~live], np.asarray(x)[~live] * (case != "gemma")
+    )
 
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
     [(case, name) for case in ("ling", "qwen") for name in ("xla", "interpret", *VARIANTS)]
+    + [("gemma", name) for name in ("xla", "interpret", "avx2")]
     + [("widened", name) for name in VARIANTS],
 )
 @settings(max_examples=10)
@@ -98,13 +106,13 @@ def test_any_load_and_padding(case, implementation, seed, spread, padding):
     check(case, mix(x, build(case, implementation), counts(*sizes)), x, sizes)
 
 
-@pytest.mark.parametrize("case", ["ling", "qwen"])
+@pytest.mark.parametrize("case", ["ling", "qwen", "gemma"])
 @settings(max_examples=10)
 @given(seed=seeds, size=st.sampled_from([1, 1, 0]))
 def test_the_gpu_kernels_of_one_row(case, seed, size):
     x = inputs(seed)
     found = mix(x[:1, :1], build(case, "interpret"), counts(size))
-    check(case, x.at[:1, :1].set(found), x, [size, 0])
+    check(case, (x * (case != "gemma")).at[:1, :1].set(found), x, [size, 0])
 
 
 @pytest.mark.parametrize("implementation", ["xla", "interpret", "portable"])

@@ -50,6 +50,7 @@ def test_each_batch_row_has_its_own_length_and_size(dtype):
         (63, "tree", 3, 80, jnp.bfloat16),
         (33, "block", 5, 96, jnp.float32),
         (97, "block", 1, 256, jnp.bfloat16),
+        (19, "tree", 4, 512, jnp.bfloat16),
         (512, "chain", 2, 24, jnp.bfloat16),
         (1025, "tree", 1, 16, jnp.bfloat16),
     ],

@@ -14,22 +14,22 @@ namespace specjax {
 
 template <typename Element>
 struct TreeAttention {
-  const Element* queries;                // [batch][nodes][heads][head_size]
+  const Element* queries;                // [batch][asked][heads][head_size]
   const Element *new_keys, *new_values;  // [batch][kv_heads][nodes][head_size]
   const Element *old_keys, *old_values;  // [batch][kv_heads][capacity][head_size]
   const bool* mask;                      // [batch][nodes][nodes]
   const std::int32_t *depths, *size, *length;
-  Index batch, nodes, heads, kv_heads, head_size, capacity;
-  Index window;  // 0 for none
+  Index batch, asked, nodes, heads, kv_heads, head_size, capacity;
+  Index window;  // 0 for none; with one, the cache is a ring
   float scale;
   float* out;  // as the queries
 
   void run() const {
     Index total = 0;
     for (Index b = 0; b < batch; ++b) {
-      total += live(b) * heads;
-      float* row = out + b * nodes * heads * head_size;
-      std::fill(row + live(b) * heads * head_size, row + nodes * heads * head_size, 0.0f);
+      total += asking(b) * heads;
+      float* row = out + b * asked * heads * head_size;
+      std::fill(row + asking(b) * heads * head_size, row + asked * heads * head_size, 0.0f);
     }
     // Each thread gets as many queries as the next, even if that splits a head between two.
     Pool& pool = Pool::instance();
@@ -38,7 +38,7 @@ struct TreeAttention {
     pool.run(tasks, [&](Index task) {
       const Index first = total * task / tasks, last = total * (task + 1) / tasks;
       for (Index b = 0, start = 0; b < batch && start < last; ++b) {
-        const Index count = live(b) * (heads / kv_heads);
+        const Index count = asking(b) * (heads / kv_heads);
         for (Index head = 0; head < kv_heads; ++head, start += count) {
           const Index from = std::max(first, start), to = std::min(last, start + count);
           if (from < to) attend(work_on(b, head, from - start, to - from));
@@ -53,27 +53,39 @@ struct TreeAttention {
   static constexpr Index kQueries = 96;  // at most, in one task
   static constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
+  // Cached positions from `position` on, which lie together from `row` on, and are scored from
+  // `slot` on. A ring has two such runs.
+  struct Run {
+    Index position, row, count, slot;
+
+    Index next_slot() const { return slot + ceil_div(count, kBlock) * kBlock; }
+  };
+
   // Some queries of one key-value head, numbered by node and then within the group. A query's
-  // scores are those of the `old` cached rows from `begin` on, and from slot `fresh` those of the
+  // scores are those of the `old` runs, which end at `length`, and from slot `fresh` those of the
   // nodes.
   struct Work {
     Index b, head, first, count;
-    Index begin, old, fresh, live;
+    Run old[2];
+    Index length, fresh, live;
   };
 
   Index live(Index b) const { return std::clamp<Index>(size[b], 0, nodes); }
+  Index asking(Index b) const { return std::min(live(b), asked); }
   Work work_on(Index b, Index head, Index first, Index count) const {
-    const Index cached = std::clamp<Index>(length[b], 0, capacity);
-    const Index begin = window ? std::max<Index>(cached - window + 1, 0) / kBlock * kBlock : 0;
-    const Index old = cached - begin;
-    return {b, head, first, count, begin, old, ceil_div(old, kBlock) * kBlock, live(b)};
+    const Index end = std::clamp<Index>(length[b], 0, window ? INT32_MAX : capacity);
+    const Index begin = window ? end - std::min({end, window - 1, capacity}) : 0;
+    const Index row = window ? begin % capacity : 0;
+    const Run older{begin, row, std::min(end - begin, capacity - row), 0};
+    const Run newer{begin + older.count, 0, end - begin - older.count, older.next_slot()};
+    return {b, head, first, count, {older, newer}, end, newer.next_slot(), live(b)};
   }
   Index node_of(const Work& work, Index query) const {
     return work.b * nodes + (work.first + query) / (heads / kv_heads);
   }
   Index offset_of(const Work& work, Index query) const {
     const Index group = heads / kv_heads, head = work.head * group + (work.first + query) % group;
-    return (node_of(work, query) * heads + head) * head_size;
+    return ((work.b * asked + (work.first + query) / group) * heads + head) * head_size;
   }
 
   void attend(const Work& work) const {
@@ -85,12 +97,15 @@ struct TreeAttention {
     }
 
     const Index head = work.b * kv_heads + work.head;
-    const Index old = (head * capacity + work.begin) * head_size, fresh = head * nodes * head_size;
+    const auto old = [&](const Run& run) { return (head * capacity + run.row) * head_size; };
+    const Index fresh = head * nodes * head_size;
     const Index slots = Inputs::size(work.count, work.fresh + work.live);
     const Inputs scores{score_scratch.floats(slots), work.count};
-    const Inputs node_scores{scores.at(0, work.fresh), work.count};
-    score(inputs, old_keys + old, old_values + old, work.old, scores);
-    score(inputs, new_keys + fresh, new_values + fresh, work.live, node_scores);
+    const auto scores_from = [&](Index slot) { return Inputs{scores.at(0, slot), work.count}; };
+    for (const Run& run : work.old) {
+      score(inputs, old_keys + old(run), old_values + old(run), run.count, scores_from(run.slot));
+    }
+    score(inputs, new_keys + fresh, new_values + fresh, work.live, scores_from(work.fresh));
 
     float totals[kQueries];
     for (Index query = 0; query < work.count; ++query) {
@@ -100,8 +115,10 @@ struct TreeAttention {
     const Index padded = ceil_div(head_size, kBlock) * kBlock;
     float* sums = sum_scratch.floats(work.count * padded);
     std::fill_n(sums, work.count * padded, 0.0f);
-    mix(scores, old_values + old, work.old, sums, padded);
-    mix(node_scores, new_values + fresh, work.live, sums, padded);
+    for (const Run& run : work.old) {
+      mix(scores_from(run.slot), old_values + old(run), run.count, sums, padded);
+    }
+    mix(scores_from(work.fresh), new_values + fresh, work.live, sums, padded);
     for (Index query = 0; query < work.count; ++query) {
       float* __restrict to = out + offset_of(work, query);
       const float share = totals[query] == 0 ? 0 : 1 / totals[query];
@@ -138,9 +155,12 @@ struct TreeAttention {
     const auto at = [&](Index slot) { return scores.at(query, slot); };
     const Index end = work.fresh + ceil_div(work.live, kLanes) * kLanes;
 
-    const Index oldest = window ? std::min(work.old + depth - window + 1, work.old) : 0;
-    for (Index slot = 0; slot < oldest; ++slot) *at(slot) = kHidden;
-    std::fill_n(at(work.old), work.fresh - work.old, kHidden);
+    const Index oldest = window ? work.length + depth - window + 1 : 0;
+    for (const Run& run : work.old) {
+      const Index too_old = std::min(oldest - run.position, run.count), past = run.slot + run.count;
+      for (Index i = 0; i < too_old; ++i) *at(run.slot + i) = kHidden;
+      std::fill_n(at(past), run.next_slot() - past, kHidden);
+    }
     for (Index other = 0; other < end - work.fresh; ++other) {
       const bool seen = other < work.live && mask[node * nodes + other] &&
                         (!window || depth - node_depths[other] < window);
@@ -154,13 +174,19 @@ struct TreeAttention {
       store(at(slot), exponential((load<Floats>(at(slot)) - top) * factor));
     }
 
-    // A node's weight joins the lane of its position, so a path adds up as it will once cached.
-    Floats sum{};
-    for (Index slot = 0; slot < work.old; slot += kLanes) sum += load<Floats>(at(slot));
-    float lanes[kLanes];
-    store(lanes, sum);
+    // Each weight joins the lane of its position, so a path adds up as it will once cached.
+    float lanes[2 * kLanes] = {};  // Twice over, so that any rotation of them is one load.
+    for (const Run& run : work.old) {
+      if (!run.count) continue;
+      const Index turn = run.position & (kLanes - 1);
+      Floats sum = load<Floats>(lanes + turn);
+      for (Index i = 0; i < run.count; i += kLanes) sum += load<Floats>(at(run.slot + i));
+      store(lanes, sum), store(lanes + kLanes, sum);
+      sum = load<Floats>(lanes + kLanes - turn);
+      store(lanes, sum), store(lanes + kLanes, sum);
+    }
     for (Index other = 0; other < work.live; ++other) {
-      lanes[(work.old + node_depths[other]) & (kLanes - 1)] += *at(work.fresh + other);
+      lanes[(work.length + node_depths[other]) & (kLanes - 1)] += *at(work.fresh + other);
     }
     return lane_sum(load<Floats>(lanes));
   }

@@ -36,6 +36,7 @@ struct Experts {
   Routing routing;
   Stack gate_up, down;
   float routed_limit, shared_limit;
+  bool gelu, adds_input;
   float* out;  // [batch][nodes][hidden]
 
   void run() const {
@@ -45,7 +46,8 @@ struct Experts {
     for (Index b = 0; b < batch; ++b) {
       const Index count = std::clamp<Index>(size[b], 0, nodes), end = b * nodes + count;
       for (Index row = b * nodes; row < end; ++row) work.live.push_back(row);
-      std::copy_n(x + end * hidden, (nodes - count) * hidden, out + end * hidden);
+      for (Index i = end * hidden; i < (b + 1) * nodes * hidden; ++i)
+        out[i] = adds_input ? x[i] : 0;
     }
     const Index rows = work.live.size(), rounds = ceil_div(rows, kMostRows);
     for (Index round = 0; round < rounds; ++round) {
@@ -104,6 +106,7 @@ struct Experts {
         const float weight = work.picks[pick].weight;
         for (Index i = 0; i < hidden; ++i) to[i] += weight * from[i];
       }
+      if (!adds_input) return;
       for (Index i = 0; i < hidden; ++i) to[i] += x[live[row] * hidden + i];
     });
   }
@@ -147,7 +150,7 @@ struct Experts {
       const float limit = task.expert < routing.experts ? routed_limit : shared_limit;
       float* const to = results + starts[task.expert] * stack.stride();
       const auto finish = [&](Index row, Index unit, float* sums) {
-        if (stack.parts == 2) gate(sums, limit);
+        if (stack.parts == 2) gate(sums, gelu, limit);
         std::memcpy(to + row * stack.stride() + unit * kPanel, sums, kPanel * sizeof(float));
       };
       stack.of(task.expert)

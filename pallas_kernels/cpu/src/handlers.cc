@@ -49,7 +49,7 @@ Error with_element(ffi::DataType type, const Run& run) {
 }
 
 Error linear(F32 x, Any weights, S32 size, F32 norm, F32 bias, F32 residual,
-             ffi::Span<const Index> parts, Index first_panel, float eps, bool gated,
+             ffi::Span<const Index> parts, Index first_panel, float eps, bool gated, bool gelu,
              bool round_inputs, Result<F32> out) {
   const Index batch = extent(x, 0), nodes = extent(x, 1), inputs = extent(x, 2);
   const bool narrow = weights.element_type() == ffi::U32;
@@ -75,6 +75,7 @@ Error linear(F32 x, Any weights, S32 size, F32 norm, F32 bias, F32 residual,
          narrow,
          round_inputs,
          gated,
+         gelu,
          {parts.begin(), parts.end()},
          optional(norm),
          optional(bias),
@@ -85,10 +86,11 @@ Error linear(F32 x, Any weights, S32 size, F32 norm, F32 bias, F32 residual,
   return Error::Success();
 }
 
-Error mix_experts(F32 x, F32 logits, S32 size, F32 norm, F32 bias, Any gate_up, Any down,
-                  Index width, Index active, Index groups, Index groups_kept, Index shared,
-                  bool sigmoid, bool renormalize, bool shared_gate, float scale, float routed_limit,
-                  float shared_limit, float eps, bool round_inputs, Result<F32> out) {
+Error mix_experts(F32 x, F32 logits, S32 size, F32 norm, F32 bias, F32 scales, Any gate_up,
+                  Any down, Index width, Index active, Index groups, Index groups_kept,
+                  Index shared, bool sigmoid, bool renormalize, bool shared_gate, bool gelu,
+                  bool adds_input, float scale, float routed_limit, float shared_limit, float eps,
+                  bool round_inputs, Result<F32> out) {
   const Index batch = extent(x, 0), nodes = extent(x, 1), hidden = extent(x, 2);
   const Index experts = extent(gate_up, 0) - shared, logit_count = experts + shared_gate;
   REQUIRE(shared >= 0 && groups > 0 && experts % groups == 0 && groups_kept <= groups);
@@ -96,6 +98,7 @@ Error mix_experts(F32 x, F32 logits, S32 size, F32 norm, F32 bias, Any gate_up, 
   REQUIRE(shaped(x, {batch, nodes, hidden}) && shaped(*out, {batch, nodes, hidden}));
   REQUIRE(shaped(logits, {batch, nodes, logit_count}) && shaped(size, {batch}));
   REQUIRE(shaped(norm, {hidden}) && (!optional(bias) || shaped(bias, {experts})));
+  REQUIRE(!optional(scales) || shaped(scales, {experts}));
   const auto stack = [&](const Any& weights, Index parts, Index outputs, Index inputs) {
     const bool narrow = weights.element_type() == ffi::U32;
     return Stack{(const Word*)weights.untyped_data(), parts, outputs, inputs, narrow, round_inputs};
@@ -107,24 +110,26 @@ Error mix_experts(F32 x, F32 logits, S32 size, F32 norm, F32 bias, Any gate_up, 
   const Stack up_stack = stack(gate_up, 2, width, hidden),
               down_stack = stack(down, 1, hidden, width);
   REQUIRE(fits(gate_up, up_stack) && fits(down, down_stack));
-  const Routing routing{experts, active,      groups,      groups_kept, shared,
-                        sigmoid, renormalize, shared_gate, scale,       optional(bias)};
+  const Routing routing{experts,     active,      groups, groups_kept,    shared,          sigmoid,
+                        renormalize, shared_gate, scale,  optional(bias), optional(scales)};
   Experts{x.typed_data(),    size.typed_data(),   batch,        nodes,        hidden,
           norm.typed_data(), logits.typed_data(), eps,          logit_count,  routing,
-          up_stack,          down_stack,          routed_limit, shared_limit, out->typed_data()}
+          up_stack,          down_stack,          routed_limit, shared_limit, gelu,
+          adds_input,        out->typed_data()}
       .run();
   return Error::Success();
 }
 
-Error rotary_heads(F32 projected, F32 cos, F32 sin, F32 query_norm, F32 key_norm, float query_eps,
-                   float key_eps, Result<Any> queries, Result<Any> keys, Result<Any> values) {
+Error rotary_heads(F32 projected, F32 cos, F32 sin, F32 query_norm, F32 key_norm, F32 value_norm,
+                   float query_eps, float key_eps, float value_eps, Result<Any> queries,
+                   Result<Any> keys, Result<Any> values) {
   const Index batch = extent(*queries, 0), nodes = extent(*queries, 1), heads = extent(*queries, 2);
   const Index head_size = extent(*queries, 3), kv_heads = extent(*keys, 1), pairs = extent(cos, 2);
   const ffi::DataType type = queries->element_type();
   REQUIRE(shaped(projected, {batch, nodes, (heads + 2 * kv_heads) * head_size}));
   REQUIRE(shaped(cos, {batch, nodes, pairs}) && shaped(sin, {batch, nodes, pairs}));
   REQUIRE(2 * pairs <= head_size);
-  for (const F32& norm : {query_norm, key_norm})
+  for (const F32& norm : {query_norm, key_norm, value_norm})
     REQUIRE(!optional(norm) || shaped(norm, {head_size}));
   for (const Any& rows : {*keys, *values})
     REQUIRE(shaped(rows, type, {batch, kv_heads, nodes, head_size}));
@@ -135,6 +140,7 @@ Error rotary_heads(F32 projected, F32 cos, F32 sin, F32 query_norm, F32 key_norm
                          sin.typed_data(),
                          {optional(query_norm), query_eps},
                          {optional(key_norm), key_eps},
+                         {optional(value_norm), value_eps},
                          batch,
                          nodes,
                          heads,
@@ -151,12 +157,12 @@ Error rotary_heads(F32 projected, F32 cos, F32 sin, F32 query_norm, F32 key_norm
 Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, Any old_values,
                      Mask mask, S32 depths, S32 size, S32 length, float scale, Index window,
                      Result<F32> out) {
-  const Index batch = extent(queries, 0), nodes = extent(queries, 1), heads = extent(queries, 2);
+  const Index batch = extent(queries, 0), asked = extent(queries, 1), heads = extent(queries, 2);
   const Index head_size = extent(queries, 3), kv_heads = extent(old_keys, 1);
-  const Index capacity = extent(old_keys, 2);
+  const Index capacity = extent(old_keys, 2), nodes = extent(new_keys, 2);
   const ffi::DataType type = queries.element_type();
   REQUIRE(kv_heads > 0 && heads % kv_heads == 0 && head_size % kPanel == 0 && scale > 0 &&
-          window >= 0);
+          window >= 0 && (!window || capacity > 0));
   for (const Any& rows : {new_keys, new_values}) {
     REQUIRE(shaped(rows, type, {batch, kv_heads, nodes, head_size}));
   }
@@ -165,7 +171,7 @@ Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, An
   }
   REQUIRE(shaped(mask, {batch, nodes, nodes}) && shaped(depths, {batch, nodes}));
   REQUIRE(shaped(size, {batch}) && shaped(length, {batch}));
-  REQUIRE(shaped(*out, {batch, nodes, heads, head_size}));
+  REQUIRE(shaped(*out, {batch, asked, heads, head_size}) && asked <= nodes);
   return with_element(type, [&](auto element) {
     const auto data = [](const Any& buffer) {
       return (const decltype(element)*)buffer.untyped_data();
@@ -180,6 +186,7 @@ Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, An
                                      size.typed_data(),
                                      length.typed_data(),
                                      batch,
+                                     asked,
                                      nodes,
                                      heads,
                                      kv_heads,
@@ -193,7 +200,7 @@ Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_keys, An
 }
 
 Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_values, S32 start, S32 rows,
-                  S32 count, Result<Any> keys, Result<Any> values) {
+                  S32 count, bool ring, Result<Any> keys, Result<Any> values) {
   const Index batch = extent(*keys, 0), kv_heads = extent(*keys, 1), capacity = extent(*keys, 2);
   const Index head_size = extent(*keys, 3), nodes = extent(new_keys, 2), path = extent(rows, 1);
   const ffi::DataType type = keys->element_type();
@@ -204,6 +211,7 @@ Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_values, S3
     REQUIRE(shaped(fresh, type, {batch, kv_heads, nodes, head_size}));
   }
   REQUIRE(shaped(start, {batch}) && shaped(rows, {batch, path}) && shaped(count, {batch}));
+  REQUIRE(!ring || capacity > 0);
   const AppendRows append{start.typed_data(),
                           rows.typed_data(),
                           count.typed_data(),
@@ -212,7 +220,8 @@ Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_values, S3
                           capacity,
                           nodes,
                           path,
-                          head_size * Index(ffi::ByteWidth(type))};
+                          head_size * Index(ffi::ByteWidth(type)),
+                          ring};
   append.run((const char*)new_keys.untyped_data(), (char*)keys->untyped_data());
   append.run((const char*)new_values.untyped_data(), (char*)values->untyped_data());
   return Error::Success();
@@ -245,6 +254,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_linear, linear,
                                   .Attr<Index>("first_panel")
                                   .Attr<float>("eps")
                                   .Attr<bool>("gated")
+                                  .Attr<bool>("gelu")
                                   .Attr<bool>("round_inputs")
                                   .Ret<F32>());
 
@@ -253,6 +263,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_mix_experts, mix_experts,
                                   .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<S32>()
+                                  .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<Any>()
@@ -265,6 +276,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_mix_experts, mix_experts,
                                   .Attr<bool>("sigmoid")
                                   .Attr<bool>("renormalize")
                                   .Attr<bool>("shared_gate")
+                                  .Attr<bool>("gelu")
+                                  .Attr<bool>("adds_input")
                                   .Attr<float>("scale")
                                   .Attr<float>("routed_limit")
                                   .Attr<float>("shared_limit")
@@ -279,8 +292,10 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_rotary_heads, rotary_heads,
                                   .Arg<F32>()
                                   .Arg<F32>()
                                   .Arg<F32>()
+                                  .Arg<F32>()
                                   .Attr<float>("query_eps")
                                   .Attr<float>("key_eps")
+                                  .Attr<float>("value_eps")
                                   .Ret<Any>()
                                   .Ret<Any>()
                                   .Ret<Any>());
@@ -309,6 +324,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_append_rows, append_rows,
                                   .Arg<S32>()
                                   .Arg<S32>()
                                   .Arg<S32>()
+                                  .Attr<bool>("ring")
                                   .Ret<Any>()
                                   .Ret<Any>());
 

@@ -14,7 +14,7 @@ template <typename Element>
 struct RotaryHeads {
   const float* projected;  // [batch][nodes][heads + 2 * kv_heads][head_size]
   const float *cos, *sin;  // [batch][nodes][pairs]
-  HeadNorm query_norm, key_norm;
+  HeadNorm query_norm, key_norm, value_norm;
   Index batch, nodes, heads, kv_heads, head_size, pairs;
   Element* queries;        // [batch][nodes][heads][head_size]
   Element *keys, *values;  // [batch][kv_heads][nodes][head_size]
@@ -36,7 +36,8 @@ struct RotaryHeads {
       }
       for (Index head = 0; head < kv_heads; ++head, from += head_size) {
         Element* __restrict to = values + kv_offset(head);
-        for (Index i = 0; i < head_size; ++i) narrow(from[i], to[i]);
+        const float* value = normalise(from, value_norm, normed);
+        for (Index i = 0; i < head_size; ++i) narrow(value[i], to[i]);
       }
     }
   }
@@ -60,12 +61,13 @@ struct RotaryHeads {
 struct AppendRows {
   const std::int32_t *start, *rows, *count;  // `rows` is [batch][path]
   Index batch, kv_heads, capacity, nodes, path, row_bytes;
+  bool ring;
 
   void run(const char* fresh, char* cache) const {
     for (Index head = 0; head < batch * kv_heads; ++head) {
       const Index b = head / kv_heads;
       for (Index step = 0; step < std::min<Index>(count[b], path); ++step) {
-        const Index slot = start[b] + step;
+        const Index position = Index{start[b]} + step, slot = ring ? position % capacity : position;
         const Index node = std::clamp<Index>(rows[b * path + step], 0, nodes - 1);
         if (slot < 0 || slot >= capacity) continue;
         std::memcpy(cache + (head * capacity + slot) * row_bytes,

@@ -10,12 +10,14 @@ inline Mode product_mode(bool narrow_weights, bool round_inputs) {
   return !narrow_weights ? kFloat : round_inputs ? kNarrow : kWiden;
 }
 
-// The first of two panels' sums becomes min(silu(first), limit) * clip(second, -limit, limit).
-inline void gate(float* sums, float limit = INFINITY) {
+// The first of two panels' sums becomes min(f(first), limit) * clip(second, -limit, limit), where f
+// is SiLU or GELU's tanh form. Both multiply their argument by a logistic function.
+inline void gate(float* sums, bool gelu, float limit = INFINITY) {
   const Floats high = splat(limit), low = -high;
   for (int i = 0; i < kPanel; i += kLanes) {
     const Floats value = load<Floats>(sums + i), up = load<Floats>(sums + kPanel + i);
-    const Floats active = value / (1.0f + exponential(-value));
+    const Floats slope = multiply_add(value * value, splat(0.0713548163f), splat(1.59576912f));
+    const Floats active = value / (1.0f + exponential(gelu ? -value * slope : -value));
     store(sums + i, (active > high ? high : active) * (up > high ? high : up < low ? low : up));
   }
 }
@@ -59,7 +61,7 @@ struct Linear {
   Index batch, nodes, inputs, outputs;
   const Word* panels;  // [panel][words][kPanel]
   Index words;
-  bool narrow_weights, round_inputs, gated;
+  bool narrow_weights, round_inputs, gated, gelu;
   std::vector<Index> parts;
   const float *norm, *bias, *residual;  // each may be null
   float eps;
@@ -134,7 +136,7 @@ struct Linear {
   void finish(float* sums, Index row, Span span, Span partner) const {
     if (bias) add(sums, bias, span);
     if (bias && gated) add(sums + kPanel, bias, partner);
-    if (gated) gate(sums);
+    if (gated) gate(sums, gelu);
     if (residual) add(sums, residual + row * outputs, span);
     float* to = out + row * outputs + span.first;
     if (span.count == kPanel) {

@@ -14,7 +14,7 @@ struct Routing {
   Index experts, active, groups, groups_kept, shared;
   bool sigmoid, renormalize, shared_gate;
   float scale;
-  const float* bias;  // may be null
+  const float *bias, *scales;  // each may be null
 
   Index picks() const { return active + shared; }
   Index stacked() const { return experts + shared; }
@@ -48,7 +48,9 @@ struct Routing {
       picked += out[rank].weight;
     }
     const float factor = renormalize ? scale / (picked + 1e-20f) : scale;
-    for (Index rank = 0; rank < active; ++rank) out[rank].weight *= factor;
+    for (Index rank = 0; rank < active; ++rank) {
+      out[rank].weight *= scales ? factor * scales[out[rank].expert] : factor;
+    }
     for (Index s = 0; s < shared; ++s) {
       out[active + s] = {experts + s, shared_gate ? logistic(logits[experts]) : 1};
     }

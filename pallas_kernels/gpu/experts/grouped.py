@@ -32,8 +32,9 @@ def mix_experts(
 ) -> Float[Array, "batch nodes hidden"]:
     routing, hidden = mixture.routing, x.shape[-1]
     normed = reference.rms_norm(x, norm)
-    logits = reference.linear(normed, mixture.router.data, None, None, False, None)
-    picks = route(logits, mixture.bias, size, routing, interpret)
+    router_norm = mixture.norm_for_router(norm)
+    logits = reference.linear(x, mixture.router.data, router_norm, None, False, None)
+    picks = route(logits, mixture, size, interpret)
     groups = group(picks.experts, routing.stacked, tiling.rows, interpret)
     rows = normed.reshape(-1, hidden).astype(mixture.gate_up.dtype)
     inner = project_up(rows, mixture, groups, tiling.up, interpret)
@@ -42,7 +43,8 @@ def mix_experts(
     mixed = sum(picks.weights[:, rank, None] * results[:, rank] for rank in range(routing.picks))
     # The results of padding nodes were never written.
     live = jnp.arange(x.shape[1]) < size[:, None]
-    return jnp.where(live[:, :, None], x + jnp.reshape(mixed, x.shape), x)
+    residual = mixture.residual(x)
+    return jnp.where(live[:, :, None], residual + jnp.reshape(mixed, x.shape), residual)
 
 
 def project_up(
@@ -52,7 +54,7 @@ def project_up(
     tile: Product,
     interpret: bool,
 ) -> Float[Array, "picks width"]:
-    down, gate = mixture.down, Activation(mixture.routing.experts, mixture.limits)
+    down, gate = mixture.down, Activation.of(mixture)
     out = jax.ShapeDtypeStruct((len(rows) * mixture.routing.picks, down.columns), down.dtype)
     return _multiply("experts_up", rows, mixture.gate_up.data, groups, out, tile, gate, interpret)
 

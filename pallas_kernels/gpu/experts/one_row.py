@@ -33,9 +33,10 @@ def mix_experts(
     interpret: bool,
 ) -> Float[Array, "1 1 hidden"]:
     logits, normed = score(x.ravel(), mixture, norm, interpret)
-    picks = route(logits[None, None], mixture.bias, size, mixture.routing, interpret)
+    picks = route(logits[None, None], mixture, size, interpret)
     inner = project_up(normed, mixture, picks, tiling.up, interpret)
-    return project_down(inner, mixture, picks, x.ravel(), tiling.down, interpret).reshape(x.shape)
+    residual = mixture.residual(x).ravel()
+    return project_down(inner, mixture, picks, residual, tiling.down, interpret).reshape(x.shape)
 
 
 def score(
@@ -54,14 +55,14 @@ def score(
         compiler_params=tile.params,
         interpret=interpret,
         name="row_router",
-    )(x, norm.weight, mixture.router.data)
+    )(x, norm.weight, mixture.router_norm, mixture.router.data)
     return logits, normed
 
 
 def project_up(
     normed: Float[Array, " hidden"], mixture: Mixture, picks: Picks, tile: Product, interpret: bool
 ) -> Float[Array, "picks width"]:
-    width, activation = mixture.down.columns, Activation(mixture.routing.experts, mixture.limits)
+    width, activation = mixture.down.columns, Activation.of(mixture)
     tile = tile.fitted(width, len(normed))
     return pl.pallas_call(
         functools.partial(_up, activation=activation, tile=tile),
@@ -94,7 +95,15 @@ def project_down(
 
 
 def _router(
-    x: Ref, norm_weight: Ref, router: Ref, logits: Ref, normed: Ref, *, eps: float, outputs: int
+    x: Ref,
+    norm_weight: Ref,
+    router_norm: Ref | None,
+    router: Ref,
+    logits: Ref,
+    normed: Ref,
+    *,
+    eps: float,
+    outputs: int,
 ) -> None:
     count, hidden = router.shape
     output = pl.program_id(0) * outputs + jnp.arange(outputs)
@@ -102,11 +111,12 @@ def _router(
     stored = (output < count)[:, None] & (column < hidden)[None, :]
     matrix = memory.load(router, (output[:, None], column[None, :]), stored)
     row, weight = (memory.load(ref, (column,), column < hidden) for ref in (x, norm_weight))
-    row = row * lax.rsqrt(jnp.sum(row * row) / hidden + eps) * weight
-    terms = _wide(matrix) * _wide(row.astype(router.dtype))[None, :]
+    row *= lax.rsqrt(jnp.sum(row * row) / hidden + eps)
+    own = weight if router_norm is None else memory.load(router_norm, (column,), column < hidden)
+    terms = _wide(matrix) * _wide((row * own).astype(router.dtype))[None, :]
     memory.store(logits, (output,), output < count, jnp.sum(terms, axis=1))
     wanted = (column < hidden) & (pl.program_id(0) == 0)
-    memory.store(normed, (column,), wanted, row.astype(normed.dtype))
+    memory.store(normed, (column,), wanted, (row * weight).astype(normed.dtype))
 
 
 def _up(

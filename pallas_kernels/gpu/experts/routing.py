@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels.experts.records import Picks, Routing
+from pallas_kernels.experts.records import Mixture, Picks, Routing
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.memory import Ref
 
@@ -31,12 +31,12 @@ class Groups(NamedTuple):
 
 def route(
     logits: Float[Array, "batch nodes logits"],
-    bias: Float[Array, " experts"] | None,
+    mixture: Mixture,
     size: Int[Array, " batch"],
-    routing: Routing,
     interpret: bool,
 ) -> Picks:
     """See `experts.reference.route`. A row has one warp, whose reductions need no barrier."""
+    routing = mixture.routing
     shape = (logits.shape[0] * logits.shape[1], routing.picks)
     experts, weights = pl.pallas_call(
         functools.partial(_route, routing=routing),
@@ -45,7 +45,7 @@ def route(
         compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
         interpret=interpret,
         name="route_experts",
-    )(logits, bias, size)
+    )(logits, mixture.bias, mixture.scales, size)
     return Picks(experts, weights)
 
 
@@ -65,7 +65,14 @@ def group(chosen: Int[Array, "rows picks"], experts: int, places: int, interpret
 
 
 def _route(
-    logits: Ref, bias: Ref | None, size: Ref, experts: Ref, weights: Ref, *, routing: Routing
+    logits: Ref,
+    bias: Ref | None,
+    scales: Ref | None,
+    size: Ref,
+    experts: Ref,
+    weights: Ref,
+    *,
+    routing: Routing,
 ) -> None:
     row, nodes = pl.program_id(0), logits.shape[1]
     batch, node = lax.div(row, nodes), lax.rem(row, nodes)
@@ -93,6 +100,8 @@ def _route(
         keys = jnp.where(expert == best, jnp.int32(_NEVER), keys)
     if routing.renormalize:
         weight /= jnp.sum(weight) + 1e-20
+    if scales is not None:
+        weight *= memory.load(scales, (chosen,), rank < routing.active)
     shared = jnp.float32(1)
     if routing.shared_gate:
         shared = jax.nn.sigmoid(
