@@ -1,16 +1,14 @@
 """A row's own answers, each with the prompt that the model would have had when it wrote it."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from specjax.data.messages import REASONING_KEYS, Message
+from specjax.data.reasoning import is_unfinished, split_thought
 from specjax.data.rows import Row
 from specjax.data.tally import BadRow
 from specjax.data.template import Template
 
-_OPEN, _CLOSE = "<think>", "</think>"
-_ENDS_OPEN, _ENDS_CLOSED = re.compile(r"<think>\s*$"), re.compile(r"<think>\s*</think>\s*$")
 _CONTEXT = 32  # characters of the prompt that may decide how a reply's first word is tokenised
 
 
@@ -56,18 +54,18 @@ class Replies:
                 yield start, min(start + self._limit + 1, len(ids))
 
     def _from_text(self, pieces: list[str], row: Row) -> Iterator[Turn | BadRow]:
-        handover, cue = self._template.handover, self._template.cue
+        handover, cue, marks = self._template.handover, self._template.cue, self._template.reasoning
         for index, reply in enumerate(pieces[1:], 1):
             prompt = handover.join([*pieces[:index], cue])
-            if index == len(pieces) - 1 and not _split_thought(reply)[1].strip() and row.answers:
+            if index == len(pieces) - 1 and not split_thought(reply)[1].strip() and row.answers:
                 reply = f"{row.answers[0]['content']}{self._template.end_of_turn}"
-            if _ENDS_OPEN.search(cue) and _CLOSE in reply and _OPEN not in reply:
-                reply = _OPEN + reply
-            thought, answer = _split_thought(reply)
-            if thought and _CLOSE not in reply:
+            if marks.is_open(cue) and marks.closing in reply and marks.opening not in reply:
+                reply = marks.opening + reply
+            thought, answer = split_thought(reply)
+            if thought and is_unfinished(reply):
                 yield self._unfinished(prompt, thought)
-            elif answer.strip() and _OPEN in cue:
-                yield self._encoded(prompt, *_continuation(prompt, thought, answer))
+            elif answer.strip() and marks.opening in cue:
+                yield self._encoded(prompt, *marks.continuation(prompt, thought, answer))
             elif answer.strip():
                 yield self._encoded(prompt, reply.removeprefix(cue), None)
 
@@ -87,22 +85,24 @@ class Replies:
         self, prompt: str, history: list[Message], message: Message, row: Row
     ) -> Turn | BadRow:
         content = message["content"] if isinstance(message["content"], str) else ""
-        inline, answer = _split_thought(content)
+        marks = self._template.reasoning
+        inline, answer = split_thought(content)
         thought = inline or str(message.get("reasoning_content") or "").strip()
         if not (thought or answer.strip() or "tool_calls" in message):
             return BadRow("has an empty reply")
         if self._spells_an_end(thought + answer):
             return BadRow("has a reply that spells an end token", "where decoding would stop.")
-        if inline and _CLOSE not in content:
+        if inline and is_unfinished(content):
             return self._unfinished(prompt, thought)
         if not self._template.present:
-            return self._encoded(prompt, *_continuation(prompt, thought, answer), close=True)
+            return self._encoded(prompt, *marks.continuation(prompt, thought, answer), close=True)
 
         whole = self._template.render([*history, message], row, add_generation_prompt=False)
         reply = whole.removeprefix(prompt)
-        misplaced = thought and (thought not in reply or _ENDS_CLOSED.search(prompt))
-        unopened = _ENDS_OPEN.search(prompt) and (_CLOSE not in reply or _OPEN in reply)
-        if whole.startswith(prompt) and not misplaced and not unopened:
+        misplaced = thought and (thought not in reply or marks.is_off(prompt))
+        unopened = marks.is_open(prompt) and (marks.closing not in reply or marks.opening in reply)
+        foreign = inline and marks.opening not in content
+        if whole.startswith(prompt) and not (misplaced or unopened or foreign):
             return self._encoded(prompt, reply, None, close=True)
         # The template leaves reasoning out, or shows a past reply otherwise than it prompts one.
         bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
@@ -110,15 +110,18 @@ class Replies:
         whole = self._template.render(chat, row, add_generation_prompt=False)
         if not self._template.handover or self._template.handover not in whole:
             return BadRow("has a reply that the chat template does not show after its prompt")
-        answer = _split_thought(whole.rpartition(self._template.handover)[2])[1]
-        return self._encoded(prompt, *_continuation(prompt, thought, answer), close=True)
+        answer = split_thought(whole.rpartition(self._template.handover)[2])[1]
+        return self._encoded(prompt, *marks.continuation(prompt, thought, answer), close=True)
 
     def _unfinished(self, prompt: str, thought: str) -> Turn | BadRow:
         """No end token follows: the model would have gone on."""
-        fault = BadRow("has a reply that ends within its reasoning")
-        if _ENDS_CLOSED.search(prompt):
+        fault, marks = (
+            BadRow("has a reply that ends within its reasoning"),
+            self._template.reasoning,
+        )
+        if marks.is_off(prompt):
             return fault
-        opening = "" if _ENDS_OPEN.search(prompt) else f"{_OPEN}\n"
+        opening = "" if marks.is_open(prompt) else f"{marks.opening}\n"
         return self._encoded(prompt, opening + thought, fault)
 
     def _spells_an_end(self, text: str) -> bool:
@@ -146,21 +149,3 @@ class Replies:
             loss = BadRow("has too long a reply", f"past the limit of {self._limit} tokens.")
         reply = reply[: min(length, self._limit)]
         return Turn(prompt, reply and self._template.check_vocabulary(reply, {}), loss)
-
-
-def _split_thought(text: str) -> tuple[str, str]:
-    """The block of reasoning that opens a reply, which may be unclosed, and what follows it."""
-    if not text.lstrip().startswith(_OPEN):
-        return "", text
-    thought, _, answer = text.lstrip().removeprefix(_OPEN).partition(_CLOSE)
-    return thought.strip(), answer.lstrip("\n")
-
-
-def _continuation(prompt: str, thought: str, answer: str) -> tuple[str, BadRow | None]:
-    """The reply as it follows this prompt, which may have opened its reasoning or ruled it out."""
-    if _ENDS_CLOSED.search(prompt):
-        loss = BadRow("has reasoning", "which is left out because thinking is off.")
-        return answer, loss if thought else None
-    if _ENDS_OPEN.search(prompt):
-        return f"{thought}\n{_CLOSE}\n\n{answer}", None
-    return f"{_OPEN}\n{thought}\n{_CLOSE}\n\n{answer}" if thought else answer, None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from specjax.data.masks import spans
+from specjax.data.reasoning import CHANNEL, THINK
 from specjax.data.rows import Row
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
@@ -17,7 +18,7 @@ _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _OPEN_REPLY = re.compile(r"\s*<think>\s*(</think>\s*)?")
 _WELL_KNOWN_OPENINGS = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|im_start\|>(system|user)\n|<start_of_turn>user\n"
-    r"|<\|start_header_id\|>(system|user)<|\[INST\].*\[/INST\])",
+    r"|<\|start_header_id\|>(system|user)<|<\|turn>(system|user)\n|\[INST\].*\[/INST\])",
     re.DOTALL,
 )
 
@@ -42,12 +43,14 @@ class Template:
         handover: What stands between a user's words and the reply, in every turn.
         cue: What follows that in a prompt only, such as an empty block of thinking.
         end_of_turn: The tag that closes a reply, if one does.
+        reasoning: How the model marks its thoughts.
     """
 
     def __init__(self, tokenizer: Encoder, limit: int, template_kwargs: Mapping[str, Any]) -> None:
         self.tokenizer, self._limit, self._kwargs = tokenizer, limit, template_kwargs
         self.present = tokenizer.has_template(template_kwargs)
         self.handover = self.cue = self.end_of_turn = self._start = self._opening = ""
+        self.reasoning = THINK
         if self.present:
             self._find_marks()
         elif template_kwargs:
@@ -171,7 +174,8 @@ class Template:
         before, _, after = prompt.partition(_ASKED)
         between, _, closing = history.partition(_ASKED)[2].partition(_ANSWERED)
         same = sum(itertools.takewhile(bool, map(str.__eq__, after, between)))
-        self.handover = after[:same].partition("<think>")[0]
+        self.reasoning = CHANNEL if "<|turn>" in prompt else THINK
+        self.handover = after[:same].partition(self.reasoning.opening)[0]
         self.handover = self.handover if self.handover.strip() else ""
         self.cue = after.removeprefix(self.handover)
         self.end_of_turn = tag[0] if (tag := _TAG.match(closing.lstrip())) else ""
