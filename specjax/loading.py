@@ -14,14 +14,13 @@ from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.errors import SpecjaxError
 from specjax.options import Options, read_defaults
 from specjax.targets import Decoder, DecoderConfig, read_target_config
-from specjax.targets.decoder import HEAD
+from specjax.targets.decoder import HEAD, WRAPPED_ROOT
 from specjax.text import Tokenizer, tokenizer
 from specjax.weights import Inventory, Precision
 
 logger = logging.getLogger(__name__)
 
 _DTYPES = ("float32", "bfloat16")
-_WRAPPED_ROOT = "model.language_model"
 
 
 class TargetFiles:
@@ -88,8 +87,8 @@ class TargetFiles:
             # Older exports stored the rope's frequencies, which follow from the settings.
             if not name.startswith(self.config.skipped) and not name.endswith("rotary_emb.inv_freq")
         }
-        if any(name.startswith(f"{_WRAPPED_ROOT}.") for name in tensors):
-            return dataclasses.replace(self.config, root=_WRAPPED_ROOT), tensors
+        if any(name.startswith(f"{WRAPPED_ROOT}.") for name in tensors):
+            return dataclasses.replace(self.config, root=WRAPPED_ROOT), tensors
         return self.config, tensors
 
 

@@ -1,6 +1,7 @@
 """Full and sliding attention over a tree, with its cache."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,11 @@ from specjax.weights import Weights
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
-    """When `gated`, `q_proj` follows each query head with a gate for that head's output."""
+    """When `gated`, `q_proj` follows each query head with a gate for that head's output.
+
+    `value_norm` is a norm without a weight. With `keys_as_values`, `k_proj` also serves as
+    `v_proj`. A layer with a `donor` has only queries, and attends to that layer's keys and values.
+    """
 
     heads: int
     kv_heads: int
@@ -27,30 +32,50 @@ class AttentionConfig:
     bias: bool
     gated: bool = False
     norms_from_one: bool = False
+    scale: float | None = None  # of the scores, if not by the root of the head size
+    value_norm: bool = False
+    keys_as_values: bool = False
+    donor: int | None = None
 
     @property
     def cached_channels(self) -> int:
         """For each token."""
-        return 2 * self.kv_heads * self.head_size
+        return 2 * self.kv_heads * self.head_size if self.donor is None else 0
+
+    def cached_rows(self, tokens: int) -> int:
+        """A sliding layer keeps the latest window, in a ring."""
+        return min(tokens, self.window or tokens)
+
+
+class Borrowed(NamedTuple):
+    """What a layer with a donor takes for a cache: the donor's, and its rows of this pass."""
+
+    cache: KeyValues
+    new: KeyValues
 
 
 class Attention(nnx.Module):
     def __init__(self, weights: Weights, config: AttentionConfig, hidden: int, eps: float) -> None:
-        self.config = config
+        self.config, self.eps = config, eps
         self.precision = weights.precision
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-        parts = {"q_proj": queries * (1 + config.gated), "k_proj": keys, "v_proj": keys}
+        parts = {"q_proj": queries * (1 + config.gated)}
+        if config.donor is None:
+            parts |= {"k_proj": keys} if config.keys_as_values else {"k_proj": keys, "v_proj": keys}
         self.qkv_proj = Linear(weights, parts, hidden, bias=config.bias)
         self.o_proj = Linear(weights, {"o_proj": hidden}, queries, bias=config.bias)
         self.q_norm, self.k_norm = (
-            RMSNorm(weights.at(name), config.head_size, eps, from_one=config.norms_from_one)
-            if config.head_norms
+            RMSNorm(
+                weights.at(f"{part}_norm"), config.head_size, eps, from_one=config.norms_from_one
+            )
+            if config.head_norms and f"{part}_proj" in parts
             else None
-            for name in ("q_norm", "k_norm")
+            for part in "qk"
         )
 
     def init_cache(self, batch: int, capacity: int) -> KeyValues:
-        shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
+        config = self.config
+        shape = (batch, config.kv_heads, config.cached_rows(capacity), config.head_size)
         return KeyValues(*(jnp.zeros(shape, self.precision.dtype) for _ in range(2)))
 
     def __call__(
@@ -60,30 +85,41 @@ class Attention(nnx.Module):
         cache: KeyValues,
         visibility: Visibility,
         rotation: Rotation,
+        earlier: KeyValues | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
-        """`x + attention(norm(x))`, and the nodes' keys and values for `commit`."""
-        mixed, new = self.mix(x, norm, cache, visibility, rotation)
+        """`x + attention(norm(x))`, and the nodes' keys and values for `commit`.
+
+        The nodes' rows push in at the front of the `earlier` ones, and as many drop out at the
+        back. It is these rows, then, that `visibility` describes and that are returned.
+        """
+        mixed, new = self.mix(x, norm, cache, visibility, rotation, earlier)
         return self.o_proj(mixed, visibility.size, residual=x), new
 
     def mix(
         self,
         x: Float[Array, "batch nodes hidden"],
         norm: Norm | None,
-        cache: KeyValues,
+        cache: KeyValues | Borrowed,
         visibility: Visibility,
         rotation: Rotation,
+        earlier: KeyValues | None = None,
     ) -> tuple[Float[Array, "batch nodes width"], KeyValues]:
         """The same, as far as the input of `o_proj`."""
         projected, gates = self.qkv_proj(x, visibility.size, norm=norm), None
         if self.config.gated:
             projected, gates = self._without_gates(projected)
         queries, new = self._heads(projected, rotation)
+        if isinstance(cache, Borrowed):
+            cache, new = cache
+        if earlier is not None:
+            rows = earlier.keys.shape[2]
+            new = jax.tree.map(lambda *both: jnp.concatenate(both, 2)[:, :, :rows], new, earlier)
         mixed = tree_attention(
             queries,
             new,
             cache,
             visibility,
-            scale=self.config.head_size**-0.5,
+            scale=self.config.scale or self.config.head_size**-0.5,
             window=self.config.window,
             implementation=self.precision.implementation,
         )
@@ -104,7 +140,9 @@ class Attention(nnx.Module):
     def commit(
         self, cache: KeyValues, new: KeyValues, length: Int[Array, " batch"], path: Path
     ) -> KeyValues:
-        return append_rows(cache, new, length, *path, implementation=self.precision.implementation)
+        # A cache shorter than the window never wraps, so zeros at its end make it a longer one.
+        ring, kernels = cache.keys.shape[2] == self.config.window, self.precision.implementation
+        return append_rows(cache, new, length, *path, ring=ring, implementation=kernels)
 
     def _without_gates(
         self, projected: Float[Array, "batch nodes width"]
@@ -117,13 +155,21 @@ class Attention(nnx.Module):
     def _heads(
         self, projected: Float[Array, "batch nodes width"], rotation: Rotation
     ) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
+        config, value_norm = self.config, None
+        kv_heads = config.kv_heads if config.donor is None else 0
+        if kv_heads and config.keys_as_values:
+            keys = projected[..., -kv_heads * config.head_size :]
+            projected = jnp.concatenate([projected, keys], axis=-1)
+        if config.value_norm:
+            value_norm = Norm(jnp.ones(config.head_size, jnp.float32), self.eps)
         return rotary_heads(
             projected,
             *rotation,
             query_norm=self.q_norm and self.q_norm.operand,
             key_norm=self.k_norm and self.k_norm.operand,
-            kv_heads=self.config.kv_heads,
-            head_size=self.config.head_size,
+            value_norm=value_norm,
+            kv_heads=kv_heads,
+            head_size=config.head_size,
             dtype=self.precision.dtype,
             implementation=self.precision.implementation,
         )

@@ -53,6 +53,7 @@ class Linear(nnx.Module):
         gated: bool = False,
         residual: Float[Array, "batch nodes outputs"] | None = None,
         first_part: int = 0,
+        gelu: bool = False,
     ) -> Float[Array, "batch nodes outputs"]:
         """See `pallas_kernels.linear`."""
         return linear(
@@ -64,6 +65,7 @@ class Linear(nnx.Module):
             gated=gated,
             residual=residual,
             first_part=first_part,
+            gelu=gelu,
         )
 
     def rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
@@ -75,11 +77,12 @@ class Linear(nnx.Module):
 class MLPConfig:
     width: int
     bias: bool = False
+    gelu: bool = False  # or else SiLU
 
 
 class MLP(nnx.Module):
     def __init__(self, weights: Weights, hidden: int, config: MLPConfig) -> None:
-        width, bias = config.width, config.bias
+        width, bias, self.gelu = config.width, config.bias, config.gelu
         self.gate_up_proj = Linear(
             weights, {"gate_proj": width, "up_proj": width}, hidden, bias=bias
         )
@@ -89,4 +92,10 @@ class MLP(nnx.Module):
         self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
     ) -> Float[Array, "batch nodes hidden"]:
         """`x + mlp(norm(x))`."""
-        return self.down_proj(self.gate_up_proj(x, size, norm=norm, gated=True), size, residual=x)
+        return self.down_proj(self.inner(x, norm, size), size, residual=x)
+
+    def inner(
+        self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
+    ) -> Float[Array, "batch nodes width"]:
+        """The same, as far as the input of `down_proj`."""
+        return self.gate_up_proj(x, size, norm=norm, gated=True, gelu=self.gelu)

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from pallas_kernels import Visibility
+from pallas_kernels import KeyValues, Visibility
 from specjax.layers.attention import Attention, AttentionConfig
 from specjax.layers.basic import MLP, MLPConfig, RMSNorm
 from specjax.layers.delta import DeltaAttention, DeltaConfig
@@ -64,9 +64,13 @@ class Layer(nnx.Module, Generic[_Attention, _MLP]):
         cache: Any,
         visibility: Visibility,
         rotation: Rotation | None,
+        earlier: KeyValues | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], Any]:
-        """The stream after the layer, and what its attention needs in order to commit a path."""
-        return _run_layer(self, x, cache, visibility, rotation)
+        """The stream after the layer, and what its attention needs in order to commit a path.
+
+        Only `Attention` takes `earlier`.
+        """
+        return _run_layer(self, x, cache, visibility, rotation, earlier)
 
 
 AnyLayerConfig = LayerConfig[
@@ -86,9 +90,11 @@ def _run_layer(
     cache: Any,
     visibility: Visibility,
     rotation: Rotation | None,
+    earlier: KeyValues | None,
 ) -> tuple[Float[Array, "batch nodes hidden"], Any]:
+    norm, rest = layer.input_layernorm.operand, () if earlier is None else (earlier,)
     with jax.named_scope("attention"):
-        x, pending = layer.self_attn(x, layer.input_layernorm.operand, cache, visibility, rotation)
+        x, pending = layer.self_attn(x, norm, cache, visibility, rotation, *rest)
     with jax.named_scope("mlp"):
         return layer.mlp(x, layer.post_attention_layernorm.operand, visibility.size), pending
 

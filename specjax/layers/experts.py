@@ -74,7 +74,7 @@ class Experts(nnx.Module):
         logits = {"gate.weight": config.count}
         if config.shared_gate:
             logits[f"{config.shared_name}_gate.weight"] = 1
-        gate_up, down = _read_routed(weights.at("experts"), hidden, config)
+        gate_up, down = read_routed(weights.at("experts"), hidden, config)
         if config.shared_width:
             shared = _read_shared(weights.at(config.shared_name), hidden, config)
             gate_up.append(shared[0])
@@ -96,7 +96,7 @@ class Experts(nnx.Module):
         return mix_experts(x, self.mixture.get_value(), size, norm=norm)
 
 
-def _read_routed(
+def read_routed(
     weights: Weights, hidden: int, config: ExpertsConfig
 ) -> tuple[list[_Stack], list[_Stack]]:
     """Gates above their partners, and the way down. A layer has two tensors or three an expert."""

@@ -17,6 +17,7 @@ _STRETCH_KEYS = {"factor", "original_max_position_embeddings"}
 _KEYS = {
     "default": set(),
     "linear": {"factor"},
+    "proportional": {"factor"},
     "llama3": {*_STRETCH_KEYS, "low_freq_factor", "high_freq_factor"},
     "yarn": {
         *_STRETCH_KEYS,
@@ -70,7 +71,8 @@ def read_rope(
     if not isinstance(kind, str) or kind not in _KEYS:
         raise config.error(f"rope type {kind!r} is not supported, only {', '.join(_KEYS)}.")
     settings.require("type", kind)
-    settings.require("partial_rotary_factor", share)
+    if kind != "proportional" or share != 1:
+        settings.require("partial_rotary_factor", share)
     config.require("rope_interleaved", False)
     present = {key for key in settings.values if key in settings}
     if unknown := present - _COMMON_KEYS - _IMAGE_KEYS - _KEYS[kind]:
@@ -89,6 +91,14 @@ def read_rope(
     factor, amplitude, gain, kept = 1.0, 1.0, 1.0, np.zeros_like(frequencies)
     if kind == "linear":
         factor = settings.number("factor")
+    elif kind == "proportional":  # Pairs span the whole head, and the slower ones stand still.
+        factor, turning = (
+            settings.number("factor", 1.0),
+            settings.number("partial_rotary_factor", 1),
+        )
+        if turning > 1:
+            raise config.error(f"partial_rotary_factor must be at most 1, not {turning}.")
+        frequencies[int(turning * channels // 2) :] = 0
     elif kind == "llama3":
         factor = settings.number("factor")
         low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")

@@ -2,7 +2,7 @@
 
 from specjax.quantization import check_quantization
 from specjax.settings import Settings
-from specjax.targets import ling3, llama, qwen3, qwen3_5, qwen3_moe
+from specjax.targets import gemma4, ling3, llama, qwen3, qwen3_5, qwen3_moe
 from specjax.targets.decoder import Decoder, DecoderConfig
 from specjax.weights import Weights
 
@@ -21,6 +21,7 @@ _FAMILIES = {
         ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeForCausalLM"],
         qwen3_5.read_moe_config,
     ),
+    "gemma4": (["Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"], gemma4.read_config),
     # Ling 2 has this type too, and is told apart by its class.
     "bailing_hybrid": (["BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"], ling3.read_config),
 }
@@ -28,7 +29,7 @@ _FAMILIES = {
 
 def read_target_config(config: Settings) -> DecoderConfig:
     """Read a target's `config.json`, refusing whatever is not implemented."""
-    if "dflash_config" in config:
+    if "dflash_config" in config or "backbone_hidden_size" in config:
         raise config.error("this is a drafter. Pass it as `drafter`, and its model as the target.")
     text = _language_model(config) if "text_config" in config else config
     model_type, named = str(text.get("model_type")), text.sequence("architectures", str)
@@ -48,6 +49,7 @@ def build_target(config: Settings, weights: Weights) -> Decoder:
 def _language_model(wrapper: Settings) -> Settings:
     """Either level may tie the head. If a head is stored all the same, loading prefers it."""
     text, tie = wrapper.section("text_config"), "tie_word_embeddings"
-    tied = wrapper.flag(tie, False) or text.flag(tie, False)
+    stated = [level.flag(tie, False) for level in (wrapper, text) if tie in level]
+    tied = any(stated) if stated else None  # which leaves it to the family's default
     shared = {key: wrapper.get(key) for key in ("model_type", "architectures")}
     return Settings({**text.with_defaults(shared).values, tie: tied}, wrapper.source)

@@ -14,15 +14,18 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Norm, Visibility, is_shape_invariant
 from specjax.interfaces import Cache, Features
-from specjax.layers.attention import AttentionConfig
+from specjax.layers.attention import AttentionConfig, Borrowed
 from specjax.layers.basic import Linear, MLPConfig, RMSNorm
 from specjax.layers.block import AnyLayerConfig, Layer
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
+from specjax.layers.latent import LatentConfig
+from specjax.layers.sandwich import LayerInputs, SandwichConfig, SandwichLayer, rounded
 from specjax.tree import Path, Tree
 from specjax.weights import Inventory, Weights
 
 HEAD = "lm_head"
+WRAPPED_ROOT = "model.language_model"  # of the text model in a multimodal checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +44,7 @@ class DecoderConfig:
     names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
     tokenizer_class: str | None = None  # where the releases declare a wrong one
     logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
+    embedding_scale: float = 1.0
 
     @property
     def embedding(self) -> str:
@@ -55,40 +59,64 @@ class DecoderConfig:
         ropes = (block.attention.rope for block in self.blocks)
         return min(rope.max_positions for rope in ropes if rope)
 
+    @property
+    def layer_input_size(self) -> int:
+        """Of the embedding that each layer has of a token; 0 if there is none."""
+        return self.blocks[0].input_size if isinstance(self.blocks[0], SandwichConfig) else 0
+
+    @property
+    def mixtures(self) -> list[ExpertsConfig]:
+        """Of the layers that have experts, in the place of an MLP or beside one."""
+        found = (b.experts if isinstance(b, SandwichConfig) else b.mlp for b in self.blocks)
+        return [mixture for mixture in found if isinstance(mixture, ExpertsConfig)]
+
     def parameter_count(self) -> int:
         return _parameter_count(self)
 
     def active_parameter_count(self) -> int:
-        """Without the experts that a token does not pick."""
-        mixtures = [block.mlp for block in self.blocks if isinstance(block.mlp, ExpertsConfig)]
-        idle = sum(3 * self.hidden_size * m.width * (m.count - m.active) for m in mixtures)
-        return self.parameter_count() - idle
+        """Without the experts that a token does not pick, and the tables of the layers' inputs."""
+        idle = sum(3 * self.hidden_size * m.width * (m.count - m.active) for m in self.mixtures)
+        tables = self.vocab_size * len(self.blocks) * self.layer_input_size
+        return self.parameter_count() - idle - tables
 
     def cache_bytes(self, tokens: int, dtype: str) -> int:
-        """Of one request: rows for each token, and recurrent states, which do not grow."""
-        word = jnp.dtype(dtype).itemsize
-        return sum(
-            a.state_bytes if isinstance(a, DeltaConfig) else tokens * a.cached_channels * word
-            for a in (block.attention for block in self.blocks)
-        )
+        """Of one request: rows of tokens, and rings and recurrent states, which are bounded."""
+
+        def size(attention: AttentionConfig | LatentConfig | DeltaConfig) -> int:
+            if isinstance(attention, DeltaConfig):
+                return attention.state_bytes
+            rows = (
+                attention.cached_rows(tokens) if isinstance(attention, AttentionConfig) else tokens
+            )
+            return rows * attention.cached_channels * jnp.dtype(dtype).itemsize
+
+        return sum(size(block.attention) for block in self.blocks)
 
 
 class Decoder(nnx.Module):
-    """Implements `Target`. Layers are unrolled: they may differ, and each donates its own cache."""
+    """Implements `Target`. Layers are unrolled: they may differ, and each donates its own cache.
+
+    The entry of a layer that borrows its keys and values is None.
+    """
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
         self.config = config
         self.precision = weights.precision
         vocabulary, hidden = config.vocab_size, config.hidden_size
         # The largest tensors load first, while a passing second copy still fits under the total.
+        last, root = config.blocks[-1], weights.at(config.root)
+        self.layer_inputs = (
+            LayerInputs(root, last, len(config.blocks), vocabulary)
+            if isinstance(last, SandwichConfig) and last.input_size
+            else None
+        )
         self.embed_tokens = Linear(weights, {config.embedding: vocabulary}, hidden)
         self.lm_head = None if config.tied_head else Linear(weights, {HEAD: vocabulary}, hidden)
         self.layers = nnx.List(
-            Layer(weights.at(f"{config.root}.layers.{index}"), block)
+            _build_layer(root.at(f"layers.{index}"), block)
             for index, block in enumerate(config.blocks)
         )
-        last, norm = config.blocks[-1], weights.at(f"{config.root}.norm")
-        self.norm = RMSNorm(norm, hidden, last.eps, from_one=last.norms_from_one)
+        self.norm = RMSNorm(root.at("norm"), hidden, last.eps, from_one=last.norms_from_one)
 
     @property
     def is_shape_invariant(self) -> bool:
@@ -100,6 +128,7 @@ class Decoder(nnx.Module):
             block.attention.head_size
             for block in self.config.blocks
             if isinstance(block.attention, AttentionConfig)
+            and not isinstance(block, SandwichConfig)
             and not block.attention.gated
             and isinstance(block.mlp, MLPConfig)
         ]
@@ -107,7 +136,10 @@ class Decoder(nnx.Module):
         return is_classic and is_shape_invariant(self.precision.implementation, head_sizes)
 
     def init_cache(self, batch: int, capacity: int) -> Cache:
-        entries = tuple(layer.self_attn.init_cache(batch, capacity) for layer in self.layers)
+        entries = tuple(
+            layer.self_attn.init_cache(batch, capacity) if _donor(block) is None else None
+            for layer, block in zip(self.layers, self.config.blocks, strict=True)
+        )
         return Cache(entries, jnp.zeros(batch, jnp.int32))
 
     def __call__(
@@ -117,24 +149,29 @@ class Decoder(nnx.Module):
         positions = cache.length[:, None] + visibility.depths
         rotation = functools.cache(lambda rope: rope and rope(positions))
         x = self.embed(tree.tokens)
+        inputs = self.layer_inputs and self.layer_inputs(tree.tokens, x, tree.size)
         streams, pending = [], []
         for index, (layer, entry) in enumerate(zip(self.layers, cache.layers, strict=True)):
+            donor, turn = _donor(self.config.blocks[index]), rotation(layer.self_attn.config.rope)
+            seen = entry if donor is None else Borrowed(cache.layers[donor], pending[donor])
+            own = () if inputs is None else (inputs[:, :, index],)
             with jax.named_scope(f"layer_{index}"):
-                x, new = layer(x, entry, visibility, rotation(layer.self_attn.config.rope))
+                x, new = layer(x, seen, visibility, turn, *own)
             streams.append(x)
-            pending.append(new)
+            pending.append(new if donor is None else None)
         tapped = jnp.concatenate([x[..., :0], *(streams[index] for index in taps)], axis=-1)
         return Features(x, tapped), tuple(pending)
 
     def commit(self, cache: Cache, pending: tuple[Any, ...], path: Path) -> Cache:
         entries = tuple(
-            layer.self_attn.commit(entry, new, cache.length, path)
+            None if entry is None else layer.self_attn.commit(entry, new, cache.length, path)
             for layer, entry, new in zip(self.layers, cache.layers, pending, strict=True)
         )
         return Cache(entries, cache.length + path.length)
 
     def embed(self, tokens: Int[Array, "batch nodes"]) -> Float[Array, "batch nodes hidden"]:
-        return self.embed_tokens.rows(tokens)
+        rows, scale = self.embed_tokens.rows(tokens), self.config.embedding_scale
+        return rows if scale == 1 else rows * rounded(scale, self.precision.dtype)
 
     def fingerprint(self) -> str:
         """Tells models apart by their final norm, which nearly any training moves."""
@@ -150,7 +187,19 @@ class Decoder(nnx.Module):
         norm: Norm | None = None,
     ) -> Float[Array, "batch nodes vocabulary"]:
         with jax.named_scope("head"):
-            return (self.lm_head or self.embed_tokens)(hidden, size, norm=norm or self.norm.operand)
+            head, cap = self.lm_head or self.embed_tokens, self.config.logit_cap
+            logits = head(hidden, size, norm=norm or self.norm.operand)
+            return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def _build_layer(weights: Weights, config: AnyLayerConfig) -> Any:
+    if isinstance(config, SandwichConfig):
+        return SandwichLayer(weights, config)
+    return Layer(weights, config)
+
+
+def _donor(config: AnyLayerConfig) -> int | None:
+    return config.attention.donor if isinstance(config.attention, AttentionConfig) else None
 
 
 @functools.cache

@@ -28,6 +28,7 @@ OLDER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model
 # What AutoTokenizer would choose for these. Asking it imports PyTorch, which takes seconds.
 DIRECT_CLASSES = {
     **dict.fromkeys(("GPT2Tokenizer", "GPT2TokenizerFast"), "GPT2Tokenizer"),
+    **dict.fromkeys(("GemmaTokenizer", "GemmaTokenizerFast"), "GemmaTokenizer"),
     **dict.fromkeys(("Qwen2Tokenizer", "Qwen2TokenizerFast"), "Qwen2Tokenizer"),
     **dict.fromkeys(("PreTrainedTokenizerFast", "TokenizersBackend"), "TokenizersBackend"),
 }
@@ -127,8 +128,9 @@ class Tokenizer:
 
     @property
     def end_ids(self) -> set[int]:
-        """The end token, if it is a special one."""
-        return self.special_ids([str(self._backend.eos_token)]) if self.present else set()
+        """The tokens that end a text and a turn, if they are special ones."""
+        ends = [getattr(self._backend, name, None) for name in ("eos_token", "eot_token")]
+        return self.special_ids([str(end) for end in ends if end])
 
     @property
     def longest_token(self) -> int:

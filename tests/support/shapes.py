@@ -31,6 +31,34 @@ QWEN3_30B = {
     "num_experts": 128,
     "moe_intermediate_size": 768,
 }
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "final_logit_softcapping": 30.0,
+    "hidden_size_per_layer_input": 0,
+}
+GEMMA4_E4B = GEMMA4 | {
+    "num_hidden_layers": 42,
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_kv_shared_layers": 18,
+    "hidden_size_per_layer_input": 256,
+}
+GEMMA4_26B = GEMMA4 | {
+    "num_hidden_layers": 30,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
 LING_FLASH = {
     "model_type": "bailing_hybrid",
     "architectures": ["BailingMoeV3ForCausalLM"],
