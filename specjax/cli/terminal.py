@@ -3,18 +3,18 @@
 import contextlib
 import logging
 import math
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator
 
+from specjax.pictures.glyphs import visible
+
 _LINE_SECONDS = 30
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, except for tabs and new lines."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+    """Spell out controls and what reorders text, except for tabs and new lines."""
+    return visible(text, keep="\t\n")
 
 
 def write(text: str) -> None:
