@@ -11,8 +11,9 @@ import numpy as np
 import safetensors.numpy
 
 from specjax import sidecars
+from specjax.atomic import replacing
 from specjax.drafters.kinds import KINDS
-from specjax.training.files import replacing, write_json, write_text
+from specjax.training.files import write_json, write_text
 from specjax.training.step import TrainState, scaled
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from tensorboardX.proto.event_pb2 import Event  # pyright: ignore[reportAttributeAccessIssue]
 from tensorboardX.record_writer import RecordWriter
 
-from specjax.training.files import replacing
+from specjax.atomic import replacing
 
 
 class Metrics:
