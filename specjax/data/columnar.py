@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specjax.data.rows import KNOWN_KEYS, PROMPT_KEYS, key_of, with_chat_parsed
+from specjax.data.rows import Layout, key_of, with_chat_parsed
 from specjax.errors import SpecjaxError
 
 PARQUET, ARROW_FILE, ARROW_STREAM = SIGNATURES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")
 _BATCH_ROWS = 256
 
 
-def columnar_records(path: Path, start: bytes) -> Iterator[tuple[str, Any]]:
+def columnar_records(path: Path, start: bytes, layout: Layout) -> Iterator[tuple[str, Any]]:
     import pyarrow  # Takes a while, so only when it is needed.
 
     count = 0
     try:
-        for batch in _batches(path, start):
+        for batch in _batches(path, start, layout):
             for offset in range(0, batch.num_rows, _BATCH_ROWS):
                 for record in batch.slice(offset, _BATCH_ROWS).to_pylist():
                     count += 1
@@ -29,7 +29,7 @@ def columnar_records(path: Path, start: bytes) -> Iterator[tuple[str, Any]]:
         ) from None
 
 
-def _batches(path: Path, start: bytes) -> Iterator[Any]:
+def _batches(path: Path, start: bytes, layout: Layout) -> Iterator[Any]:
     """Of the columns that matter: others may hold images or hidden states."""
     import pyarrow.ipc
     import pyarrow.parquet
@@ -37,7 +37,7 @@ def _batches(path: Path, start: bytes) -> Iterator[Any]:
     if start.startswith(PARQUET):
         # Without a buffer size, a whole row group is read at once.
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            columns = _columns(file.schema_arrow.names, path)
+            columns = _columns(file.schema_arrow.names, path, layout)
             yield from file.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False)
         return
     with pyarrow.OSFile(str(path)) as source:
@@ -46,20 +46,20 @@ def _batches(path: Path, start: bytes) -> Iterator[Any]:
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
             batches = reader = pyarrow.ipc.open_stream(source)
-        columns = _columns(reader.schema.names, path)
+        columns = _columns(reader.schema.names, path, layout)
         yield from (batch.select(columns) for batch in batches)
 
 
-def _columns(names: list[str], path: Path) -> list[str]:
+def _columns(names: list[str], path: Path, layout: Layout) -> list[str]:
     keys = list(map(key_of, names))
-    if not any(key in PROMPT_KEYS for key in keys):
+    if not any(key in layout.prompt_keys for key in keys):
         raise SpecjaxError(
             f"{path} has no column of prompts, only {reprlib.repr(names)}. Name it one of "
-            f"{', '.join(PROMPT_KEYS)}."
+            f"{', '.join(layout.prompt_keys)}."
         )
-    if twice := [key for key in KNOWN_KEYS if keys.count(key) > 1]:
+    if twice := [key for key in layout.known_keys if keys.count(key) > 1]:
         raise SpecjaxError(f"{path} has two columns named {twice[0]}. Rename one.")
-    return [name for name in names if key_of(name) in KNOWN_KEYS]
+    return [name for name in names if key_of(name) in layout.known_keys]
 
 
 def _without_nulls(value: Any) -> Any:

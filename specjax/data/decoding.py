@@ -28,10 +28,11 @@ class Text:
     Attributes:
         wide: Whether the file is in UTF-16 or UTF-32.
         damage: Why the text ended early, once it has.
+        longest: The most characters in a row.
     """
 
-    def __init__(self, file: Any, name: str) -> None:
-        self.name = name
+    def __init__(self, file: Any, name: str, longest: int | None = None) -> None:
+        self.name, self.longest = name, longest or LONGEST_ROW
         if file.peek(2).startswith(b"\x1f\x8b"):
             file = gzip.GzipFile(fileobj=file)
         start = file.peek(256)[:256]
@@ -57,13 +58,19 @@ class Text:
 
     def lines(self) -> Iterator[str]:
         number = 0
-        while line := self.piece(LONGEST_ROW):
+        while line := self.piece(self.longest):
             number += 1
-            if len(line) == LONGEST_ROW:
-                raise too_large(f"{self.name}, line {number}")
+            if len(line) == self.longest:
+                raise self.too_large(number)
             # Joined files have a byte-order mark within, and DOS ended a file with Ctrl-Z.
             line = line.lstrip("\ufeff")
             yield line.rstrip("\n\x1a") + "\n" * line.endswith("\n")
+
+    def too_large(self, line: int) -> SpecjaxError:
+        return SpecjaxError(
+            f"{self.name}, line {line} starts a row of over {self.longest:,} characters. Give each "
+            "row its own line, or its own item in a JSON array."
+        )
 
     def _repaired(self, piece: str) -> str:
         """Read as Windows-1252 what is not UTF-8, but only if the result is a Western text.
@@ -87,13 +94,6 @@ def undecoded(text: str) -> BadRow | None:
     if text.isascii() or not _UNDECODED.search(text):
         return None
     return BadRow("is not UTF-8, UTF-16 or Windows-1252 text", "so save the file as UTF-8.")
-
-
-def too_large(place: str) -> SpecjaxError:
-    return SpecjaxError(
-        f"{place} starts a row of over {LONGEST_ROW:,} characters. Give each row its own line, or "
-        "its own item in a JSON array."
-    )
 
 
 def _encoding_of(start: bytes) -> str:

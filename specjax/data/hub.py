@@ -20,15 +20,9 @@ _Splits = dict[str, list[str]]
 
 def download(name: str) -> list[Path]:
     """The files of `owner/name[@revision][:config][:split]`, all from one commit."""
-    import huggingface_hub
-
     head, *choices = name.split(":")
-    repository, _, revision = head.partition("@")
-    try:
-        info = huggingface_hub.dataset_info(repository, revision=revision or None)
-    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
-        raise _not_served(f"{name} is not a file or a folder, and", error) from None
-    files = sorted(file.rfilename for file in info.siblings or () if is_data(file.rfilename))
+    repository = head.partition("@")[0]
+    info, files = _listing(head, f"{name} is not a file or a folder, and")
     if not files:
         raise SpecjaxError(
             f"{repository} has no JSON, CSV, text, Parquet or Arrow files, and a loading script is "
@@ -41,14 +35,43 @@ def download(name: str) -> list[Path]:
             f"The card of {repository} lists its files wrongly. Download them, and pass the folder."
         ) from None
     config, split = _choose(head, choices, configs, default)
-    chosen, paths = configs[config][split], []
-    if not chosen:
+    if not (chosen := configs[config][split]):
         raise SpecjaxError(f"{head}:{config}:{split} has no data files. Choose another split.")
     logger.info("Fetching %s:%s:%s (files: %d)", head, config, split, len(chosen))
-    for file in chosen:
+    return _fetch(repository, chosen, info.sha)
+
+
+def download_matching(repository: str, patterns: list[str]) -> list[Path]:
+    """The data files whose paths match, whatever the card says."""
+    info, files = _listing(repository, f"{repository} is needed, but")
+    if not (chosen := _matching(files, "", patterns)):
+        raise SpecjaxError(
+            f"{repository} has no {' or '.join(patterns)} any more. Download it, and pass its file."
+        )
+    logger.info("Fetching %s (files: %d)", repository, len(chosen))
+    return _fetch(repository, chosen, info.sha)
+
+
+def _listing(name: str, subject: str) -> tuple[Any, list[str]]:
+    """What the hub says of `owner/name[@revision]`, and its data files."""
+    import huggingface_hub
+
+    repository, _, revision = name.partition("@")
+    try:
+        info = huggingface_hub.dataset_info(repository, revision=revision or None)
+    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
+        raise _not_served(subject, error) from None
+    return info, sorted(file.rfilename for file in info.siblings or () if is_data(file.rfilename))
+
+
+def _fetch(repository: str, files: list[str], commit: str | None) -> list[Path]:
+    import huggingface_hub
+
+    paths = []
+    for file in files:
         try:
             path = huggingface_hub.hf_hub_download(
-                repository, file, repo_type="dataset", revision=info.sha
+                repository, file, repo_type="dataset", revision=commit
             )
         except Exception as error:
             raise _not_served(f"{repository} lists {file}, but", error) from None

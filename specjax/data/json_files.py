@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from specjax.data.decoding import LONGEST_ROW, Text, too_large, undecoded
+from specjax.data.decoding import Text, undecoded
 from specjax.data.messages import is_message
 from specjax.data.tally import BadRow
 
@@ -87,8 +87,8 @@ class _Scanner:
 
     def _fill(self) -> bool:
         held = len(self._window) - self._at
-        if held >= LONGEST_ROW:
-            raise too_large(f"{self._text.name}, line {self.line}")
+        if held >= self._text.longest:
+            raise self._text.too_large(self.line)
         # Doubling keeps the time linear, though a long value is parsed anew after each fill.
         pieces, wanted = [], max(_CHUNK, held)
         while wanted > 0 and (piece := self._text.piece(_CHUNK)):

@@ -10,7 +10,7 @@ from specjax.data.columnar import SIGNATURES, columnar_records
 from specjax.data.decoding import Text
 from specjax.data.json_files import json_records
 from specjax.data.names import suffix_of
-from specjax.data.rows import Row, row_of
+from specjax.data.rows import Layout, Row, row_of
 from specjax.data.sources import data_files
 from specjax.data.tables import table_records, text_records
 from specjax.data.tally import BadRow, Tally
@@ -18,6 +18,7 @@ from specjax.errors import SpecjaxError
 
 _READERS = {"txt": text_records, "csv": table_records, "tsv": table_records}
 _MOST_BAD_AT_START = 1000
+_USUAL = Layout(row_of)
 
 
 def read_prompts(source: str | os.PathLike[str], tally: Tally | None = None) -> Iterator[Row]:
@@ -26,25 +27,31 @@ def read_prompts(source: str | os.PathLike[str], tally: Tally | None = None) -> 
     A bad row is an error, unless there is a tally to count it as dropped. Whether a good row is
     kept is for the caller to count.
     """
+    yield from at_least_one(read_files(data_files(source), tally), os.fspath(source), tally)
+
+
+def at_least_one(rows: Iterable[Row], source: str, tally: Tally | None) -> Iterator[Row]:
     found = False
-    for row in read_files(data_files(source), tally):
+    for row in rows:
         found = True
         yield row
     if not found and tally and tally.dropped:
-        raise tally.nothing_kept(os.fspath(source))
+        raise tally.nothing_kept(source)
     if not found:
-        raise SpecjaxError(f"{os.fspath(source)} holds no prompts. Write one on each line.")
+        raise SpecjaxError(f"{source} holds no prompts. Write one on each line.")
 
 
-def read_files(paths: Iterable[Path], tally: Tally | None) -> Iterator[Row]:
+def read_files(
+    paths: Iterable[Path], tally: Tally | None, layout: Layout = _USUAL
+) -> Iterator[Row]:
     for path in paths:
         found, first_error = False, None
-        for count, (place, record) in enumerate(_records(path), 1):
+        for count, (place, record) in enumerate(_records(path, layout), 1):
             place = f"{path}, {place}"
             try:
                 if isinstance(record, BadRow):
                     raise record
-                row = row_of(record, place)
+                row = layout.row_of(record, place)
             except BadRow as fault:
                 if tally is None:
                     raise fault.at(place) from None
@@ -59,14 +66,14 @@ def read_files(paths: Iterable[Path], tally: Tally | None) -> Iterator[Row]:
                 yield row
 
 
-def _records(path: Path) -> Iterator[tuple[str, Any]]:
+def _records(path: Path, layout: Layout) -> Iterator[tuple[str, Any]]:
     suffix = suffix_of(path.name) or ""
     try:
         with path.open("rb") as file:
             if (start := file.peek(8)).startswith(SIGNATURES):
-                yield from columnar_records(path, start)
+                yield from columnar_records(path, start, layout)
                 return
-            text = Text(file, str(path))
+            text = Text(file, str(path), layout.longest_row)
             if suffix in ("parquet", "arrow", "feather"):
                 raise SpecjaxError(
                     f"{path} is not a {suffix} file. Unpack it, or correct its extension."

@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from specjax.data.masks import MASK_KEYS, tokens_and_mask
@@ -24,7 +25,7 @@ PROMPT_KEYS = (
 _ANSWER_KEYS = ("completion", "response", "output", "chosen", "solution", "answer")
 KNOWN_KEYS = (
     *(*PROMPT_KEYS, *_ANSWER_KEYS, *REASONING_KEYS, *MASK_KEYS),
-    *("context", "system", "tools", "functions"),
+    *("context", "system", "tools", "functions", "category"),
 )
 
 _LIST_KEYS = ("messages", "conversations", "conversation", "turns", "input_ids")
@@ -42,6 +43,20 @@ class Row(NamedTuple):
     tools: list[dict[str, Any]]
     mask: list[bool] | None
     """Which of the token ids are replies, if the row says so."""
+    category: str = ""
+    follow_ups: tuple[str, ...] = ()
+    """The user's later turns, in a benchmark that has them."""
+
+
+class Layout(NamedTuple):
+    """How a source's records become rows."""
+
+    row_of: Callable[[Any, str], Row]
+    prompt_keys: tuple[str, ...] = PROMPT_KEYS
+    known_keys: tuple[str, ...] = KNOWN_KEYS
+    """The columns that are read."""
+    longest_row: int | None = None
+    """In characters, if it differs from the usual limit."""
 
 
 def key_of(column: str) -> str:
@@ -73,7 +88,13 @@ def row_of(record: Any, place: str) -> Row:
     if isinstance(prompt, list) and not is_chat(prompt):
         prompt, mask = tokens_and_mask(prompt, fields)
     tools = tools_of(fields.get("tools") or fields.get("functions"), of_chat=is_chat(prompt))
-    return Row(prompt, place, answers[::-1] or _answers(fields), tools, mask)
+    answers = answers[::-1] or _answers(fields)
+    return Row(prompt, place, answers, tools, mask, category_of(fields.get("category")))
+
+
+def category_of(cell: Any) -> str:
+    """Empty unless it is a text or a whole number."""
+    return str(cell).strip() if type(cell) in (str, int) else ""
 
 
 def _prompt_key(record: dict[Any, Any], fields: dict[str, Any]) -> str:

@@ -130,8 +130,7 @@ def test_memory_does_not_grow_with_the_file(write, name, start, row, end):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_an_endless_row_is_refused(read, monkeypatch, name):
-    for module in (decoding, json_files):
-        monkeypatch.setattr(module, "LONGEST_ROW", 1000)
+    monkeypatch.setattr(decoding, "LONGEST_ROW", 1000)
     with pytest.raises(SpecjaxError, match="line 2 starts a row of over"):
         read('"a"\n"' + "x" * 500_000, name, Tally())
 

@@ -1,10 +1,8 @@
-import types
-
-import huggingface_hub
 import pytest
 
 from specjax import SpecjaxError
 from specjax.data import data_files, read_prompts
+from tests.data.conftest import fill
 
 CARD = [
     {
@@ -19,35 +17,7 @@ CARD = [
 ]
 SHARDS = ["main/train-1.jsonl", "main/train-0.jsonl", "main/test-0.jsonl", "hard/a.jsonl"]
 
-
-def fill(folder, names):
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True, parents=True)
-        (folder / name).write_text(f'"{name}"')
-
-
-@pytest.fixture(autouse=True)
-def hub(monkeypatch, tmp_path):
-    """A hub that holds the one data set `owner/set`."""
-    state = types.SimpleNamespace(files=[], card=None, asked=[])
-
-    def dataset_info(repository, revision):
-        state.asked.append((repository, revision))
-        if repository != "owner/set":
-            raise OSError("404 Client Error")
-        siblings = [types.SimpleNamespace(rfilename=name) for name in state.files]
-        card = state.card and huggingface_hub.DatasetCardData(configs=state.card)
-        return types.SimpleNamespace(sha="c0ffee", siblings=siblings, card_data=card)
-
-    def hf_hub_download(repository, name, repo_type, revision):
-        assert (repository, repo_type, revision) == ("owner/set", "dataset", "c0ffee")
-        fill(tmp_path / "cache", [name])
-        return str(tmp_path / "cache" / name)
-
-    monkeypatch.setattr(huggingface_hub, "dataset_info", dataset_info)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
-    monkeypatch.chdir(tmp_path)
-    return state
+pytestmark = pytest.mark.usefixtures("hub")
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_skipped(tmp_path, caplog):
