@@ -14,7 +14,7 @@ import tyro
 from mfd_ubtree import MFDUBTree
 
 import specjax
-from specjax.cli.evaluate import first_prompts, open_prompts
+from specjax.cli.prompt_sets import first_prompts, open_prompts
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, progress_bar, progress_on_stderr, write
 from specjax.cli.train import _keep_freed_memory

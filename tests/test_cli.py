@@ -1,13 +1,10 @@
-import dataclasses
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
 from specjax import Reply, SpecjaxError, cli
-from specjax.cli import evaluate, flags, terminal
-from specjax.cli.recipes import read_recipe
+from specjax.cli import flags, terminal
 from specjax.evaluation import speed
 
 
@@ -121,13 +118,6 @@ def test_a_filter_without_a_temperature_is_named_once(run, prompts):
     for command in ("generate", "eval"):
         errors = run(command, "--prompts", prompts, "--top-k", 3, "--max-new-tokens", 1)[2]
         assert errors.count("top_k") == 1
-
-
-def test_the_shipped_recipes_have_known_settings():
-    recipes = list((Path(__file__).parents[1] / "configs").glob("eval-*.toml"))
-    assert recipes
-    known = [field.name for field in dataclasses.fields(evaluate.Flags)]
-    assert all("target" in read_recipe(str(recipe), known) for recipe in recipes)
 
 
 def reply(rounds, seconds):

@@ -1,47 +1,96 @@
 """`specjax eval`."""
 
 import dataclasses
+import functools
+import importlib.metadata
 import itertools
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
+import jax
 import tyro
 
-from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, drafter_names, flag, open_engine
+from specjax.cli.eval_plan import Plan, read_plan
+from specjax.cli.flags import (
+    DEFAULT_TARGET,
+    PARSING,
+    SharedFlags,
+    drafter_argument,
+    flag,
+    open_engine,
+)
+from specjax.cli.prompt_sets import choose, later_turn, open_set
 from specjax.cli.recipes import read_recipe
-from specjax.cli.rows import encode_rows, for_token_ids
-from specjax.cli.terminal import printable, write
-from specjax.data import Row, Tally, read_prompts
+from specjax.cli.rows import for_token_ids
+from specjax.cli.terminal import write
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.evaluation import chimeras, intervals
-from specjax.evaluation.report import shown
-from specjax.evaluation.speed import Pair, run_pairs, summarise
+from specjax.evaluation import sheets, store
+from specjax.evaluation.breakdown import break_down
+from specjax.evaluation.publish import FORMAT, publish
+from specjax.evaluation.sweep import Sweep
+from specjax.evaluation.widths import memory_by_width
 from specjax.machine import device_name
-from specjax.options import is_whole
 
 logger = logging.getLogger(__name__)
 
 SUMMARY = "Measure tokens per round, and speed against plain decoding."
-_DEFAULTS: dict[str, Any] = {"limit": 20, "max_new_tokens": 128, "temperature": 0.0, "seed": 0}
+_Item = TypeVar("_Item")
+_Several = tyro.conf.UseAppendAction[tuple[list[_Item], ...]]
 
 
 @dataclasses.dataclass
 class Flags(SharedFlags):
     recipe: Annotated[tyro.conf.Positional[str | None], flag("RECIPE")] = None
     """A TOML file of these settings, under their Python names. Flags override it."""
-    prompts: Annotated[
-        tyro.conf.UseAppendAction[list[list[str]]],
-        flag("FILE ..."),
-    ] = dataclasses.field(default_factory=list)
+    prompts: Annotated[_Several[str], flag("FILE ...")] = ()
     """Files, folders or hub data sets of prompts, each reported apart."""
+    benchmarks: Annotated[_Several[str], flag("NAME[=PATH] ...")] = ()
+    """In the papers' wording, from the hub or a local copy: gsm8k, math500, aime24, aime25,
+    humaneval, mbpp, livecodebench, swe-bench, mt-bench, alpaca, longbench-v2."""
     limit: Annotated[int | None, flag("N")] = None
-    """Use the first N usable prompts of each file (default: 20); 0 uses all."""
+    """Use the first N usable prompts of each set (default: 20); 0 uses all."""
+    shuffle: Annotated[bool, flag()] = False
+    """Take them from the shuffle that the papers use."""
+    drafters: Annotated[_Several[str], flag("DRAFTER ...")] = ()
+    """Several drafters, each measured apart. A run has every combination of these four lists."""
+    budgets: Annotated[_Several[int | Literal["auto"]], flag("N ...")] = ()
+    """Several values of --nodes."""
+    temperatures: Annotated[_Several[float], flag("X ...")] = ()
+    """Several values of --temperature."""
+    batch_sizes: Annotated[_Several[int], flag("N ...")] = ()
+    """Several values of --batch-size."""
+    batch_size: Annotated[int | None, flag("N")] = None
+    """Requests that decode together (default: 1)."""
     chimeras: Annotated[bool, flag()] = False
     """Also give the share of draft nodes that mix two futures, from a pass that is not timed."""
+    lengths: Annotated[_Several[int], flag("N ...")] = ()
+    """The upper ends of the groups of prompt lengths, in tokens (default: powers of two)."""
+    average: Annotated[Literal["pooled", "replies"] | None, flag("pooled|replies")] = None
+    """What the table of methods shows: ratios of sums (the default), or means over replies."""
+    details: Annotated[bool, flag()] = False
+    """Print every table: by set, category, turn, length and position."""
+    out: Annotated[str | None, flag("DIR")] = None
+    """Write JSON, CSV, Markdown and plots here. A second run measures only what is missing."""
+    plots: Annotated[Literal["png", "svg", "pdf"] | None, flag("png|svg|pdf")] = None
+    """The plots' format (default: png)."""
+
+    def given(self) -> dict[str, Any]:
+        given, shared = super().given(), vars(SharedFlags())
+        for name in (name for name in SETTINGS if name not in shared):
+            value = getattr(self, name)
+            if isinstance(value, tuple) and [] in value:
+                raise SpecjaxError(f"--{name.replace('_', '-')} needs one value or more.")
+            if isinstance(value, tuple) and value:
+                given[name] = list(itertools.chain(*value))
+            elif value is not None and value is not False and value != ():
+                given[name] = value
+        return given
+
+
+SETTINGS = [f.name for f in dataclasses.fields(Flags) if f.name not in ("recipe", "json")]
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -49,122 +98,109 @@ def run(arguments: Sequence[str]) -> None:
     flags = tyro.cli(
         Flags, prog="specjax eval", description=description, args=arguments, config=PARSING
     )
-    files = [name for group in flags.prompts for name in group]
-    given = flags.given() | ({"prompts": files} if files else {})
-    given |= {} if flags.limit is None else {"limit": flags.limit}
-    given |= {"chimeras": True} if flags.chimeras else {}
-    known = [f.name for f in dataclasses.fields(Flags) if f.name not in ("recipe", "json")]
-    settings: dict[str, Any] = (
-        _DEFAULTS | ({} if flags.recipe is None else read_recipe(flags.recipe, known)) | given
-    )
-
-    files, limit = settings.pop("prompts", []), settings.pop("limit")
-    files = [files] if isinstance(files, str) else files
-    if not files or not isinstance(files, list) or not all(isinstance(f, str) for f in files):
-        raise SpecjaxError("Name the files of prompts to measure on: --prompts FILE.")
-    if not is_whole(limit, 0, 2**31):
-        raise SpecjaxError(f"limit must be a whole number, or 0 for all, not {limit!r}.")
-    if not isinstance(counts_chimeras := settings.pop("chimeras", False), bool):
-        raise SpecjaxError(f"chimeras must be true or false, not {counts_chimeras!r}.")
-    streams = open_prompts(files)
-    unused = settings.keys() & {"top_k", "top_p", "min_p", "noise_aware"}
-    if settings["temperature"] == 0 and unused:
-        logger.warning("Greedy decoding has no use for %s: set --temperature.", min(unused))
-    if settings.get("mode_switch", 1) != 1:
-        logger.warning("eval runs one request at a time, so a mode_switch above 1 has no effect.")
-    engine, options = open_engine(settings)
-    if counts_chimeras and not engine.nodes:
-        raise SpecjaxError("Plain decoding drafts no chimeras. Name a drafter, or leave them out.")
-    sets = first_prompts(engine, streams, options, limit)
-
-    plain, pairs = engine.with_drafter(None), {}
-    unseeded = {name: value for name, value in for_token_ids(options).items() if name != "seed"}
-    for name, prompts in sets.items():
-        logger.info("Measuring on %s", name)
-        pairs[name] = run_pairs(engine, plain, prompts, options["seed"], unseeded)
-    summaries = {name: _figures(found) for name, found in pairs.items()}
-    total = _figures([pair for found in pairs.values() for pair in found])
-    if counts_chimeras:
-        counts = {}
-        for name, prompts in sets.items():
-            logger.info("Counting chimeras on %s", name)
-            counts[name] = chimeras.Count.pooled(
-                chimeras.in_answer(engine, prompt, reply.tokens, reply.seed, **unseeded)
-                for prompt, (reply, _) in zip(prompts, pairs[name], strict=True)
-            )
-            summaries[name]["chimera_rate"] = counts[name].rate
-        total["chimera_rate"] = chimeras.Count.pooled(counts.values()).rate
-
-    setup = {
-        "target": settings.get("target", DEFAULT_TARGET),
-        "drafter": names if (names := drafter_names(settings))[1:] else names[0],
-        "nodes": engine.nodes,
-        "dtype": engine.dtype,
-        "kernels": engine.kernels,
-        "device": device_name(),
-    }
-    if flags.json:
-        report = {**setup, "options": options, **total, "files": summaries}
-        write(json.dumps(report) + "\n")
-    else:
-        lines = [", ".join(f"{name} {value}" for name, value in (setup | options).items())]
-        rows = [(Path(name).name, summary) for name, summary in summaries.items()]
-        lines += _table(rows + [("all", total)] * (len(rows) > 1))
-        lines += [f"Compilation took {total['compile_seconds']:.1f} s and is not counted."]
-        write(printable("\n".join(lines)) + "\n")
-
-
-def open_prompts(files: Sequence[str]) -> dict[str, tuple[Iterator[Row], Tally]]:
-    """Reads one row of each file, which refuses a wrong one before a model loads."""
-    streams = {}
-    for name in files:
-        rows = read_prompts(name, tally := Tally())
-        streams[name] = itertools.chain([next(rows)], rows), tally
-    return streams
-
-
-def first_prompts(
-    engine: Engine,
-    streams: Mapping[str, tuple[Iterator[Row], Tally]],
-    options: Mapping[str, Any],
-    limit: int,
-) -> dict[str, list[list[int]]]:
-    """The first `limit` usable prompts of each file, or all for 0, as token ids."""
-    sets = {}
-    for name, (rows, tally) in streams.items():
-        sets[name] = list(
-            itertools.islice(encode_rows(engine, rows, options, tally), limit or None)
+    if flags.recipe and flags.recipe.replace(".", "").isdigit():
+        raise SpecjaxError(
+            f"{flags.recipe} is left over. Several values go under --budgets, --temperatures or "
+            "--batch-sizes."
         )
-        if not tally.kept:
-            raise tally.nothing_kept(name)
-        if tally.dropped:
-            logger.warning("%s", "\n".join([f"Some of {name} is left out.", *tally.lines()]))
-    return sets
+    recipe = {} if flags.recipe is None else read_recipe(flags.recipe, [*SETTINGS, "methods"])
+    plan = read_plan(recipe, flags.given())
+    report = measure(plan)
+    # A single cell's figures also stand at the top.
+    report |= report["cells"][0] if len(report["cells"]) == 1 else {}
+    write(json.dumps(report) + "\n" if flags.json else sheets.as_text(report, plan.details))
+    if plan.out:
+        publish(report, plan.out, plan.plots)
 
 
-def _figures(pairs: Sequence[Pair]) -> dict[str, Any]:
-    estimate = intervals.tokens_per_round([pair.drafted.rounds for pair in pairs])
-    return dataclasses.asdict(summarise(pairs)) | {"tokens_per_round_interval": estimate.interval}
+def measure(plan: Plan) -> dict[str, Any]:
+    folder = plan.out and plan.out / "measurements"
+    opened = {
+        name: open_set(path, benchmark) for name, (path, benchmark, _) in plan.sources.items()
+    }
+    if folder:
+        store.make_folder(folder)
+    engines, options = _open_engines(plan)
+    plain = engines[0].with_drafter(None)
+    sets = {
+        name: choose(engines[0], name, opened[name], options, source.limit, shuffle=plan.shuffle)
+        for name, source in plan.sources.items()
+    }
+    for (name, prompts), batch in itertools.product(sets.items(), plan.batch_sizes):
+        if len(prompts) < batch:
+            logger.warning(
+                "%s has %d prompts, which fill no batch of %d.", name, len(prompts), batch
+            )
+    report = _setup(plan, plain, options)
+    report["sets"] = {
+        name: {**source._asdict(), "prompts": len(sets[name]), "dropped": opened[name][1].dropped}
+        for name, source in plan.sources.items()
+    }
+
+    arms = [(engine, arm.settings) for engine, arm in zip(engines, plan.arms, strict=True)]
+    sweep, cells = Sweep(plain, arms, folder, counts_chimeras=plan.chimeras), []
+    encode = functools.partial(later_turn, plain, options)
+    for temperature, batch in itertools.product(plan.temperatures, plan.batch_sizes):
+        own, found = for_token_ids(options) | {"temperature": temperature}, {}
+        for name, prompts in sets.items():
+            logger.info("Measuring on %s, temperature %g, batch %d", name, temperature, batch)
+            found[name] = sweep.run(prompts, own, batch, encode)
+        for index, (arm, engine) in enumerate(zip(plan.arms, engines, strict=True)):
+            drafter, measured = arm.settings["drafter"], {k: v[index] for k, v in found.items()}
+            setting = {
+                "method": arm.method,
+                "drafter": drafter if drafter[1:] else drafter[0],
+                "budget": arm.settings["nodes"],
+                "nodes": engine.nodes,
+                "drafting": {
+                    k: v for k, v in arm.settings.items() if k not in ("drafter", "nodes")
+                },
+                "temperature": temperature,
+                "batch_size": batch,
+            }
+            cells.append(setting | break_down(measured, plan.lengths, chimeras=plan.chimeras))
+    if sweep.reused:
+        logger.info("Measured %d replies, and found %d in %s", sweep.measured, sweep.reused, folder)
+    if plan.out:
+        report["memory"] = memory_by_width(plain, [engine.nodes for engine in engines])
+    return report | {"cells": cells}
 
 
-def _table(rows: Sequence[tuple[str, Mapping[str, Any]]]) -> list[str]:
-    titles = ["prompts", "tokens/round [95%]", "tokens/s", "plain", "speed-up", "with prefill"]
-    has_chimeras = "chimera_rate" in rows[0][1]
-    cells = [[*titles, "same text", *["chimeras"] * has_chimeras]]
-    cells += [
-        [
-            name,
-            shown(found["tokens_per_round"], ".2f", found["tokens_per_round_interval"]),
-            shown(found["tokens_per_second"], ".1f"),
-            shown(found["plain_tokens_per_second"], ".1f"),
-            shown(found["speedup"], ".2f"),
-            shown(found["end_to_end_speedup"], ".2f"),
-            f"{found['same_as_plain']} of {found['prompts']}",
-            *[shown(found.get("chimera_rate"), ".1%")] * has_chimeras,
-        ]
-        for name, found in rows
-    ]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in cells
-    ]
+def _open_engines(plan: Plan) -> tuple[list[Engine], dict[str, Any]]:
+    """An engine for each arm, and the options."""
+    first, *others = plan.arms
+    engine, options = open_engine(
+        plan.shared | first.settings | {"temperature": plan.temperatures[0]}
+    )
+    engines = [engine]
+    for arm in others:
+        try:
+            arguments = arm.settings | {"drafter": drafter_argument(arm.settings)}
+            engines.append(engine.with_drafter(**arguments))
+        except SpecjaxError as error:
+            raise SpecjaxError(f"Method {arm.method}: {error}") from None
+    if plan.chimeras and not all(engine.nodes for engine in engines):
+        raise SpecjaxError("Plain decoding drafts no chimeras. Name a drafter, or leave them out.")
+    for engine in engines:
+        if engine._origin:
+            engine._origin.check_mode(options.get("chat_template_kwargs", {}))
+    return engines, options
+
+
+def _setup(plan: Plan, plain: Engine, options: Mapping[str, Any]) -> dict[str, Any]:
+    resolved, varied = plain._resolve(options), ["temperature"] * (len(plan.temperatures) > 1)
+    # A checkpoint's own filters change a sampled result, so they are reported like given ones.
+    filters = ("top_k", "top_p", "min_p") * any(plan.temperatures)
+    options = {name: getattr(resolved, name) for name in filters} | dict(options)
+    return {
+        "format": FORMAT,
+        "target": plan.shared.get("target", DEFAULT_TARGET),
+        "dtype": plain.dtype,
+        "kernels": plain.kernels,
+        "device": device_name(),
+        "thinking": plain._model.tokenizer.thinks(resolved.chat_template_kwargs),
+        "options": {name: value for name, value in options.items() if name not in varied},
+        "shuffle": plan.shuffle,
+        "average": plan.average,
+        "versions": {"specjax": importlib.metadata.version("specjax"), "jax": jax.__version__},
+    }

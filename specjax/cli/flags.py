@@ -113,10 +113,13 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
         k: v for k, v in settings.items() if k in parameters
     }
     options = check_options({k: v for k, v in settings.items() if k not in (*parameters, "also")})
-    names = [None if name in ("none", "None") else name for name in drafter_names(settings)]
-    arguments["drafter"] = names
+    arguments["drafter"] = drafter_argument(settings)
     keep_compiled_programs()
     return load(**arguments), options
+
+
+def drafter_argument(settings: Mapping[str, Any]) -> list[Any]:
+    return [None if name in ("none", "None") else name for name in drafter_names(settings)]
 
 
 def drafter_names(settings: Mapping[str, Any]) -> list[Any]:

@@ -12,6 +12,12 @@ def encode_rows(
     engine: Engine, rows: Iterable[Row], options: Mapping[str, Any], tally: Tally | None = None
 ) -> Iterator[list[int]]:
     """Each row's prompt as token ids. A bad row is an error, unless there is a tally."""
+    return (ids for _, ids in with_ids(engine, rows, options, tally))
+
+
+def with_ids(
+    engine: Engine, rows: Iterable[Row], options: Mapping[str, Any], tally: Tally | None = None
+) -> Iterator[tuple[Row, list[int]]]:
     kwargs = options.get("chat_template_kwargs", {})
     template = Template(engine._model.tokenizer, engine.max_length, kwargs)
     if engine._origin:  # The engine will see only ids, which do not show the template's mode.
@@ -28,7 +34,7 @@ def encode_rows(
             continue
         if tally:
             tally.keep(row.place)
-        yield ids
+        yield row, ids
 
 
 def for_token_ids(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
-"""95% confidence intervals for tokens per round, by a seeded bootstrap over prompts.
+"""95% confidence intervals, by a seeded bootstrap over prompts.
 
 The rounds of one answer depend on each other, so whole prompts are drawn.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,9 +12,12 @@ from jaxtyping import Float
 
 Rounds = Sequence[Sequence[int]]
 """For each prompt, what each of its rounds emitted."""
+Draws = Float[np.ndarray, " draws"]
+"""A figure as it was measured, and then in each resample. NaN where it has no divisor."""
 
 _RESAMPLES = 4000
 _BLOCK = 100  # resamples in memory at once
+_NORMAL_QUANTILE = 1.959964
 
 
 class Estimate(NamedTuple):
@@ -25,38 +29,62 @@ class Estimate(NamedTuple):
 
 def tokens_per_round(rounds: Rounds) -> Estimate:
     """All tokens over all rounds."""
-    return _estimate(_pooled(rounds), rounds)
+    return estimate(_pooled(rounds), sum(len(each) > 0 for each in rounds))
 
 
 def gain(rounds: Rounds, baseline: Rounds) -> Estimate:
     """The share by which tokens per round exceed the baseline's, drawing prompts for both alike."""
     if len(rounds) != len(baseline):
         raise ValueError("A paired comparison needs the same prompts on both sides.")
-    return _estimate(_pooled(rounds) / _pooled(baseline) - 1, rounds)
+    return estimate(_pooled(rounds) / _pooled(baseline) - 1, sum(len(each) > 0 for each in rounds))
 
 
 def share(counts: Sequence[tuple[int, int]]) -> Estimate:
     """All the first numbers over all the second."""
-    return _estimate(_ratios(counts), [range(whole) for _, whole in counts])
+    return estimate(_ratios(counts), sum(whole > 0 for _, whole in counts))
 
 
-def _pooled(rounds: Rounds) -> Float[np.ndarray, " draws"]:
-    return _ratios([(sum(each), len(each)) for each in rounds])
+def proportion(count: int, trials: int) -> Estimate:
+    """With Wilson's interval. A bootstrap would claim certainty whenever all trials agree."""
+    if not trials:
+        return Estimate(None, None)
+    square = _NORMAL_QUANTILE**2
+    margin = _NORMAL_QUANTILE * math.sqrt(count * (trials - count) / trials + square / 4)
+    low, high = ((count + square / 2 + side * margin) / (trials + square) for side in (-1, 1))
+    return Estimate(count / trials, (low if count else 0.0, high if count < trials else 1.0))
 
 
-def _ratios(pairs: Sequence[tuple[int, int]]) -> Float[np.ndarray, " draws"]:
-    """The ratio of the sums as they are, and then for each resample; NaN without a divisor."""
-    totals = np.array(pairs, float).reshape(-1, 2)
-    random, count = np.random.default_rng(0), len(totals)
-    picks = (random.integers(count or 1, size=(_BLOCK, count)) for _ in range(_RESAMPLES // _BLOCK))
-    tokens, passes = np.vstack([totals.sum(0), *(totals[each].sum(1) for each in picks)]).T
-    return tokens / np.where(passes > 0, passes, np.nan)
+def resampled_sums(
+    totals: Float[np.ndarray, "prompts columns"], seed: int = 0
+) -> Float[np.ndarray, "columns draws"]:
+    """Each column's sum as it is, and then in each resample. All columns draw the same prompts."""
+    random, count = np.random.default_rng(seed), len(totals)
+    sums = [totals.sum(0)]
+    for _ in range(_RESAMPLES // _BLOCK):
+        picks = random.integers(count or 1, size=(_BLOCK, count))
+        picks += count * np.arange(_BLOCK)[:, None]
+        times = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
+        sums.append(np.einsum("dp,pc->dc", times.astype(float), totals))
+    return np.vstack(sums).T
 
 
-def _estimate(draws: Float[np.ndarray, " draws"], rounds: Rounds) -> Estimate:
+def ratio(top: Draws, bottom: Draws) -> Draws:
+    return top / np.where(bottom > 0, bottom, np.nan)
+
+
+def estimate(draws: Draws, prompts: int) -> Estimate:
+    """`prompts` counts those that have a say in the figure."""
     if np.isnan(draws[0]):
         return Estimate(None, None)
-    if sum(len(each) > 0 for each in rounds) < 2:
+    if prompts < 2:
         return Estimate(float(draws[0]), None)
     low, high = np.nanquantile(draws[1:], [0.025, 0.975]).tolist()
     return Estimate(float(draws[0]), (low, high))
+
+
+def _pooled(rounds: Rounds) -> Draws:
+    return _ratios([(sum(each), len(each)) for each in rounds])
+
+
+def _ratios(pairs: Sequence[tuple[int, int]]) -> Draws:
+    return ratio(*resampled_sums(np.array(pairs, float).reshape(-1, 2)))

@@ -1,13 +1,16 @@
 """Tokens per round, and speed against plain decoding on the same prompts in the same run."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from specjax.engine import Engine
+from specjax.evaluation.figures import figures
+from specjax.evaluation.outcomes import Outcome
 from specjax.evaluation.recording import Recording
 from specjax.reply import Reply
 
@@ -15,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 # A timing decodes only the beginnings of answers, so that a few seconds hold several prompts.
 _TIMED_TOKENS, _PLAIN_TOKENS = 48, 24
+
+_Result = TypeVar("_Result")
 
 
 class Pair(NamedTuple):
@@ -53,19 +58,25 @@ class Timing(NamedTuple):
         return _ratio(tokens_per_round, _ratio(self.round_seconds, self.plain_token_seconds))
 
 
+def in_turn(
+    engines: Sequence[Engine], turn: int, work: Callable[[Engine], _Result]
+) -> list[_Result]:
+    """Each engine's result. Who goes first changes with the turn, so a drifting machine is fair."""
+    order = np.roll(range(len(engines)), -turn).tolist()
+    results = {index: work(engines[index]) for index in order}
+    return [results[index] for index in range(len(engines))]
+
+
 def run_pairs(
     engine: Engine, plain: Engine, prompts: Sequence[Any], seed: int, options: dict[str, Any]
 ) -> list[Pair]:
-    """Both engines answer each prompt in turn, and swap places, so a drifting machine is fair."""
+    """Both engines answer each prompt in turn."""
     pairs = []
     for index, prompt in enumerate(prompts):
         logger.info("Prompt %d of %d", index + 1, len(prompts))
-        order = -1 if index % 2 else 1
-        replies = [
-            arm.generate(prompt, seed=(seed + index) % 2**64, **options)
-            for arm in (engine, plain)[::order]
-        ]
-        pairs.append(Pair(*replies[::order]))
+        request = {"prompt": prompt, "seed": (seed + index) % 2**64, **options}
+        replies = in_turn((engine, plain), index, lambda arm, own=request: arm.generate(**own))
+        pairs.append(Pair(*replies))
     return pairs
 
 
@@ -89,8 +100,7 @@ def time_rounds(
         arm.generate([0], max_new_tokens=3, eos_token_id=[])
     drafted, undrafted, same_text, same_rounds = [], [], 0, 0
     for turn, index in enumerate(np.random.default_rng(0).permutation(len(replayed)).tolist()):
-        order = -1 if turn % 2 else 1
-        reply, plain_reply = [decode(arm, index) for arm in (engine, plain)[::order]][::order]
+        reply, plain_reply = in_turn((engine, plain), turn, functools.partial(decode, index=index))
         drafted.append(reply)
         undrafted.append(plain_reply)
         answer = recording.answer(index)[:_TIMED_TOKENS]
@@ -104,32 +114,12 @@ def time_rounds(
 
 
 def summarise(pairs: Sequence[Pair]) -> Summary:
-    drafted, plain = [pair.drafted for pair in pairs], [pair.plain for pair in pairs]
-    rounds = [count for reply in drafted for count in reply.rounds]
-    return Summary(
-        prompts=len(pairs),
-        tokens=sum(len(reply.tokens) for reply in drafted),
-        tokens_per_round=_ratio(sum(rounds), len(rounds)),
-        tokens_per_second=_decoding_speed(drafted),
-        plain_tokens_per_second=_decoding_speed(plain),
-        speedup=_ratio(_decoding_speed(drafted), _decoding_speed(plain)),
-        end_to_end_speedup=_ratio(_whole_speed(drafted), _whole_speed(plain)),
-        same_as_plain=sum(pair.drafted.tokens == pair.plain.tokens for pair in pairs),
-        compile_seconds=sum(reply.compile_seconds for reply in drafted + plain),
-    )
-
-
-def _decoding_speed(replies: Sequence[Reply]) -> float | None:
-    return _ratio(sum(sum(r.rounds) for r in replies), sum(r.decode_seconds for r in replies))
+    found = figures([[Outcome.of(*pair)] for pair in pairs])
+    return Summary(*(found[field.name] for field in dataclasses.fields(Summary)))
 
 
 def _seconds_per_round(replies: Sequence[Reply]) -> float | None:
     return _ratio(sum(r.decode_seconds for r in replies), sum(len(r.rounds) for r in replies))
-
-
-def _whole_speed(replies: Sequence[Reply]) -> float | None:
-    seconds = sum(reply.prefill_seconds + reply.decode_seconds for reply in replies)
-    return _ratio(sum(len(reply.tokens) for reply in replies), seconds)
 
 
 def _ratio(top: float | None, bottom: float | None) -> float | None:

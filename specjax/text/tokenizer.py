@@ -142,6 +142,16 @@ class Tokenizer:
         given = template_kwargs.get("chat_template")
         return self.present and bool(given or self._backend.chat_template)
 
+    def thinks(self, template_kwargs: Mapping[str, Any]) -> bool | None:
+        """Whether these arguments turn thinking on. None if the template has no such switch."""
+        if not self.has_template(template_kwargs):
+            return None
+        template = str(template_kwargs.get("chat_template") or self._backend.chat_template)
+        if "enable_thinking" not in template:
+            return None
+        off = self.render("?", {**template_kwargs, "enable_thinking": False})
+        return self.render("?", template_kwargs) != off
+
     def render(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> str:
         """The text that `encode` tokenises for a string or a list of messages."""
         self.require("a text prompt")

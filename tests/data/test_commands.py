@@ -1,5 +1,6 @@
 """What `generate --prompts` and `eval` hand to the engine, which here only records it."""
 
+import functools
 import json
 
 import pytest
@@ -22,7 +23,7 @@ def run(plain, monkeypatch, capsys, write):
             reply = Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
             return iter([reply] * len(jobs))
 
-        monkeypatch.setattr(flags, "load", lambda **_: plain)
+        monkeypatch.setattr(flags, "load", functools.wraps(flags.load)(lambda **_: plain))
         monkeypatch.setattr(Engine, "_answer", answer)
         path = write("\n".join(lines))
         options = ["--chat-template-kwargs", json.dumps(KWARGS), *arguments]
@@ -55,7 +56,8 @@ def test_generate_refuses_a_bad_row_before_anything_runs(run, bad):
 def test_eval_drops_bad_rows_and_still_fills_its_limit(run, expected):
     lines = ["oops", json.dumps("x" * 4000), *GOOD, '"unread"']
     status, prompts, errors = run("eval", lines, "--limit", "2")
-    assert (status, prompts[::2]) == (0, expected)
+    asked = [prompt for prompt in prompts if prompt != [0]]  # That one warms an engine up.
+    assert (status, asked[::2]) == (0, expected)
     assert "2 kept (0 of them cut), 2 dropped" in errors
     assert "line 1 is cut or not JSON" in errors
     assert "line 2 leaves no room for the reply" in errors

@@ -1,0 +1,101 @@
+"""The plots of `specjax eval`, from its report."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from specjax.evaluation.sheets import AVERAGES, Report, by_setting, is_upper_bound, nodes_of
+from specjax.pictures.plots import figure, label
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LONGEST_NAME = 34
+_NODES = "Draft nodes per round"
+
+
+def speed(report: Report, path: Path) -> None:
+    """A panel for each temperature and batch size, and a line for each method."""
+    speedup = AVERAGES[report["average"]][0]
+    blocks = by_setting(report["cells"], "temperature", "batch_size")
+    columns = min(len(by_setting(report["cells"], "batch_size")), 4)
+    title = "Speed against budget, with 95% intervals"
+    with figure(path, len(blocks), columns=max(columns, 2), title=title) as panels:
+        for axes, ((temperature, batch), block) in zip(panels, blocks.items(), strict=True):
+            # An automatic budget is only an upper bound, so it is no point on the method's line.
+            marked = [{**cell, "is_bound": is_upper_bound(cell)} for cell in block]
+            for (method, is_bound), cells in by_setting(marked, "method", "is_bound").items():
+                cells = sorted(cells, key=lambda cell: cell["nodes"])
+                means = [cell["mean_of_files"] for cell in cells]
+                values = np.array([mean[speedup] for mean in means], float)
+                bounds = _bounds(values, [mean[f"{speedup}_interval"] for mean in means])
+                nodes = [max(cell["nodes"], 1) for cell in cells]
+                errors = np.abs(bounds - values)
+                name = _short(method) + ", automatic nodes" * is_bound
+                axes.errorbar(nodes, values, errors, marker="D" if is_bound else "o", label=name)
+            axes.axhline(1, color="#555555", linestyle=":", linewidth=1, label="plain decoding")
+            axes.set(title=f"Temperature {temperature:g}, batch size {batch}", ylabel="Speed-up")
+            axes.set_ylim(bottom=0)
+            _over_nodes(axes, (max(cell["nodes"], 1) for cell in block))
+        panels[0].legend()
+
+
+def acceptance(report: Report, path: Path) -> None:
+    """At the first batch size: a panel for each temperature and method, a line for each budget."""
+    first, *_ = by_setting(report["cells"], "batch_size").values()
+    blocks = by_setting(first, "temperature", "method")
+    columns = min(len(by_setting(first, "method")), 4)
+    depth = max(1, *(len(cell["acceptance_by_position"]) for cell in first))
+    title = "Acceptance by position, with 95% intervals"
+    with figure(path, len(blocks), columns=max(columns, 2), title=title) as panels:
+        for axes, ((temperature, method), cells) in zip(panels, blocks.items(), strict=True):
+            for cell in cells:
+                shares = np.array(cell["acceptance_by_position"], float)
+                bounds = _bounds(shares, cell["acceptance_by_position_interval"])
+                positions = 1 + np.arange(len(shares))
+                name = f"{nodes_of(cell)} nodes"
+                (line,) = axes.plot(positions, 100 * shares, marker="o", label=name)
+                axes.fill_between(
+                    positions, *100 * bounds, color=line.get_color(), alpha=0.15, linewidth=0
+                )
+            axes.set(title=f"{_short(method)}, T = {temperature:g}", ylim=(0, 100))
+            axes.set(xlabel="Position in the draft", ylabel="Rounds that accept it, %")
+            axes.set(xlim=(0.5, depth + 0.5), xticks=range(1, depth + 1, -(-depth // 16)))
+            axes.legend(loc="upper right")
+
+
+def memory(report: Report, path: Path) -> None:
+    rows = report["memory"]
+    nodes = [row["nodes"] for row in rows]
+    lines = {"round_bytes": "specjax", "snapshot_bytes": "with a recurrent state for each node"}
+    with figure(path, title="Memory against the tree's width") as (axes,):
+        for name in [name for name in lines if rows[0][name]]:
+            axes.plot(nodes, [row[name] / 1e6 for row in rows], marker="o", label=lines[name])
+        axes.set(title="One request's verification, from shapes", ylabel="MB", yscale="log")
+        _over_nodes(axes, nodes)
+        if rows[0]["snapshot_bytes"]:
+            axes.legend()
+
+
+def _bounds(values: np.ndarray, intervals: Sequence[Sequence[float] | None]) -> np.ndarray:
+    """The lower ends and the upper. A value without an interval is both."""
+    pairs = [each or (value, value) for value, each in zip(values, intervals, strict=True)]
+    return np.array(pairs, float).reshape(-1, 2).T
+
+
+def _over_nodes(axes: "Axes", nodes: Iterable[int]) -> None:
+    """A tick at each count, unless it would overlap the next."""
+    counts = sorted(set(nodes))
+    apart = (counts[-1] / counts[0]) ** (1 / 12)
+    ticks = [a for a, b in zip(counts, [*counts[1:], np.inf], strict=True) if b >= a * apart]
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, list(map(str, ticks)))
+    axes.set(xlabel=_NODES, xlim=(counts[0] / 1.3, counts[-1] * 1.3))
+    axes.set_xticks([], minor=True)
+
+
+def _short(name: str) -> str:
+    """A path's end tells drafters apart."""
+    return label(name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :])

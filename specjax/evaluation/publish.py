@@ -1,0 +1,26 @@
+"""The files that `specjax eval` leaves in its folder."""
+
+import logging
+from pathlib import Path
+
+from specjax.evaluation import charts, sheets, store
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+_CHARTS = {"speed": charts.speed, "acceptance": charts.acceptance, "memory": charts.memory}
+
+
+def publish(report: sheets.Report, folder: Path, plots: str) -> None:
+    """`plots` is their extension."""
+    page = sheets.as_markdown(report) + "\n## Plots\n"
+    page += "".join(f"\n![{name}]({name}.{plots})\n" for name in _CHARTS)
+    store.keep(folder / "report.json", report, indent=1)
+    store.write(folder / "report.csv", lambda file: file.write(sheets.as_csv(report)))
+    store.write(folder / "report.md", lambda file: file.write(page.encode()))
+    for name, draw in _CHARTS.items():
+        try:
+            draw(report, path := folder / f"{name}.{plots}")
+        except OSError as error:
+            raise store.not_written(path, error) from None
+    logger.info("Wrote report.json, report.csv, report.md and three plots to %s", folder)

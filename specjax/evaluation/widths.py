@@ -1,0 +1,30 @@
+"""What one request's verification holds in memory, as its tree gets wider."""
+
+from collections.abc import Iterable
+
+import jax
+
+from pallas_kernels import DeltaState
+from specjax.engine import Engine
+from specjax.memory import Footprint
+
+_USUAL_NODES = (4, 16, 64, 256)
+
+
+def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, int | None]]:
+    """From shapes alone, at the measured budgets, and at usual ones where those leave a gap.
+
+    `snapshot_bytes` adds the recurrent state at every node, which TreeWY does without. It is None
+    for a target that has no such state.
+    """
+    counts = {count for count in measured if count}
+    counts |= {usual for usual in _USUAL_NODES if not any(0.5 < usual / n < 2 for n in counts)}
+    cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain._runner.smallest))
+    entries = jax.tree.leaves(cache, is_leaf=lambda entry: isinstance(entry, DeltaState))
+    states = [entry.recurrent for entry in entries if isinstance(entry, DeltaState)]
+    state, rows = sum(array.size * array.dtype.itemsize for array in states), []
+    for nodes in sorted(counts):
+        held = Footprint(plain._runner, nodes)._round
+        snapshots = held + (nodes + 1) * state if state else None
+        rows.append({"nodes": nodes, "round_bytes": held, "snapshot_bytes": snapshots})
+    return rows

@@ -1,0 +1,14 @@
+import pytest
+
+import specjax
+from specjax.evaluation.widths import memory_by_width
+from tests.support.hybrids import write_hybrid
+
+
+def test_snapshots_add_a_state_for_each_node(tmp_path):
+    write_hybrid(tmp_path, "qwen3_5")
+    rows = memory_by_width(specjax.load(tmp_path, None, dtype="float32"), [7, 127])
+    assert [row["nodes"] for row in rows] == [7, 16, 127, 256]
+    state = 4 * (4 * 16 * 32)  # One linear layer's heads, in float32.
+    assert rows[0]["snapshot_bytes"] - rows[0]["round_bytes"] == 8 * state
+    assert rows[2]["round_bytes"] == pytest.approx(16 * rows[0]["round_bytes"], rel=0.1)
