@@ -4,13 +4,16 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-sharding lint bench
 
 demo: $(VENV)/.installed  ## Answer a question speculatively, with plain decoding's speed beside it
 	$(BIN)/python eval/demo.py
 
 test: $(VENV)/.test  ## PYTEST_ARGS='-m "not hub and not install"' needs no network
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
+
+test-sharding: $(VENV)/.test  ## Every check on simulated devices; the suite has only some
+	JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q tests/sharding/eight_*.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -5,6 +5,7 @@ This package serves `specjax` and is not part of its stable interface.
 """
 
 from pallas_kernels.cache import cache_folder
+from pallas_kernels.cuts import Cut
 from pallas_kernels.delta.ops import delta_commit, delta_verify
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.experts.ops import mix_experts
@@ -29,6 +30,7 @@ from pallas_kernels.records import KeyValues, Norm, Visibility
 from pallas_kernels.reference import rms_norm
 
 __all__ = [
+    "Cut",
     "DeltaPending",
     "DeltaRule",
     "DeltaState",

@@ -15,29 +15,31 @@ Implementation = Literal["xla", "pallas", "interpret", "avx512bf16", "avx512", "
 _ROW_COSTS = {"avx512bf16": 0.03, "avx512": 0.05, "avx2": 0.1, "portable": 0.4}
 
 
-def default_implementation() -> Implementation:
+def default_implementation(*, on_mesh: bool = False) -> Implementation:
     """The fastest implementation for JAX's default device, unless `SPECJAX_KERNELS` names one.
 
     Builds the CPU kernels if they are needed and not yet cached. If that fails, it logs why,
     once, and answers "xla". An implementation that was asked for by name raises `ValueError`
-    when it cannot run.
+    when it cannot run. The CPU kernels share one pool of threads, and so do not run `on_mesh`.
     """
     platform = _default_platform()
     available: list[Implementation] = ["xla", "interpret"]
-    if platform == "cpu":
+    has_own_kernels = platform == "cpu" and not on_mesh
+    if has_own_kernels:
         available = [*build.supported_variants(), *available]
     elif platform == "gpu" and _runs_triton(jax.devices("gpu")[0]):
         available = ["pallas", *available]
 
     wanted = os.environ.get("SPECJAX_KERNELS")
     if not wanted:
-        return (build.load_best() or "xla") if platform == "cpu" else available[0]
+        return (build.load_best() or "xla") if has_own_kernels else available[0]
     for name in available:
         if name == wanted:
             if name in build.VARIANTS:
                 build.load(name)
             return name
-    problem = "cannot run on this device" if wanted in get_args(Implementation) else "is unknown"
+    place = "a mesh of these devices" if on_mesh else "this device"
+    problem = f"cannot run on {place}" if wanted in get_args(Implementation) else "is unknown"
     raise ValueError(f"SPECJAX_KERNELS={wanted} {problem}. Choose from {', '.join(available)}.")
 
 

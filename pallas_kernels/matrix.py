@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.cpu import build, packing
+from pallas_kernels.cuts import Cut
 from pallas_kernels.implementations import Implementation
 
 
@@ -20,7 +21,8 @@ class Matrix:
     """Matrices that share an input, stacked by rows so that one product serves them all.
 
     `data` is `[sum(parts), columns]`, or panels (see `cpu.packing`) for the CPU kernels.
-    Inputs are rounded to `dtype` before they are multiplied; sums are always float32.
+    Inputs are rounded to `dtype` before they are multiplied; sums are always float32. With a `cut`,
+    this is one device's share of the columns, or of a stack, and results are summed over the rest.
     """
 
     data: Any  # an array, or whatever a transformation puts in its place
@@ -28,6 +30,7 @@ class Matrix:
     columns: int = dataclasses.field(metadata={"static": True})
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     implementation: Implementation = dataclasses.field(metadata={"static": True})
+    cut: Cut | None = dataclasses.field(default=None, metadata={"static": True})
 
 
 def prepare_matrix(

@@ -4,6 +4,8 @@ Activations are float32 between operations. Whatever an operation returns for a 
 from `size` on) is finite and otherwise unspecified, which lets a kernel skip it.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
@@ -12,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import chunked, reference
 from pallas_kernels.cpu import calls, packing
 from pallas_kernels.cpu.build import VARIANTS
+from pallas_kernels.cuts import by_rows
 from pallas_kernels.implementations import Implementation, branches_are_cheap
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.records import KeyValues, Norm, Visibility
@@ -35,10 +38,13 @@ def linear(
 
     When `gated`, the matrix has two parts and the activation is `silu(first) * second`, or with
     `gelu` the same with GELU's tanh form. Parts before `first_part` are left out, with their share
-    of the bias.
+    of the bias. A matrix with a `cut` takes only a bias and a residual.
     """
     skipped = sum(matrix.parts[:first_part])
     bias = None if bias is None else bias[skipped:]
+    if matrix.cut:
+        y = matrix.cut.total(reference.linear(x, matrix.data, None, None, False, None))
+        return sum((term for term in (bias, residual) if term is not None), y)
     if matrix.implementation in VARIANTS:
         return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
     return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)
@@ -143,7 +149,8 @@ def score_cutoff(
     if implementation in _PALLAS:
         from pallas_kernels.gpu import cutoff
 
-        return cutoff.score_cutoff(scores, top_k, top_p, interpret=implementation == "interpret")
+        kernel = functools.partial(cutoff.score_cutoff, interpret=implementation == "interpret")
+        return by_rows(kernel, scores, top_k, top_p)
     return lax.cond(
         jnp.any((top_k > 0) | (top_p < 1)),
         lambda: reference.score_cutoff(scores, top_k, top_p),

@@ -13,9 +13,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from specjax.errors import SpecjaxError
-from specjax.quantization import Block, check_quantization, dequantize, scale_shape
+from specjax.quantization import Block, check_quantization, dequantize, enclosing, scale_shape
 from specjax.settings import Settings
-from specjax.weights import Precision, Shape, Weights
+from specjax.weights import Index, Precision, Shape, Weights
 
 logger = logging.getLogger(__name__)
 
@@ -123,11 +123,29 @@ class Tensor(NamedTuple):
         count = math.prod(self.shape)
         values = np.fromfile(self.path, _TYPES[self.dtype], count, offset=self.offset)
         if len(values) != count:
-            raise SpecjaxError(f"{self.path} was cut while it was being read. Download it again.")
+            raise self._cut_short()
         values = values.reshape(self.shape)
         if self.scales and self.block:
             return dequantize(values, self.scales.read(), self.block, widened)
         return values
+
+    def read_part(self, index: Index, widened: str = "float32") -> np.ndarray:
+        """`read()[index]`, from only the pages of the file that hold it."""
+        if self.scales and self.block:
+            outer, blocks, inner = enclosing(index, self.block)
+            scales = self.scales.read_part(blocks)
+            return dequantize(self._stored_part(outer), scales, self.block, widened)[inner]
+        return self._stored_part(index)
+
+    def _stored_part(self, index: Index) -> np.ndarray:
+        try:
+            mapped = np.memmap(self.path, _TYPES[self.dtype], "r", self.offset, self.shape)
+        except ValueError:
+            raise self._cut_short() from None
+        return np.array(mapped[index])  # The map ends here, and none of it stays resident.
+
+    def _cut_short(self) -> SpecjaxError:
+        return SpecjaxError(f"{self.path} was cut while it was being read. Download it again.")
 
     def scale_fault(self) -> str | None:
         """Why this FP8 tensor cannot be widened, if it cannot."""
@@ -153,6 +171,9 @@ class StoredWeights(Weights):
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         return self._tensors[name].read(self.precision.dtype)
+
+    def read_part(self, name: str, shape: Shape, index: Index) -> np.ndarray:
+        return self._tensors[name].read_part(index, self.precision.dtype)
 
     def names(self) -> Collection[str]:
         return self._tensors

@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Float
 
-from specjax import answers, memory
+from specjax import answers
 from specjax.checkpoint import Checkpoint
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
+from specjax.layers.spread import place_modules
 from specjax.loading import TargetFiles, check_dtype
+from specjax.mesh import agreed, check_same, make_mesh, together
 from specjax.options import Options, check_options, fit_length, is_whole, resolve_options
 from specjax.reply import Reply, Stream
 from specjax.runner import Runner
@@ -52,6 +55,7 @@ def load(
     mode_switch: int | None = None,
     sliding: str | None = None,
     confidence: float | None = None,
+    mesh: Mesh | Mapping[str, int] | str | None = None,
 ) -> "Engine":
     """Load a target and a drafter. Nothing compiles until the first request.
 
@@ -72,21 +76,24 @@ def load(
         sliding: What a drafter's sliding layers see: "causal", "window" or "full".
         confidence: A token-by-token drafter stops drafting once no path is this likely, and drops
             far less likely nodes.
+        mesh: The devices to spread the models over: a `jax.sharding.Mesh` with some of the axes
+            "data", "expert" and "model", or their sizes, as in `{"model": 4}` or "data=2,model=4".
     """
-    dtype = check_dtype(dtype)
-    files = TargetFiles(target)
-    limit = files.config.max_positions
-    if max_length is not None and not is_whole(max_length, 2, limit):
-        raise SpecjaxError(
-            f"max_length must be a whole number from 2 to the model's limit of {limit}, "
-            f"not {max_length!r}."
-        )
-    drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
-    build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint)
-    read_target = files.plan(dtype)
-    tokenizer = files.tokenizer()
-    max_length = max_length and int(max_length)
-    model = Model(read_target(), tokenizer, files.defaults, max_length, files.checkpoint)
+    dtype, mesh = check_dtype(dtype), make_mesh(mesh)
+    with together(mesh):
+        files = TargetFiles(target)
+        limit = files.config.max_positions
+        if max_length is not None and not is_whole(max_length, 2, limit):
+            raise SpecjaxError(
+                f"max_length must be a whole number from 2 to the model's limit of {limit}, "
+                f"not {max_length!r}."
+            )
+        drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
+        build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint)
+        read_target = files.plan(dtype, mesh)
+        tokenizer = files.tokenizer()
+        max_length = max_length and int(max_length)
+        model = Model(read_target(), tokenizer, files.defaults, max_length, files.checkpoint)
     return Engine(model, *build_drafter(model.target))
 
 
@@ -106,10 +113,13 @@ class Engine:
         max_length: The most tokens that a request may hold.
         nodes: The most draft nodes in a round.
         dtype, kernels: The precision, and the name of the kernels in use.
+        mesh: The devices, or None for the default one.
     """
 
     def __init__(self, model: Model, drafter: AnyDrafter, origin: Origin | None = None) -> None:
         self._model, self._origin = model, origin
+        self.mesh = model.target.precision.mesh
+        drafter = place_modules(drafter, self.mesh)
         self.target, self.drafter = model.target, drafter
         self.vocab_size = model.target.config.vocab_size
         self.max_length = model.max_length or model.target.config.max_positions
@@ -170,7 +180,7 @@ class Engine:
             raise SpecjaxError("prompts must be a list of prompts. For a single one, use generate.")
         prompts = list(prompts)
         _check_batch(len(prompts), batch_size, per_prompt, return_errors)
-        shared, free = self._resolve(options), memory.free_bytes()
+        shared, free = self._resolve(options), self._scheduler.footprint.free()
 
         def checked(index: int) -> Job | SpecjaxError:
             seed = (shared.seed + index) % 2**64
@@ -193,6 +203,7 @@ class Engine:
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The reply's text, in pieces as the rounds produce it."""
         job = self._job(prompt, options)
+        check_same([job], "requests", self.mesh)
         return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer.decode))
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
@@ -201,10 +212,13 @@ class Engine:
 
     def logits(self, token_ids: Prompt) -> Float[np.ndarray, "length vocabulary"]:
         """The target's float32 logits after each token."""
-        return self._runner.logits(self._encode(token_ids, {}))
+        ids = self._encode(token_ids, {})
+        check_same(ids, "requests", self.mesh)
+        return self._runner.logits(ids)
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         options = resolve_options(self._model.defaults, given, self.vocab_size)
+        options = dataclasses.replace(options, seed=agreed(options.seed, self.mesh))
         if not options.stop:
             return options
         self._model.tokenizer.require("a stop string")
@@ -231,10 +245,11 @@ class Engine:
             self._origin.check_mode(options.chat_template_kwargs)
         explicit = given.get("max_new_tokens") is not None
         job = Job(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
-        self._scheduler.check(job, memory.free_bytes() if free is None else free)
+        self._scheduler.check(job, self._scheduler.footprint.free() if free is None else free)
         return job
 
     def _answer(self, jobs: Sequence[Job], batch_size: int | None = None) -> Iterator[Reply]:
+        check_same([batch_size, *jobs], "requests", self.mesh)
         reports = self._scheduler.run_all(jobs, batch_size)
         return answers.replies(reports, self._model.tokenizer.decode)
 

@@ -8,10 +8,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from pallas_kernels import default_implementation
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.errors import SpecjaxError
+from specjax.layers.divisions import check_divisions
+from specjax.layers.spread import place_modules
 from specjax.options import Options, read_defaults
 from specjax.targets import Decoder, DecoderConfig, read_target_config
 from specjax.targets.decoder import HEAD, WRAPPED_ROOT
@@ -52,8 +55,12 @@ class TargetFiles:
         name, folder, config = self.checkpoint.name, self.checkpoint.folder, self.config
         return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)
 
-    def plan(self, dtype: str) -> Callable[[], Decoder]:
+    def plan(self, dtype: str, mesh: Mesh | None = None) -> Callable[[], Decoder]:
         """Check the weight files, and return the function that reads them."""
+        if mesh is not None:
+            blocks = self.config.blocks
+            parts = (part for block in blocks for part in (block.attention, block.mlp))
+            check_divisions([*parts, *self.config.mixtures, self.config.vocab_size], mesh)
         config, tensors = self._language_model()
         config = _settle_head(config, tensors)
         wanted = Inventory(tensors)
@@ -63,11 +70,11 @@ class TargetFiles:
 
         def read() -> Decoder:
             try:
-                precision = Precision(dtype, default_implementation())
+                precision = Precision(dtype, default_implementation(on_mesh=mesh is not None), mesh)
             except ValueError as error:
                 raise SpecjaxError(str(error)) from None
             logger.info("Loading %s in %s", self.checkpoint.name, dtype)
-            return Decoder(StoredWeights(precision, tensors), config)
+            return place_modules(Decoder(StoredWeights(precision, tensors), config), mesh)
 
         return read
 

@@ -1,6 +1,7 @@
 """The memory that requests need, from shapes alone, and the memory that is free."""
 
 import functools
+import math
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import psutil
 
 from specjax import loop
+from specjax.layers.spread import row_shardings
+from specjax.mesh import DATA, gathered
 from specjax.runner import Flat, Runner
 from specjax.tree import Tree
 
@@ -45,11 +48,20 @@ def shown(size: float) -> str:
 
 
 class Footprint:
-    """The bytes that a runner's requests take beside the weights, with trees of `nodes` nodes."""
+    """The bytes that requests take on a device beside the weights, with trees of `nodes` nodes."""
 
     def __init__(self, runner: Runner, nodes: int) -> None:
         self._runner, self._nodes = runner, nodes
         self._rows: dict[int, int] = {}
+
+    @property
+    def replicas(self) -> int:
+        """The groups of devices that share out a batch, if they divide it."""
+        return self._runner.mesh.shape[DATA] if self._runner.mesh else 1
+
+    def free(self) -> int:
+        """The least of all processes, which must decide alike."""
+        return min(gathered(free_bytes(), self._runner.mesh))
 
     def of_cache(self, first: int, last: int) -> int:
         """One row that grows from the capacity `first` to `last`, and then holds two at once."""
@@ -59,7 +71,8 @@ class Footprint:
     def of_batch(self, batch: int, capacity: int) -> int:
         """With their rounds, and the request that is being prefilled beside them."""
         each = self.of_cache(self._runner.smallest, capacity) + self._round
-        return batch * each + self._row(capacity)
+        rows = batch if batch % self.replicas else batch // self.replicas
+        return rows * each + self._row(capacity)
 
     def _row(self, capacity: int) -> int:
         def start(models: Flat) -> loop.State:
@@ -67,7 +80,7 @@ class Footprint:
             return loop.start(target, drafter, prompt, prompt[0], capacity)
 
         if capacity not in self._rows:
-            self._rows[capacity] = _size(jax.eval_shape(start, self._runner.models))
+            self._rows[capacity] = self._size(jax.eval_shape(start, self._runner.models))
         return self._rows[capacity]
 
     @functools.cached_property
@@ -81,8 +94,12 @@ class Footprint:
             features, pending = target(tree, cache, drafter.taps)
             return features, pending, [target.logits(features.hidden)] * _LOGIT_COPIES
 
-        return _size(jax.eval_shape(verify, self._runner.models))
+        return self._size(jax.eval_shape(verify, self._runner.models))
 
-
-def _size(shapes: Any) -> int:
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(shapes))
+    def _size(self, shapes: Any) -> int:
+        arrays, mesh = jax.tree.leaves(shapes), self._runner.mesh
+        sizes = [array.shape for array in arrays]
+        if mesh:
+            layouts = jax.tree.leaves(row_shardings(shapes, mesh))
+            sizes = [layout.shard_shape(size) for layout, size in zip(layouts, sizes, strict=True)]
+        return sum(math.prod(n) * x.dtype.itemsize for n, x in zip(sizes, arrays, strict=True))

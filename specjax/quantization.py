@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from specjax.settings import Settings
+from specjax.weights import Index
 
 Block = tuple[int, int]
 """The rows and columns of a matrix that share a scale."""
@@ -50,6 +51,17 @@ def check_quantization(config: Settings) -> Block | None:
 def scale_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """The last block along each of the last two axes may be short."""
     return (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+
+
+def enclosing(index: Index, block: Block) -> tuple[Index, Index, Index]:
+    """The whole blocks around a part: their values, their scales, and the part among the values."""
+    outer, blocks, inner = [], [], []
+    for span, size in zip(index, (1,) * (len(index) - 2) + block, strict=True):
+        first, last = span.start // size, -(-span.stop // size)
+        outer.append(slice(first * size, last * size))
+        blocks.append(slice(first, last))
+        inner.append(slice(span.start - first * size, span.stop - first * size))
+    return tuple(outer), tuple(blocks), tuple(inner)
 
 
 def dequantize(

@@ -12,11 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import branches_are_cheap
 from specjax import loop
 from specjax.interfaces import Cache, Drafter, Target
+from specjax.layers.spread import place_rows
+from specjax.mesh import to_host
 from specjax.sampling import Sampler, Stop
 from specjax.tree import Path, Tree
 
@@ -76,7 +79,8 @@ def prefill_program(
     """`models` is the target and the drafter. The prompts' padded width is the capacity."""
     target, drafter = models.modules()
     state = loop.start(target, drafter, prompts, lengths, prompts.shape[1])
-    return loop.prefill(target, drafter, sampler, stop, state, chunk or prefill_chunk(target))
+    state = loop.prefill(target, drafter, sampler, stop, state, chunk or prefill_chunk(target))
+    return place_rows(state, target.precision.mesh)
 
 
 @functools.partial(jax.jit, donate_argnames="state")
@@ -89,32 +93,35 @@ def decode_program(
     min_active: int | Int[Array, ""] = 1,
 ) -> loop.State:
     target, drafter = models.modules()
-    return loop.generate(target, drafter, sampler, stop, state, max_rounds, min_active)
+    state = loop.generate(target, drafter, sampler, stop, state, max_rounds, min_active)
+    return place_rows(state, target.precision.mesh)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
 def _grow_program(models: Flat, state: loop.State, capacity: int) -> loop.State:
     target, drafter = models.modules()
     larger = loop.start(target, drafter, state.tokens, state.prompt_length, capacity)
-    return jax.tree.map(lambda old, new: _pad(old, new.shape), state, larger)
+    state = jax.tree.map(lambda old, new: _pad(old, new.shape), state, larger)
+    return place_rows(state, target.precision.mesh)
 
 
-@functools.partial(jax.jit, static_argnames="batch")
-def _widen_program(row: Rows, batch: int) -> Rows:
+@functools.partial(jax.jit, static_argnames=("batch", "mesh"))
+def _widen_program(row: Rows, batch: int, mesh: Mesh | None) -> Rows:
     """The row in slot 0. The other slots hold copies that are done."""
     rows = jax.tree.map(lambda array: jnp.repeat(array, batch, axis=0), row)
-    return rows._replace(state=rows.state._replace(done=rows.state.done | (jnp.arange(batch) > 0)))
+    done = rows.state.done | (jnp.arange(batch) > 0)
+    return place_rows(rows._replace(state=rows.state._replace(done=done)), mesh)
 
 
-@functools.partial(jax.jit, donate_argnames="rows")
-def _place_program(rows: Rows, row: Rows, slot: Int[Array, ""]) -> Rows:
+@functools.partial(jax.jit, donate_argnames="rows", static_argnames="mesh")
+def _place_program(rows: Rows, row: Rows, slot: Int[Array, ""], mesh: Mesh | None) -> Rows:
     """Nothing of the slot's last request is left. The row's capacity may be the smaller."""
 
     def place(array: Array, new: Array) -> Array:
         whole = _pad(new, (1, *array.shape[1:]))
         return lax.dynamic_update_slice_in_dim(array, whole, slot, axis=0)
 
-    return jax.tree.map(place, rows, row)
+    return place_rows(jax.tree.map(place, rows, row), mesh)
 
 
 def _pad(array: Array, shape: tuple[int, ...]) -> Array:
@@ -146,6 +153,7 @@ class Runner:
 
     def __init__(self, target: Target, drafter: Drafter, limit: int, *, fixed: bool) -> None:
         self.target, self.drafter, self.limit = target, drafter, limit
+        self.mesh = target.precision.mesh
         self.models = Flat.of((target, drafter))
         self.smallest = limit if fixed else min(FIRST_BUCKET, limit)
         self.lock = threading.RLock()
@@ -153,11 +161,11 @@ class Runner:
 
     def put(self, arrays: Any) -> Any:
         """Inputs, from the host."""
-        return jax.device_put(arrays)
+        return place_rows(arrays, self.mesh) if self.mesh else jax.device_put(arrays)
 
     def get(self, array: Array) -> np.ndarray:
         """A copy on the host. A view would keep the next call from reusing the buffer."""
-        return np.array(array)
+        return to_host(array)
 
     def call(
         self,
@@ -215,11 +223,14 @@ class Runner:
 
     def widen(self, seconds: Seconds, row: Rows, batch: int) -> Rows:
         shape = row.state.tokens.shape
-        return self.call(seconds, "prefill", _widen_program, shape, row, batch=batch)
+        return self.call(
+            seconds, "prefill", _widen_program, shape, row, batch=batch, mesh=self.mesh
+        )
 
     def place(self, seconds: Seconds, rows: Rows, row: Rows, slot: int) -> Rows:
         shape, index = rows.state.tokens.shape + row.state.tokens.shape, self.put(np.int32(slot))
-        return self.call(seconds, "prefill", _place_program, shape, rows, row, index)
+        arguments = rows, row, index
+        return self.call(seconds, "prefill", _place_program, shape, *arguments, mesh=self.mesh)
 
     def with_done(self, rows: Rows, done: np.ndarray) -> Rows:
         return rows._replace(state=rows.state._replace(done=self.put(done)))

@@ -75,12 +75,12 @@ class Scheduler:
 
     def __init__(self, runner: Runner, vocab_size: int, nodes: int) -> None:
         self.runner, self.vocab_size, self.nodes = runner, vocab_size, nodes
-        self._footprint = memory.Footprint(runner, nodes)
+        self.footprint = memory.Footprint(runner, nodes)
 
     def check(self, job: Job, free: int) -> None:
         """Refuse a job whose cache would outgrow `free` bytes even if it ran alone."""
         first, last = map(self.runner.bucket, (self.first_tokens(job), job.most))
-        if (needed := self._footprint.of_cache(first, last)) > free:
+        if (needed := self.footprint.of_cache(first, last)) > free:
             raise SpecjaxError(
                 f"The prompt's {len(job.prompt)} tokens and {job.options.max_new_tokens} new ones "
                 f"need {memory.shown(needed)} for a cache of {last} tokens, and "
@@ -98,7 +98,7 @@ class Scheduler:
         """
         if len(jobs) == 1:
             return self.run(jobs)
-        groups, free = collections.defaultdict(list), memory.free_bytes()
+        groups, free = collections.defaultdict(list), self.footprint.free()
         buckets = [self.runner.bucket(job.most) for job in jobs]
         sizes = {size: self._batch(len(jobs), size, batch_size, free) for size in set(buckets)}
         for number, bucket in enumerate(buckets):
@@ -106,7 +106,7 @@ class Scheduler:
 
         def run_groups() -> Reports:
             for size, numbers in groups.items():
-                some, batch = [jobs[n] for n in numbers], min(size, _power_of_two(len(numbers)))
+                some, batch = [jobs[n] for n in numbers], min(size, self._holding(len(numbers)))
                 logger.info("Answering %d prompts, %d at a time", len(some), min(batch, len(some)))
                 yield from self._run(zip(numbers, some, strict=True), _Batch(self, batch))
 
@@ -141,17 +141,28 @@ class Scheduler:
 
     def _batch(self, count: int, capacity: int, given: int | None, free: int) -> int:
         on_cpu = branches_are_cheap(self.runner.target.precision.implementation)
-        batch = min(int(given or (_CPU_BATCH if on_cpu else _GPU_BATCH)), _power_of_two(count))
+        replicas = self.footprint.replicas
+        if given and given > 1 and given % replicas:
+            raise SpecjaxError(
+                f"batch_size must be a multiple of {replicas}, the mesh's data axis."
+            )
+        widest = given or replicas * (_CPU_BATCH if on_cpu else _GPU_BATCH)
+        batch = min(int(widest), self._holding(count))
         room = free if given else _MEMORY_SHARE * free
-        while batch > 1 and (needed := self._footprint.of_batch(batch, capacity)) > room:
+        while batch > 1 and (needed := self.footprint.of_batch(batch, capacity)) > room:
             if given:
                 raise SpecjaxError(
                     f"A batch of {batch} requests of up to {capacity} tokens needs "
                     f"{memory.shown(needed)}, and {memory.shown(free)} is free. Lower batch_size, "
                     "or leave it out."
                 )
-            batch //= 2
+            batch = batch // 2 if batch > replicas else 1
         return batch
+
+    def _holding(self, count: int) -> int:
+        """A batch for this many requests, with a power of two of rows for each replica."""
+        replicas = self.footprint.replicas
+        return replicas << (-(-count // replicas) - 1).bit_length() if count > 1 else 1
 
 
 class _Tenant(NamedTuple):
@@ -261,7 +272,3 @@ def in_order(numbered: Iterable[tuple[int, _Item]]) -> Iterator[_Item]:
         while due in waiting:
             yield waiting.pop(due)
             due += 1
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()

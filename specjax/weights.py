@@ -9,19 +9,26 @@ from collections.abc import Collection, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from pallas_kernels import Implementation, Matrix, prepare_matrix, prepare_stack
 
 Shape = tuple[int, ...]
+Index = tuple[slice, ...]
+"""A start and a stop for each axis."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Precision:
-    """The type of matrix operands and caches, and the kernels. Modules only pass these on."""
+    """The type of matrix operands and caches, the kernels, and the devices if there are several.
+
+    Modules only pass these on.
+    """
 
     dtype: str
     implementation: Implementation
+    mesh: Mesh | None = None
 
 
 class Weights(abc.ABC):
@@ -63,6 +70,15 @@ class Weights(abc.ABC):
     def names(self) -> Collection[str]:
         """The full names of the stored tensors. A source that makes them up has none."""
         return ()
+
+    def inventory(self) -> "Inventory":
+        """One that sees the same names from the same module."""
+        inventory = Inventory(self.names())
+        inventory._prefix = self._prefix
+        return inventory
+
+    def read_part(self, name: str, shape: Shape, index: Index) -> np.ndarray | Array:
+        return self.read(name, shape)[index]
 
     @abc.abstractmethod
     def read(self, name: str, shape: Shape) -> np.ndarray | Array:

@@ -1,5 +1,7 @@
 """The contract of a mixture of experts, and the dispatch to an implementation."""
 
+import dataclasses
+
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.cpu import calls
@@ -21,6 +23,15 @@ def mix_experts(
     Only the weights of experts that a live node picks are read. Padding nodes (from `size` on)
     pick none, and come back as they went in. Without `mixture.adds_input`, `x` is left out.
     """
+    if cut := mixture.down.cut:
+        part = _mix(x, dataclasses.replace(mixture, adds_input=False), size, norm)
+        return mixture.residual(x) + cut.total(part)
+    return _mix(x, mixture, size, norm)
+
+
+def _mix(
+    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
+) -> Float[Array, "batch nodes hidden"]:
     implementation = mixture.gate_up.implementation
     if implementation in VARIANTS:
         return calls.mix_experts(x, mixture, size, norm)

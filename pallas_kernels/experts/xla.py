@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.experts import reference
+from pallas_kernels.experts.held import held_picks
 from pallas_kernels.experts.records import Mixture, Routing
 from pallas_kernels.implementations import branches_are_cheap
 from pallas_kernels.ops import linear
@@ -23,14 +24,15 @@ def mix_experts(
     routing, count = mixture.routing, batch * nodes
     logits = linear(x, mixture.router, size, norm=mixture.norm_for_router(norm))
     picks = reference.route(logits.reshape(count, -1), mixture.bias, routing, mixture.scales)
-    rows = rms_norm(x, norm).reshape(count, hidden)
+    tile = _tile_rows(count, routing)
+    picks, mixture = held_picks(picks, mixture)
+    routing, rows = mixture.routing, rms_norm(x, norm).reshape(count, hidden)
 
     # Sorted by expert, with the picks of padding nodes behind all others, where no tile reaches.
     live = (jnp.arange(nodes) < size[:, None]).reshape(count, 1)
     experts = jnp.where(live, picks.experts, routing.stacked).ravel()
     order = jnp.argsort(experts)
     loads = jnp.bincount(experts, length=routing.stacked + 1)[:-1]
-    tile = _tile_rows(count, routing)
     tiles = -(-loads // tile)
     ends, tile_ends = jnp.cumsum(loads), jnp.cumsum(tiles)
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from specjax.cli import evaluate, generate, train
+from specjax.cli.hosts import join_hosts
 from specjax.cli.terminal import printable, progress_on_stderr
 from specjax.errors import SpecjaxError
 
@@ -25,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise SpecjaxError(f"{problem}\n{_usage()}")
         else:
             with progress_on_stderr():
+                join_hosts()
                 _COMMANDS[command].run(rest)
         sys.stdout.flush()
     except SpecjaxError as error:

@@ -50,6 +50,8 @@ class SharedFlags:
     """What a drafter's sliding layers see: causal, window or full."""
     confidence: Annotated[float | None, flag("X")] = None
     """A token-by-token drafter stops drafting once no path is this likely."""
+    mesh: Annotated[str | None, flag("AXES")] = None
+    """Spread the models over devices, as in data=2,expert=2,model=4."""
     max_length: Annotated[int | None, flag("N")] = None
     """The most tokens that a request may hold."""
     max_new_tokens: Annotated[int | None, flag("N")] = None

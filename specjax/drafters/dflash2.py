@@ -164,15 +164,15 @@ def _run_layer(
     with jax.named_scope("attention"):
         normed = block.input_layernorm(x)
         before, after = attention_conv.kernels(normed)
-        mixed, _ = block.self_attn.mix(
+        mixed, _ = block.self_attn.branch(
             _convolve(normed, before), None, context, visibility, rotation
         )
-        x += _convolve(block.self_attn.o_proj(mixed), after)
+        x += _convolve(mixed, after)
     with jax.named_scope("mlp"):
         normed = block.post_attention_layernorm(x)
         before, after = mlp_conv.kernels(normed)
-        inner = block.mlp.gate_up_proj(_convolve(normed, before), gated=True)
-        return x + _convolve(block.mlp.down_proj(inner), after)
+        branch = block.mlp.branch(_convolve(normed, before), None, visibility.size)
+        return x + _convolve(branch, after)
 
 
 def _convolve(

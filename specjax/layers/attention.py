@@ -92,10 +92,9 @@ class Attention(nnx.Module):
         The nodes' rows push in at the front of the `earlier` ones, and as many drop out at the
         back. It is these rows, then, that `visibility` describes and that are returned.
         """
-        mixed, new = self.mix(x, norm, cache, visibility, rotation, earlier)
-        return self.o_proj(mixed, visibility.size, residual=x), new
+        return self.branch(x, norm, cache, visibility, rotation, earlier, residual=x)
 
-    def mix(
+    def branch(
         self,
         x: Float[Array, "batch nodes hidden"],
         norm: Norm | None,
@@ -103,8 +102,9 @@ class Attention(nnx.Module):
         visibility: Visibility,
         rotation: Rotation,
         earlier: KeyValues | None = None,
-    ) -> tuple[Float[Array, "batch nodes width"], KeyValues]:
-        """The same, as far as the input of `o_proj`."""
+        residual: Float[Array, "batch nodes hidden"] | None = None,
+    ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
+        """The same, with `residual` in the place of the `x` that is added."""
         projected, gates = self.qkv_proj(x, visibility.size, norm=norm), None
         if self.config.gated:
             projected, gates = self._without_gates(projected)
@@ -125,7 +125,7 @@ class Attention(nnx.Module):
         )
         if gates is not None:
             mixed *= jax.nn.sigmoid(gates)
-        return mixed.reshape(*x.shape[:2], -1), new
+        return self.o_proj(mixed.reshape(*x.shape[:2], -1), visibility.size, residual=residual), new
 
     def keys_and_values(
         self,

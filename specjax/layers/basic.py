@@ -92,10 +92,15 @@ class MLP(nnx.Module):
         self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
     ) -> Float[Array, "batch nodes hidden"]:
         """`x + mlp(norm(x))`."""
-        return self.down_proj(self.inner(x, norm, size), size, residual=x)
+        return self.branch(x, norm, size, residual=x)
 
-    def inner(
-        self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
-    ) -> Float[Array, "batch nodes width"]:
-        """The same, as far as the input of `down_proj`."""
-        return self.gate_up_proj(x, size, norm=norm, gated=True, gelu=self.gelu)
+    def branch(
+        self,
+        x: Float[Array, "batch nodes hidden"],
+        norm: Norm | None,
+        size: Int[Array, " batch"],
+        residual: Float[Array, "batch nodes hidden"] | None = None,
+    ) -> Float[Array, "batch nodes hidden"]:
+        """`residual + mlp(norm(x))`."""
+        inner = self.gate_up_proj(x, size, norm=norm, gated=True, gelu=self.gelu)
+        return self.down_proj(inner, size, residual=residual)

@@ -15,6 +15,7 @@ from specjax.layers.delta import DeltaAttention, DeltaConfig
 from specjax.layers.experts import Experts, ExpertsConfig
 from specjax.layers.latent import LatentAttention, LatentConfig
 from specjax.layers.rope import Rotation, read_rope, read_rotated_share
+from specjax.layers.spread import spread
 from specjax.settings import Settings
 from specjax.weights import Weights
 
@@ -53,10 +54,9 @@ class Layer(nnx.Module, Generic[_Attention, _MLP]):
             RMSNorm(weights.at(name), hidden, eps, from_one=config.norms_from_one)
             for name in ("input_layernorm", "post_attention_layernorm")
         )
-        self.self_attn: _Attention = _MODULES[type(attention)](
-            weights.at(config.attention_name), attention, hidden, eps
-        )
-        self.mlp: _MLP = _MODULES[type(config.mlp)](weights.at("mlp"), hidden, config.mlp)
+        own = weights.at(config.attention_name)
+        self.self_attn: _Attention = build_attention(own, attention, hidden, eps)
+        self.mlp: _MLP = build_mlp(weights.at("mlp"), hidden, config.mlp)
 
     def __call__(
         self,
@@ -81,6 +81,14 @@ BlockConfig = LayerConfig[AttentionConfig, MLPConfig]
 
 class Block(Layer[Attention, MLP]):
     """The classic layer, of which drafters consist."""
+
+
+def build_attention(weights: Weights, config: Any, hidden: int, eps: float) -> Any:
+    return spread(lambda own, part: _MODULES[type(part)](own, part, hidden, eps), weights, config)
+
+
+def build_mlp(weights: Weights, hidden: int, config: Any) -> Any:
+    return spread(lambda own, part: _MODULES[type(part)](own, hidden, part), weights, config)
 
 
 @jax.jit  # Equal layers are then traced once.

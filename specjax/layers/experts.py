@@ -22,7 +22,8 @@ class ExpertsConfig:
     `pallas_kernels.Routing` says how they are picked. With `sigmoid`, the router has a bias for
     picking (`gate.expert_bias`) and works in float32. A shared expert, stored under `shared_name`,
     is there if `shared_width` is not 0; `shared_gate` weighs it by a sigmoid. A limit caps the
-    activated gate and clips its partner.
+    activated gate and clips its partner. A device's share has `held` of the experts, and routes to
+    all.
     """
 
     count: int
@@ -38,6 +39,7 @@ class ExpertsConfig:
     shared_name: str = "shared_expert"
     shared_gate: bool = False
     shared_limit: float | None = None
+    held: int | None = None
 
     def __post_init__(self) -> None:
         per_group, rest = divmod(self.count, self.groups)
@@ -100,7 +102,7 @@ def read_routed(
     weights: Weights, hidden: int, config: ExpertsConfig
 ) -> tuple[list[_Stack], list[_Stack]]:
     """Gates above their partners, and the way down. A layer has two tensors or three an expert."""
-    count, width = config.count, config.width
+    count, width = config.held or config.count, config.width
     if not any(weights.holds(f"0.{name}_proj.weight") for name in ("gate", "up", "down")):
         gate_up = weights.tensor("gate_up_proj", (count, 2 * width, hidden))
         return [gate_up], [weights.tensor("down_proj", (count, hidden, width))]

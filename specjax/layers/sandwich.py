@@ -1,6 +1,7 @@
 """Gemma 4's layer, which norms each branch on its way in and again on its way out."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Mixture, Visibility, mix_experts
-from specjax.layers.attention import Attention, AttentionConfig, Borrowed
-from specjax.layers.basic import MLP, Linear, MLPConfig, RMSNorm
-from specjax.layers.block import LayerConfig
+from specjax.layers.attention import AttentionConfig, Borrowed
+from specjax.layers.basic import Linear, MLPConfig, RMSNorm
+from specjax.layers.block import LayerConfig, build_attention, build_mlp
 from specjax.layers.experts import ExpertsConfig, read_routed
 from specjax.layers.rope import Rotation
+from specjax.layers.spread import spread, table
 from specjax.weights import Weights
 
 
@@ -33,11 +35,12 @@ class SandwichLayer(nnx.Module):
             return RMSNorm(weights.at(f"{name}_layernorm"), hidden, eps)
 
         self.input_layernorm = norm("input")
-        self.self_attn = Attention(weights.at("self_attn"), config.attention, hidden, eps)
+        self.self_attn = build_attention(weights.at("self_attn"), config.attention, hidden, eps)
         self.post_attention_layernorm = norm("post_attention")
         self.pre_feedforward_layernorm = norm("pre_feedforward")
-        self.mlp = MLP(weights.at("mlp"), hidden, config.mlp)
-        self.experts = config.experts and _SideExperts(weights, config.experts, hidden, eps)
+        self.mlp = build_mlp(weights.at("mlp"), hidden, config.mlp)
+        side = functools.partial(_SideExperts, hidden=hidden, eps=eps)
+        self.experts = config.experts and spread(side, weights, config.experts)
         self.post_feedforward_layernorm = norm("post_feedforward")
         self.input_gate = _InputGate(weights, config) if config.input_size else None
         self.layer_scalar = nnx.Param(weights.vector("layer_scalar", 1))
@@ -65,10 +68,10 @@ def _run_layer(
 ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
     size, attention, mlp = visibility.size, layer.self_attn, layer.mlp
     with jax.named_scope("attention"):
-        mixed, new = attention.mix(x, layer.input_layernorm.operand, cache, visibility, rotation)
-        x += layer.post_attention_layernorm(attention.o_proj(mixed, size))
+        mixed, new = attention.branch(x, layer.input_layernorm.operand, cache, visibility, rotation)
+        x += layer.post_attention_layernorm(mixed)
     with jax.named_scope("mlp"):
-        branch = mlp.down_proj(mlp.inner(x, layer.pre_feedforward_layernorm.operand, size), size)
+        branch = mlp.branch(x, layer.pre_feedforward_layernorm.operand, size)
         if layer.experts:
             branch = layer.experts(x, branch, size)
         x += layer.post_feedforward_layernorm(branch)
@@ -138,7 +141,7 @@ class LayerInputs(nnx.Module):
     def __init__(self, weights: Weights, config: SandwichConfig, layers: int, vocab: int) -> None:
         self.layers, size = layers, config.input_size
         self.table_scale = rounded(size**0.5, weights.precision.dtype)
-        self.table = Linear(weights, {"embed_tokens_per_layer": vocab}, layers * size)
+        self.table = table(weights, "embed_tokens_per_layer", vocab, layers * size)
         parts = {"per_layer_model_projection": layers * size}
         self.projection = Linear(weights, parts, config.hidden_size)
         self.norm = RMSNorm(weights.at("per_layer_projection_norm"), size, config.eps)

@@ -15,12 +15,13 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import Norm, Visibility, is_shape_invariant
 from specjax.interfaces import Cache, Features
 from specjax.layers.attention import AttentionConfig, Borrowed
-from specjax.layers.basic import Linear, MLPConfig, RMSNorm
+from specjax.layers.basic import MLPConfig, RMSNorm
 from specjax.layers.block import AnyLayerConfig, Layer
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.latent import LatentConfig
 from specjax.layers.sandwich import LayerInputs, SandwichConfig, SandwichLayer, rounded
+from specjax.layers.spread import table
 from specjax.tree import Path, Tree
 from specjax.weights import Inventory, Weights
 
@@ -110,8 +111,8 @@ class Decoder(nnx.Module):
             if isinstance(last, SandwichConfig) and last.input_size
             else None
         )
-        self.embed_tokens = Linear(weights, {config.embedding: vocabulary}, hidden)
-        self.lm_head = None if config.tied_head else Linear(weights, {HEAD: vocabulary}, hidden)
+        self.embed_tokens = table(weights, config.embedding, vocabulary, hidden)
+        self.lm_head = None if config.tied_head else table(weights, HEAD, vocabulary, hidden)
         self.layers = nnx.List(
             _build_layer(root.at(f"layers.{index}"), block)
             for index, block in enumerate(config.blocks)

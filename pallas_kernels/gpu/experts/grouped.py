@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import reference
+from pallas_kernels.experts.held import held_picks
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.experts.activation import Activation
@@ -30,16 +31,18 @@ def mix_experts(
     tiling: Tiling,
     interpret: bool,
 ) -> Float[Array, "batch nodes hidden"]:
-    routing, hidden = mixture.routing, x.shape[-1]
     normed = reference.rms_norm(x, norm)
     router_norm = mixture.norm_for_router(norm)
     logits = reference.linear(x, mixture.router.data, router_norm, None, False, None)
-    picks = route(logits, mixture, size, interpret)
+    picks, mixture = held_picks(route(logits, mixture, size, interpret), mixture)
+    routing, hidden = mixture.routing, x.shape[-1]
     groups = group(picks.experts, routing.stacked, tiling.rows, interpret)
     rows = normed.reshape(-1, hidden).astype(mixture.gate_up.dtype)
     inner = project_up(rows, mixture, groups, tiling.up, interpret)
     results = project_down(inner, mixture, groups, tiling.down, interpret)
     results = results.reshape(-1, routing.picks, hidden)
+    if mixture.down.cut:  # The results of other devices' picks were never written.
+        results = jnp.where((picks.experts < routing.stacked)[..., None], results, 0)
     mixed = sum(picks.weights[:, rank, None] * results[:, rank] for rank in range(routing.picks))
     # The results of padding nodes were never written.
     live = jnp.arange(x.shape[1]) < size[:, None]

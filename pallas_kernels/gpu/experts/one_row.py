@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.experts.held import held_picks
 from pallas_kernels.experts.records import Mixture, Picks
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.experts.activation import Activation
@@ -33,7 +34,7 @@ def mix_experts(
     interpret: bool,
 ) -> Float[Array, "1 1 hidden"]:
     logits, normed = score(x.ravel(), mixture, norm, interpret)
-    picks = route(logits[None, None], mixture, size, interpret)
+    picks, mixture = held_picks(route(logits[None, None], mixture, size, interpret), mixture)
     inner = project_up(normed, mixture, picks, tiling.up, interpret)
     residual = mixture.residual(x).ravel()
     return project_down(inner, mixture, picks, residual, tiling.down, interpret).reshape(x.shape)

@@ -1,0 +1,225 @@
+"""Modules that are spread over a mesh. Their methods run on each device's share, in `shard_map`.
+
+A leaf of a spread module is its shares joined along the first axis, and an array of a cache is
+theirs joined along the second. So a device sees an ordinary module with an ordinary cache. Between
+the calls, arrays are whole but for their rows, and XLA divides the work on them.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.core import Tracer
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import DeltaPending, DeltaState, KeyValues, Norm
+from specjax.layers.basic import Linear
+from specjax.layers.divisions import Divisible, divide
+from specjax.mesh import DATA, EXPERT, GROUP, MODEL, distribute
+from specjax.shares import Share
+from specjax.weights import Weights
+
+Module = TypeVar("Module")
+Config = TypeVar("Config", bound=Divisible)
+Tree = TypeVar("Tree")
+
+_BY_HEAD = (KeyValues, DeltaState, DeltaPending)
+
+
+def spread(build: Callable[[Weights, Config], Module], weights: Weights, config: Config) -> Module:
+    """`build(weights, config)`; on a mesh, something with the same methods and `config`."""
+    if (mesh := weights.precision.mesh) is None:
+        return build(weights, config)
+    whole, division = weights.inventory(), divide(config, mesh)
+    build(whole, config)
+
+    def share(rank: int) -> Module:
+        return build(Share(weights, whole.shapes, division, rank), division.config)
+
+    return cast(Module, Spread(_joined(share, division.pieces, mesh), config, mesh))
+
+
+def table(weights: Weights, name: str, vocabulary: int, width: int) -> "Linear | Spread":
+    """An embedding or a head, of which each device holds a run of the rows."""
+
+    def build(weights: Weights, rows: int) -> Linear:
+        is_cut = isinstance(weights, Share) and weights.cut
+        return (_TableShare if is_cut else Linear)(weights, {name: rows}, width)
+
+    return spread(build, weights, vocabulary)
+
+
+class Spread(nnx.Module):
+    """Of a method's arguments and results, caches belong to the shares, and a `Norm` to all.
+
+    Every other array has the rows of the batch first, and is the same for all shares. The rows are
+    dealt along the axis `data` if it divides them.
+    """
+
+    def __init__(self, shares: Any, config: Any, mesh: Mesh) -> None:
+        self.shares, self.config, self.mesh = shares, config, mesh
+
+    def __call__(self, *arguments: Any, **named: Any) -> Any:
+        return self._call("__call__", *arguments, **named)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(type(vars(self).get("shares")), name, None)
+        if name.startswith("_") or not inspect.isfunction(method):
+            raise AttributeError(f"A module on a mesh offers only its methods, and not {name}.")
+        return functools.partial(self._call, name)
+
+    def init_cache(self, batch: int, capacity: int) -> Any:
+        rows = _row_axis(self.mesh, {batch})
+        return self._map("init_cache", rows, (batch // self.mesh.shape.get(rows, 1), capacity), {})
+
+    def _call(self, method: str, *arguments: Any, **named: Any) -> Any:
+        parts = jax.tree.leaves((arguments, named), is_leaf=lambda node: isinstance(node, Norm))
+        arrays = list(filter(_is_array, parts))
+        # Outside a program the result is for the host, and every process must be able to read it.
+        is_traced = any(isinstance(array, Tracer) for array in arrays)
+        rows = _row_axis(self.mesh, {len(array) for array in arrays}) if is_traced else None
+        return self._map(method, rows, arguments, named)
+
+    def _map(self, method: str, rows: str | None, arguments: Any, named: Any) -> Any:
+        given = _Sorted.of((arguments, named))
+        return _mapped(self.shares, given, method, self.mesh, rows).tree()
+
+
+def module_shardings(modules: Any, mesh: Mesh) -> Any:
+    """What is not a share is on every device."""
+    return _shardings(modules, mesh, (Spread,), lambda _, is_share: P(GROUP) if is_share else P())
+
+
+def row_shardings(state: Any, mesh: Mesh) -> Any:
+    """For arrays that have the batch first, caches among them."""
+
+    def spec(array: Any, is_cache: bool) -> P:
+        rows = [_row_axis(mesh, {size}) for size in array.shape[:1]]
+        return P(*rows, GROUP) if is_cache else P(*rows)
+
+    return _shardings(state, mesh, _BY_HEAD, spec)
+
+
+def place_modules(modules: Tree, mesh: Mesh | None) -> Tree:
+    return _placed(modules, module_shardings(modules, mesh)) if mesh else modules
+
+
+def place_rows(state: Tree, mesh: Mesh | None) -> Tree:
+    """Inside a program, this fixes its results' layout to that which the next one takes."""
+    return _placed(state, row_shardings(state, mesh)) if mesh else state
+
+
+class _TableShare(Linear):
+    def __init__(self, weights: Any, parts: dict[str, int], inputs: int) -> None:
+        super().__init__(weights, parts, inputs)
+        self.cut, self.count = weights.cut, sum(parts.values())
+
+    def __call__(self, *arguments: Any, **named: Any) -> Float[Array, "batch nodes outputs"]:
+        return self.cut.joined(super().__call__(*arguments, **named))
+
+    def rows(self, ids: Int[Array, "*ids"]) -> Float[Array, "*ids inputs"]:
+        rank, row = jnp.divmod(jnp.clip(ids, 0, self.count * self.cut.pieces - 1), self.count)
+        return self.cut.total(jnp.where((rank == self.cut.rank)[..., None], super().rows(row), 0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Sorted:
+    """A tree's arrays, sorted by their layout, so that one set of specs serves every method.
+
+    In `kinds`, a leaf that is not an array stands for itself, and stays a Python value.
+    """
+
+    arrays: dict[str, Any]
+    kinds: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def of(tree: Any) -> "_Sorted":
+        arrays, kinds = {"heads": [], "whole": [], "rows": []}, []
+        for node in jax.tree.leaves(tree, is_leaf=lambda n: isinstance(n, (Norm, *_BY_HEAD))):
+            kind = "heads" if isinstance(node, _BY_HEAD) else "rows" if _is_array(node) else "whole"
+            for leaf in jax.tree.leaves(node):
+                kinds.append(kind if _is_array(leaf) else (leaf,))
+                arrays[kind] += [leaf] * _is_array(leaf)
+        return _Sorted(arrays, tuple(kinds), jax.tree.structure(tree))
+
+    def tree(self) -> Any:
+        arrays = {kind: iter(leaves) for kind, leaves in self.arrays.items()}
+        leaves = [next(arrays[kind]) if isinstance(kind, str) else kind[0] for kind in self.kinds]
+        return jax.tree.unflatten(self.structure, leaves)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _mapped(shares: Any, given: _Sorted, method: str, mesh: Mesh, rows: str | None) -> _Sorted:
+    results = []
+
+    def run(share: Any, arrays: dict[str, Any]) -> dict[str, Any]:
+        arguments, named = dataclasses.replace(given, arrays=arrays).tree()
+        results.append(_Sorted.of(getattr(share, method)(*arguments, **named)))
+        return results[0].arrays
+
+    specs = {"heads": P(rows, GROUP), "whole": P(), "rows": P(rows)}
+    # A Pallas call does not say along which axes its results vary, so that cannot be checked.
+    mapped = jax.shard_map(
+        run, mesh=mesh, in_specs=(P(GROUP), specs), out_specs=specs, check_vma=False
+    )
+    arrays = mapped(shares, given.arrays)
+    return dataclasses.replace(results[0], arrays=arrays)
+
+
+def _joined(share: Callable[[int], Any], pieces: int, mesh: Mesh) -> Any:
+    """Builds the shares of this process's devices, each once, and joins their leaves."""
+    size = mesh.shape[EXPERT] * mesh.shape[MODEL]
+    ranks = [place * pieces // size for place in range(size)]
+    if isinstance(jnp.zeros(()), Tracer):  # As under `jax.eval_shape`, there are no devices.
+        shares = [share(rank) for rank in range(pieces)]
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *(shares[r] for r in ranks))
+
+    built, held = {}, []
+    for device, rank in zip(mesh.devices.flat, ranks * mesh.shape[DATA], strict=True):
+        if device.process_index == jax.process_index():
+            if rank not in built:
+                with jax.default_device(device):
+                    built[rank] = share(rank)
+            held.append(jax.device_put(built[rank], device))
+
+    def join(*leaves: Array) -> Array:
+        shape = (size * len(leaves[0]), *leaves[0].shape[1:])
+        sharding = NamedSharding(mesh, P(GROUP))
+        return jax.make_array_from_single_device_arrays(shape, sharding, list(leaves))
+
+    return jax.tree.map(join, *held)
+
+
+def _shardings(tree: Any, mesh: Mesh, kinds: tuple[type, ...], spec: Callable[..., P]) -> Any:
+    """`spec` is told each array, and whether it belongs to a node of these kinds."""
+
+    def of(node: Any) -> Any:
+        return jax.tree.map(lambda x: NamedSharding(mesh, spec(x, isinstance(node, kinds))), node)
+
+    return jax.tree.map(of, tree, is_leaf=lambda node: isinstance(node, kinds))
+
+
+def _placed(tree: Tree, shardings: Any) -> Tree:
+    def place(array: Any, sharding: Any) -> Array:
+        if isinstance(array, Tracer):
+            return jax.lax.with_sharding_constraint(array, sharding)
+        return distribute(array, sharding.mesh, sharding.spec)
+
+    return jax.tree.map(place, tree, shardings)
+
+
+def _row_axis(mesh: Mesh, counts: set[int]) -> str | None:
+    return DATA if len(counts) == 1 and min(counts) % mesh.shape[DATA] == 0 else None
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "shape")

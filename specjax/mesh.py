@@ -1,0 +1,139 @@
+"""Meshes of devices, and what changes when they belong to several processes."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import re
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from specjax.errors import SpecjaxError
+
+DATA, EXPERT, MODEL = AXES = ("data", "expert", "model")
+GROUP = (EXPERT, MODEL)
+"""The axes of the devices that hold one copy of the model between them."""
+
+Value = TypeVar("Value")
+
+
+def make_mesh(given: Any) -> Mesh | None:
+    """A mesh with all of `AXES`, from a mesh with some, from their sizes, or from "model=4"."""
+    if given is None:
+        return None
+    sizes = read_sizes(given)
+    shape = [sizes[axis] for axis in AXES]
+    if isinstance(given, Mesh):
+        order = sorted(range(len(given.axis_names)), key=lambda i: AXES.index(given.axis_names[i]))
+        devices = list(given.devices.transpose(order).flat)
+    else:
+        # They are listed by process, so the devices that exchange most are those of one host.
+        devices = jax.devices()[: math.prod(shape)]
+    if len(devices) < math.prod(shape):
+        raise SpecjaxError(
+            f"The mesh needs {math.prod(shape)} devices, and JAX has {len(devices)}. Choose a "
+            "smaller one, or join the other hosts first."
+        )
+    owners = [device.process_index for device in devices]
+    if len(set(np.bincount(owners, minlength=jax.process_count()))) > 1:
+        raise SpecjaxError(
+            f"The mesh must have equally many devices of each of the {jax.process_count()} "
+            f"processes. Choose one of all {jax.device_count()} devices."
+        )
+    return Mesh(np.array(devices).reshape(shape), AXES)
+
+
+def read_sizes(given: Any) -> dict[str, int]:
+    """The size of each of `AXES`. No device is touched."""
+    pairs: list[Any] = []
+    if isinstance(given, Mesh | Mapping):
+        pairs = list((given.shape if isinstance(given, Mesh) else given).items())
+    elif isinstance(given, str):
+        found = [re.fullmatch(r"\s*(\w+)=([0-9]{1,9})\s*", part) for part in given.split(",")]
+        pairs = [(match[1], int(match[2])) if match else (None, 0) for match in found]
+    are_sound = all(
+        axis in AXES and np.issubdtype(type(size), np.integer) and size >= 1 for axis, size in pairs
+    )
+    if not pairs or not are_sound or len(dict(pairs)) < len(pairs):
+        raise SpecjaxError(
+            f"mesh must give a size of 1 or more to some of the axes {DATA}, {EXPERT} and {MODEL}, "
+            f"as in 'data=2,model=4', not {reprlib.repr(given)}."
+        )
+    return dict.fromkeys(AXES, 1) | {axis: int(size) for axis, size in pairs}
+
+
+def distribute(array: Any, mesh: Mesh, spec: PartitionSpec | None = None) -> jax.Array:
+    """An array that every process holds whole, laid over the mesh; by default a copy a device."""
+    sharding = NamedSharding(mesh, spec or PartitionSpec())
+    if not mesh.is_multi_process or not getattr(array, "is_fully_addressable", True):
+        return jax.device_put(array, sharding)
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+
+def to_host(array: Any) -> np.ndarray:
+    """A copy of the whole array. Where other processes hold a part, they must all ask for it."""
+    if not getattr(array, "is_fully_addressable", True) and not array.is_fully_replicated:
+        array = _gatherer(array.sharding.mesh)(array)
+    return np.array(array)
+
+
+def agreed(value: Value, mesh: Mesh | None) -> Value:
+    """The first process's value. Every process of the mesh must ask.
+
+    They must all run the same programs in the same order, so whatever a clock, free memory or a
+    random seed decides passes through here.
+    """
+    return gathered(value, mesh)[0]
+
+
+def gathered(value: Value, mesh: Mesh | None) -> list[Value]:
+    """Each process's value. Between processes it travels as JSON."""
+    if mesh is None or not mesh.is_multi_process:
+        return [value]
+    text = json.dumps(value).encode()
+    longest = int(np.max(multihost_utils.process_allgather(np.int32(len(text)))))
+    padded = text.ljust(max(1024, 1 << longest.bit_length()))  # Few shapes are then compiled.
+    texts = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
+    return [json.loads(one.tobytes()) for one in texts]
+
+
+def check_same(values: Iterable[Any], what: str, mesh: Mesh | None) -> None:
+    """Each process puts its own inputs on its devices, and would not notice that they differ."""
+    if mesh is None or not mesh.is_multi_process:
+        return
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(repr(value).encode("utf-8", "backslashreplace"))
+    if len(set(gathered(digest.hexdigest(), mesh))) > 1:
+        raise SpecjaxError(f"The processes differ in their {what}. Give them all the same.")
+
+
+@contextlib.contextmanager
+def together(mesh: Mesh | None) -> Iterator[None]:
+    """Work that each process does alone. All leave it at once, and if one fails, all do."""
+    try:
+        yield
+    except Exception as error:
+        gathered(str(error) or repr(error), mesh)
+        raise
+    for process, problem in enumerate(gathered(None, mesh)):
+        if problem is not None:
+            raise SpecjaxError(f"Process {process} failed: {problem}")
+
+
+def leads(mesh: Mesh | None) -> bool:
+    """Whether this is the process that writes what only one should."""
+    return mesh is None or not mesh.is_multi_process or jax.process_index() == 0
+
+
+@functools.cache
+def _gatherer(mesh: Mesh) -> Any:
+    return jax.jit(lambda array: array, out_shardings=NamedSharding(mesh, PartitionSpec()))
