@@ -194,10 +194,11 @@ def test_memory_stays_flat_over_many_requests(small):
     after(10)
     tracemalloc.start()
     try:
-        early, late = after(50), after(150)
+        early, middle, late = after(50), after(75), after(75)
     finally:
         tracemalloc.stop()
-    assert late[0] <= early[0] and late[1] - early[1] < 150 * 400
+    # A leak shows in both stretches. One of JAX's tables may be rebuilt in either.
+    assert late[0] <= early[0] and min(middle[1] - early[1], late[1] - middle[1]) < 75 * 400
 
 
 def test_threads_share_an_engine_that_compiles_once(small, compilations):
