@@ -3,6 +3,7 @@
 from specjax import core
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
+from specjax.parity import Comparison, save_reference
 from specjax.reply import Reply
 
-__all__ = ["Engine", "Reply", "SpecjaxError", "core", "load"]
+__all__ = ["Comparison", "Engine", "Reply", "SpecjaxError", "core", "load", "save_reference"]

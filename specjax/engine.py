@@ -10,14 +10,21 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from specjax import answers
+from specjax import answers, parity
 from specjax.checkpoint import Checkpoint
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
 from specjax.layers.spread import place_modules
 from specjax.loading import TargetFiles, check_dtype
 from specjax.mesh import agreed, check_same, make_mesh, together
-from specjax.options import Options, check_options, fit_length, is_whole, resolve_options
+from specjax.options import (
+    Options,
+    check_batch_size,
+    check_options,
+    fit_length,
+    is_whole,
+    resolve_options,
+)
 from specjax.reply import Reply, Stream
 from specjax.runner import Runner
 from specjax.scheduler import Job, Scheduler
@@ -216,6 +223,30 @@ class Engine:
         check_same(ids, "requests", self.mesh)
         return self._runner.logits(ids)
 
+    def compare(
+        self,
+        against: "Engine | Source" = "transformers",
+        prompts: Iterable[Prompt] | None = None,
+        *,
+        samples: int | None = None,
+        batch_size: int | None = None,
+        torch_device: str | None = None,
+        **options: Any,
+    ) -> parity.Comparison:
+        """Check logits, greedy tokens and sampling, and tell rounding from faults.
+
+        Args:
+            against: "transformers", or a file from `save_reference`, each along with plain
+                decoding; "plain" for that alone; or another engine in its place.
+            prompts: None takes four built-in ones, or the file's.
+            samples: Tokens to draw for the test of sampling: 1024 by default, and 0 for no test.
+            batch_size: The most sampled replies that decode together.
+            torch_device: Where PyTorch runs: by default, on the CPU.
+            options: `max_new_tokens` (48) for greedy replies; `seed` (0), the temperature, the
+                filters and the penalties for sampled ones; and `chat_template_kwargs`.
+        """
+        return parity.compare(self, against, prompts, samples, batch_size, torch_device, options)
+
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         options = resolve_options(self._model.defaults, given, self.vocab_size)
         options = dataclasses.replace(options, seed=agreed(options.seed, self.mesh))
@@ -255,10 +286,7 @@ class Engine:
 
 
 def _check_batch(count: int, batch_size: Any, per_prompt: Any, return_errors: Any) -> None:
-    if batch_size is not None and not is_whole(batch_size, 1, 2**14):
-        raise SpecjaxError(
-            f"batch_size must be a whole number from 1 to 16384, not {batch_size!r}."
-        )
+    check_batch_size(batch_size)
     if per_prompt is not None and not (
         isinstance(per_prompt, Sequence)
         and len(per_prompt) == count

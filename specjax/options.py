@@ -136,6 +136,13 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
+def check_batch_size(batch_size: Any) -> None:
+    if batch_size is not None and not is_whole(batch_size, 1, 2**14):
+        raise SpecjaxError(
+            f"batch_size must be a whole number from 1 to 16384, not {batch_size!r}."
+        )
+
+
 def read_defaults(generation: Settings | None, config: Settings, vocab_size: int) -> Options:
     """The defaults of `generation_config.json`, or of `config.json` if there is no such file."""
     settings = generation or config

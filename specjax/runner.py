@@ -129,7 +129,7 @@ def _pad(array: Array, shape: tuple[int, ...]) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
-def _empty_cache(models: Flat, capacity: int) -> Cache:
+def empty_cache(models: Flat, capacity: int) -> Cache:
     return models.modules()[0].init_cache(1, capacity)
 
 
@@ -238,7 +238,7 @@ class Runner:
     def logits(self, tokens: Sequence[int]) -> Float[np.ndarray, "length vocabulary"]:
         chunk, pieces = prefill_chunk(self.target), []
         with self.lock:
-            cache = _empty_cache(self.models, self.capacity(len(tokens)))
+            cache = empty_cache(self.models, self.capacity(len(tokens)))
             for start in range(0, len(tokens), chunk):
                 piece = tokens[start : start + chunk]
                 text = self.put(padded([piece], 1, chunk))

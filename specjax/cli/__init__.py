@@ -5,17 +5,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from specjax.cli import evaluate, generate, train
+from specjax.cli import compare, evaluate, generate, train
 from specjax.cli.hosts import join_hosts
 from specjax.cli.terminal import printable, progress_on_stderr
 from specjax.errors import SpecjaxError
 
-_COMMANDS = {"generate": generate, "train": train, "eval": evaluate}
+_COMMANDS = {"generate": generate, "train": train, "eval": evaluate, "compare": compare}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status, which is 2 after a mistake of the user's."""
     command, *rest = list(sys.argv[1:] if arguments is None else arguments) or [""]
+    status = 0
     try:
         if command in ("-h", "--help"):
             print(_usage())
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             with progress_on_stderr():
                 join_hosts()
-                _COMMANDS[command].run(rest)
+                status = _COMMANDS[command].run(rest) or 0
         sys.stdout.flush()
     except SpecjaxError as error:
         print(f"specjax: error: {printable(str(error))}", file=sys.stderr)
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    return 0
+    return status
 
 
 def _usage() -> str:

@@ -1,0 +1,304 @@
+"""A whole comparison, and the saving of a reference for a later one."""
+
+import functools
+import logging
+import os
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from specjax.checkpoint import Checkpoint
+from specjax.errors import SpecjaxError
+from specjax.loading import TargetFiles
+from specjax.machine import device_name
+from specjax.options import Options
+from specjax.parity import passes, reference, request
+from specjax.parity.greedy import check_greedy
+from specjax.parity.reference import Reference
+from specjax.parity.result import Check, Comparison
+from specjax.parity.samples import Sample, check_samples
+from specjax.parity.tolerance import Rounding, Tolerance
+from specjax.parity.trace import Trace
+from specjax.reply import Reply
+from specjax.runner import Runner
+from specjax.targets import Decoder
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_LENGTH = 64
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """What is needed of `specjax.Engine`, which stands above this package."""
+
+    _model: Any
+    _runner: Runner
+    target: Decoder
+    drafter: Any
+    max_length: int
+    nodes: int
+
+    def with_drafter(self, drafter: None) -> Any: ...
+    def encode(self, prompt: Any, **options: Any) -> list[int]: ...
+    def generate(self, prompt: Any, **options: Any) -> Reply: ...
+    def generate_many(self, prompts: Any, **options: Any) -> list[Any]: ...
+
+
+def save_reference(
+    target: str | os.PathLike[str] | TargetFiles,
+    path: str | os.PathLike[str],
+    prompts: Any = None,
+    *,
+    max_new_tokens: int | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    torch_device: str | None = None,
+) -> None:
+    """Run `target` in transformers, and save its outputs for `Engine.compare(path)`.
+
+    JAX loads no weight and takes no device.
+    """
+    options = {"max_new_tokens": max_new_tokens, "chat_template_kwargs": chat_template_kwargs}
+    given, destination = request.check_given(options), reference.check_destination(path)
+    require_pytorch()
+    files = target if isinstance(target, TargetFiles) else TargetFiles(target)
+    tokenizer, limit = files.tokenizer(), files.config.max_positions
+    prompts, limits = request.read_prompts(
+        prompts,
+        given,
+        lambda prompt, kwargs: tokenizer.encode(prompt, limit, kwargs),
+        has_tokenizer=tokenizer.present,
+        vocab_size=files.config.vocab_size,
+        max_length=limit,
+    )
+    ends = files.defaults.eos_token_id
+    reference.write(_record(files.checkpoint, prompts, limits, ends, torch_device), destination)
+
+
+def require_pytorch() -> Any:
+    try:
+        from specjax.parity import pytorch
+    except (ImportError, OSError) as error:
+        raise SpecjaxError(
+            f"Comparing with transformers needs PyTorch ({error}). Install it with `pip install "
+            "torch`, which the extra specjax[compare] does too. Or do without: --against plain, "
+            "or --against FILE with a file that --save wrote on another machine."
+        ) from None
+    return pytorch
+
+
+def check_against(against: Any) -> Any:
+    """An engine, "plain", "transformers", or the `Path` of a file that exists."""
+    if against is None or isinstance(against, Engine):
+        return against or "plain"
+    if isinstance(against, str) and against in ("plain", "transformers"):
+        if against == "transformers":
+            require_pytorch()
+        return against
+    if isinstance(against, str | os.PathLike) and os.path.isfile(os.path.expanduser(against)):
+        return Path(against).expanduser()
+    shown = against if isinstance(against, str | Path) else reprlib.repr(against)
+    raise SpecjaxError(
+        'against must be "transformers", "plain", a saved reference file or another engine, and '
+        f"{shown} is none of these. Check the path; prompts go in `prompts`."
+    )
+
+
+def compare(
+    engine: Engine,
+    against: Any,
+    prompts: Any,
+    samples: int | None,
+    batch_size: int | None,
+    torch_device: str | None,
+    options: Mapping[str, Any],
+) -> Comparison:
+    """See `specjax.Engine.compare`."""
+    against, given, model = check_against(against), request.check_given(options), engine._model
+    ways, count = request.read_sampling(given, model.defaults, samples, batch_size)
+    if torch_device is not None and against != "transformers":
+        raise SpecjaxError("torch_device applies only against transformers. Leave it out.")
+    baseline, name = _baseline(engine, against)
+    max_length, notes, theirs = min(engine.max_length, baseline.max_length), [], None
+    if isinstance(against, Path):
+        theirs = _read(against, engine, prompts, given, notes)
+        prompts = [trace.prompt.tolist() for trace in theirs.traces]
+        limits, ends = theirs.limits, theirs.ends
+    else:
+        ends = list(model.defaults.eos_token_id)
+        prompts, limits = request.read_prompts(
+            prompts,
+            given,
+            lambda prompt, kwargs: engine.encode(prompt, chat_template_kwargs=kwargs),
+            has_tokenizer=model.tokenizer.present,
+            vocab_size=engine.target.config.vocab_size,
+            max_length=max_length,
+        )
+        if against == "transformers":
+            theirs = _record(_checkpoint(engine), prompts, limits, ends, torch_device)
+
+    seed, requests = given.get("seed", 0), list(zip(prompts, limits, strict=True))
+    random, longest = np.random.default_rng(seed), max(len(p) + n for p, n in requests)
+    answer, answer_plainly = _greedy(engine, ends), _greedy(baseline, ends)
+    logger.info("Decoding greedily, with the drafter and with %s", name)
+    pairs = [(answer(*each), answer_plainly(*each)) for each in requests]
+
+    @functools.cache
+    def chain(prompt: tuple[int, ...], reply: tuple[int, ...]) -> Trace:
+        return passes.trace(baseline._runner, engine.nodes, np.array(prompt), np.array(reply))
+
+    logger.info("Comparing the layers")
+    plain = [chain(tuple(p), tuple(pair[1].tokens)) for p, pair in zip(prompts, pairs, strict=True)]
+    chains = [chain(tuple(t.prompt), tuple(t.reply)) for t in theirs.traces] if theirs else plain
+    trees = [passes.trace(engine._runner, engine.nodes, t.prompt, t.reply, random) for t in chains]
+    has_experts = bool(engine.target.config.mixtures)
+    rounding = theirs.rounding if theirs else Rounding.usual(chains, has_experts=has_experts)
+    is_float32 = engine.target.precision.dtype == baseline.target.precision.dtype == "float32"
+
+    def spell(token: int) -> str:
+        return model.tokenizer.spell([token])
+
+    checks = []
+    if theirs:
+        tolerance = Tolerance(rounding, longest, exact=is_float32)
+        *stages, spread = tolerance.judge(chains, theirs.traces)
+        checks += [
+            Check.of_stages("logits", "transformers", "error", stages),
+            Check.of_stages("distribution", "transformers", "total variation", [spread]),
+            *check_greedy(answer, theirs.traces, limits, tolerance, "transformers", spell),
+        ]
+    is_same = baseline.target is engine.target and engine.target.is_shape_invariant
+    tolerance = Tolerance(rounding, longest, exact=is_float32 or is_same)
+    checks += [
+        Check.of_stages("logits in trees", name, "error", tolerance.judge(trees, chains)[:-1]),
+        *check_greedy(answer, plain, limits, tolerance, name, spell),
+    ]
+    if ways:
+        drawn = _draw(engine, prompts, ways, count, max_length, seed, batch_size)
+        runner = baseline._runner
+        checks += check_samples(drawn, runner, engine.nodes, tolerance, name, spell, random)
+
+    setup = {
+        "target": model.checkpoint.name if model.checkpoint else "A target",
+        "dtype": engine.target.precision.dtype,
+        "drafter": type(engine.drafter).__name__,
+        "nodes": engine.nodes,
+        "kernels": engine.target.precision.implementation,
+        "device": device_name(),
+        "baseline": name,
+        "reference": theirs and theirs.versions,
+        "prompts": len(prompts),
+        "seed": seed,
+        "sampling": [request.as_arguments(way) for way in ways],
+    }
+    return Comparison(setup, checks, *_speed(pairs), notes)
+
+
+def _baseline(engine: Engine, against: Any) -> tuple[Engine, str]:
+    if not isinstance(against, Engine):
+        return (engine.with_drafter(None) if engine.nodes else engine), "plain decoding"
+    ours, theirs = (
+        f"{len(config.blocks)} layers of {config.hidden_size} and {config.vocab_size} tokens"
+        for config in (engine.target.config, against.target.config)
+    )
+    if ours != theirs:
+        raise SpecjaxError(
+            f"This engine's target has {ours}, and the other's {theirs}. Load one model in both."
+        )
+    is_plain = against.target is engine.target and not against.nodes
+    return against, "plain decoding" if is_plain else "the other engine"
+
+
+def _checkpoint(engine: Engine) -> Checkpoint:
+    if engine._model.checkpoint is None:
+        raise SpecjaxError('This target has no checkpoint for transformers. Use against="plain".')
+    return engine._model.checkpoint
+
+
+def _record(
+    checkpoint: Checkpoint,
+    prompts: list[list[int]],
+    limits: list[int],
+    ends: Sequence[int],
+    device: str | None,
+) -> Reference:
+    pytorch, device = require_pytorch(), "cpu" if device is None else device
+    traces, rounding = pytorch.record(checkpoint, prompts, limits, ends, device)
+    origin = checkpoint.name, reference.digests(checkpoint), pytorch.versions()
+    return Reference(traces, rounding, limits, list(ends), *origin)
+
+
+def _read(
+    path: Path, engine: Engine, prompts: Any, given: Mapping[str, Any], notes: list[str]
+) -> Reference:
+    fixed = given.keys() & {"max_new_tokens", "chat_template_kwargs"}
+    if fixed or prompts is not None:
+        raise SpecjaxError(
+            f"A saved reference has its own {min(fixed, default='prompts')}. Give that when saving."
+        )
+    theirs, changed = reference.read(path, _checkpoint(engine), engine.target.config)
+    longest = max(len(t.prompt) + n for t, n in zip(theirs.traces, theirs.limits, strict=True))
+    if longest > engine.max_length:
+        raise SpecjaxError(f"{path} holds a request of {longest} tokens. Raise max_length to that.")
+    if changed:
+        more = f" and {len(changed) - 3} more" * (len(changed) > 3)
+        notes.append(
+            f"The checkpoint differs from the saved one in {', '.join(changed[:3])}{more}."
+        )
+    return theirs
+
+
+def _greedy(engine: Engine, ends: Sequence[int]) -> Callable[[Sequence[int], int], Reply]:
+    options = request.as_arguments(Options()) | {"eos_token_id": ends, "logprobs": True}
+    # A program's first run is slow.
+    engine.generate([0], **options | {"max_new_tokens": min(2, engine.max_length - 1)})
+
+    @functools.cache
+    def answer(prompt: tuple[int, ...], limit: int) -> Reply:
+        return engine.generate(prompt, max_new_tokens=limit, **options)
+
+    return lambda prompt, limit: answer(tuple(prompt), limit)
+
+
+def _draw(
+    engine: Engine,
+    prompts: list[list[int]],
+    ways: Sequence[Options],
+    count: int,
+    max_length: int,
+    seed: int,
+    batch_size: int | None,
+) -> Iterator[Sample]:
+    """`count` tokens in each way, in replies to the prompts in turn, each with its own seed."""
+    planned: list[tuple[int, Options, int]] = []
+    for way in ways:
+        left = count
+        while left:
+            number = len(planned) % len(prompts)
+            length = min(_SAMPLE_LENGTH, left, max_length - len(prompts[number]))
+            planned.append((number, way, length))
+            left -= length
+    logger.info("Sampling %d tokens in %d replies", count * len(ways), len(planned))
+    replies = engine.generate_many(
+        [prompts[number] for number, _, _ in planned],
+        per_prompt=[request.as_arguments(w) | {"max_new_tokens": n} for _, w, n in planned],
+        batch_size=batch_size,
+        eos_token_id=[],
+        seed=seed,
+    )
+    logger.info("Checking the samples")
+    for (number, way, _), reply in zip(planned, replies, strict=True):
+        yield Sample(number, prompts[number], way, reply)
+
+
+def _speed(pairs: Sequence[tuple[Reply, Reply]]) -> tuple[float | None, float | None]:
+    """Tokens per round and the speed-up, if both engines ran rounds."""
+    sides = list(zip(*pairs, strict=True))
+    ours, theirs = ([count for reply in side for count in reply.rounds] for side in sides)
+    if not (ours and theirs):
+        return None, None
+    spent, their_spent = (sum(reply.decode_seconds for reply in side) for side in sides)
+    return sum(ours) / len(ours), sum(ours) / spent / (sum(theirs) / their_spent)

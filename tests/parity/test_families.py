@@ -1,0 +1,76 @@
+"""No false alarm on a tiny checkpoint of any family."""
+
+import json
+
+import pytest
+
+import specjax
+from specjax.parity import reference
+from specjax.targets import _FAMILIES
+from tests.parity.conftest import PROMPTS, THOROUGH, named
+from tests.support.checkpoints import edit_tensors, write_target
+from tests.support.gemma import write_gemma
+from tests.support.hybrids import write_hybrid
+
+
+def write_llama(folder):
+    def drop_head_norms(tensors):
+        for name in [name for name in tensors if "_norm." in name]:
+            del tensors[name]
+
+    write_target(folder, model_type="llama", architectures=None, num_hidden_layers=2)
+    edit_tensors(folder, drop_head_norms)
+
+
+WRITERS = {
+    "llama": write_llama,
+    "qwen3": write_target,
+    "qwen3_moe": lambda folder: write_hybrid(folder, "qwen3_moe"),
+    "qwen3_5": lambda folder: write_hybrid(folder, "qwen3_5"),
+    "qwen3_5_moe": lambda folder: write_hybrid(folder, "qwen3_5_moe"),
+    "gemma4": lambda folder: write_gemma(folder, "moe"),
+    "bailing_hybrid": lambda folder: write_hybrid(folder, "ling"),
+}
+VARIANTS = {
+    "gemma4 dense": lambda folder: write_gemma(folder, "dense"),
+    "gemma4 edge": lambda folder: write_gemma(folder, "edge"),
+}
+
+
+@pytest.mark.parametrize("family", _FAMILIES)
+def test_every_family_passes(tmp_path, family):
+    WRITERS[family](tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["model_type"].startswith(family)
+    engine = specjax.load(tmp_path, None, dtype="float32")
+    found = engine.compare(prompts=PROMPTS[:1], max_new_tokens=6, samples=0)
+    assert found.passed, found
+    assert 0 < named(found, "logits").figures["share"] < 0.1
+    assert named(found, "greedy tokens").figures["tokens"] == 6
+
+
+@THOROUGH
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", [*WRITERS, *VARIANTS])
+def test_every_family_passes_with_a_drafter_and_samples(tmp_path, name, dtype):
+    (WRITERS | VARIANTS)[name](tmp_path)
+    engine = specjax.load(tmp_path, "lookup", dtype=dtype)
+    found = engine.compare(max_new_tokens=24, samples=128, batch_size=1)
+    assert found.passed, found
+    assert len(found.checks) == 9
+
+
+def test_a_tie_between_experts_is_seen_in_its_layer(tmp_path):
+    def repeat_a_row(tensors):
+        router = tensors["model.layers.1.mlp.gate.weight"]
+        router[1] = router[0]
+
+    write_hybrid(tmp_path, "qwen3_moe")
+    leads = []
+    for edit in (lambda tensors: None, repeat_a_row):
+        edit_tensors(tmp_path, edit)
+        specjax.save_reference(tmp_path, path := tmp_path / "saved", PROMPTS, max_new_tokens=2)
+        leads.append(reference._read_body(path, reference._header(path)).rounding.routing)
+    for lead in leads:  # The embedding and the dense layer depend on no choice.
+        assert (lead[:, :2] == float("inf")).all()
+    assert leads[0][:, 2:].min() > 1e-4
+    assert leads[1][:, 2:].min() < 1e-6
