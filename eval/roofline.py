@@ -2,7 +2,8 @@
 
 A step's roofline is the longer of two times: reading the weights and the cache once at the best
 bandwidth that any probe or step shows, and doing its products at the peak rate. Every step verifies
-a chain that is accepted whole, so a token is chosen and committed at each row.
+a chain that is accepted whole, so a token is chosen and committed at each row. With
+`--batch 32 --rows 1` a step is plain decoding of 32 requests, each with a cache of its own.
 
 On a shared machine the limits drift. So beside the share of the run's best limits, "paired" is the
 median share of the limits that were measured just before and after each timing.
@@ -30,7 +31,7 @@ from specjax.layers.latent import LatentConfig
 from specjax.machine import device_name
 from specjax.tree import pick
 
-TOKENS = 64  # decoded in each timed call
+TOKENS, BATCH_TOKENS = 64, 8  # decoded in each timed call, by a single request or by each of many
 
 
 @jax.tree_util.register_static
@@ -41,7 +42,7 @@ class Rows(int):
 class KnownText(NamedTuple):
     """A drafter that proposes the text which the target is going to write."""
 
-    text: Int[Array, "1 length"]
+    text: Int[Array, "batch length"]
     rows: Rows
     taps: tuple[int, ...] = ()
 
@@ -63,12 +64,12 @@ class Timing(NamedTuple):
     peak: float
 
 
-def work(engine: specjax.Engine, rows: int, cached: float) -> tuple[float, float]:
+def work(engine: specjax.Engine, rows: int, cached: float, batch: int = 1) -> tuple[float, float]:
     """The bytes that a step must read, and its multiplications and additions."""
     target, config = engine.target, engine.target.config
     table = target.embed_tokens.weight.get_value().data
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(target))
-    size += config.cache_bytes(round(cached), engine.dtype)
+    size += batch * config.cache_bytes(round(cached), engine.dtype)
     products, keys = config.active_parameter_count(), cached + (rows + 1) / 2
     if not config.tied_head:
         size, products = size - table.nbytes, products - config.vocab_size * config.hidden_size
@@ -83,7 +84,7 @@ def work(engine: specjax.Engine, rows: int, cached: float) -> tuple[float, float
         if isinstance(mlp, ExpertsConfig):  # At best, all rows pick the same experts.
             idle = 3 * config.hidden_size * mlp.width * (mlp.count - mlp.active)
             size -= idle * jnp.dtype(engine.dtype).itemsize
-    return size, 2.0 * rows * products
+    return size, 2.0 * batch * rows * products
 
 
 def main(
@@ -93,33 +94,39 @@ def main(
     rows: tuple[int, ...] = (1, 16),
     repeats: int = 11,
     temperature: float = 0.0,
+    batch: int = 1,
 ) -> None:
+    tokens = TOKENS if batch == 1 else BATCH_TOKENS * max(rows)
     engine = specjax.load(target, None, dtype=dtype)
     if engine.kernels not in build.VARIANTS:
         raise SystemExit(f"This benchmark needs the CPU kernels, not {engine.kernels}.")
     prompt = np.random.default_rng(0).integers(engine.vocab_size, size=cached).tolist()
     options = {"temperature": temperature, "top_k": 0, "top_p": 1, "repetition_penalty": 1}
-    reply = engine.generate(prompt, max_new_tokens=TOKENS + 1, eos_token_id=[], seed=0, **options)
+    reply = engine.generate(prompt, max_new_tokens=tokens + 1, eos_token_id=[], seed=0, **options)
     text = jnp.array([prompt + reply.tokens])
     sampler = core.Sampler.create(temperature=temperature)
-    stop = core.Stop.create(engine.vocab_size, TOKENS + 1)
-    padded = jnp.pad(text[:, :cached], ((0, 0), (0, 2 * TOKENS)))
+    stop = core.Stop.create(engine.vocab_size, tokens + 1)
+    padded = jnp.pad(text[:, :cached], ((0, 0), (0, 2 * tokens)))
     plain = runner.Flat.of((engine.target, Plain()))
     prefilled = runner.prefill_program(plain, sampler, stop, padded, jnp.array([cached]))
+    text, sampler, stop, prefilled = jax.tree.map(
+        lambda row: np.repeat(row, batch, axis=0), (text, sampler, stop, prefilled)
+    )
+    text, sampler, stop, prefilled = jax.device_put((text, sampler, stop, prefilled))
     models = {n: runner.Flat.of((engine.target, KnownText(text, Rows(n)))) for n in rows}
 
     def time_step(count: int) -> float:
         state = jax.block_until_ready(jax.tree.map(jnp.copy, prefilled))
-        limit, began = jnp.int32(TOKENS), time.perf_counter()
+        limit, began = jnp.int32(tokens), time.perf_counter()
         state = runner.decode_program(models[count], sampler, stop, state, limit)
         steps = int(state.round_count[0])
         seconds = time.perf_counter() - began
-        if steps != -(-TOKENS // count):
+        if steps != -(-tokens // count):
             raise SystemExit(f"A chain of {count} rows was not accepted whole.")
         return seconds / steps
 
     probes = Probes(engine.kernels)
-    needs = {count: work(engine, count, cached + (TOKENS - count) / 2) for count in rows}
+    needs = {count: work(engine, count, cached + (tokens - count) / 2, batch) for count in rows}
 
     def measure(count: int) -> Timing:
         before = probes.bytes_per_second(), probes.operations_per_second()
@@ -134,6 +141,7 @@ def main(
     peak = max(timing.peak for timings in passes for timing in timings)
 
     print(f"{device_name()}, {thread_count()} threads, {engine.kernels} kernels, {dtype}")
+    print(f"Batch {batch}, {cached} tokens cached, temperature {temperature}")
     print(f"Best bandwidth {bandwidth / 1e9:.1f} GB/s, best arithmetic {peak / 1e9:.0f} GFLOP/s")
     print("rows  roofline ms  median ms  share: of the median  of the best  paired")
     for count, timings in zip(rows, zip(*passes, strict=True), strict=True):

@@ -5,6 +5,8 @@ This package serves `specjax` and is not part of its stable interface.
 """
 
 from pallas_kernels.cache import cache_folder
+from pallas_kernels.cpu.calls import draw_tokens
+from pallas_kernels.cpu.threads import thread_count
 from pallas_kernels.cuts import Cut
 from pallas_kernels.delta.ops import delta_commit, delta_verify
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
@@ -14,6 +16,7 @@ from pallas_kernels.implementations import (
     Implementation,
     branches_are_cheap,
     default_implementation,
+    is_native,
     is_shape_invariant,
     row_cost,
 )
@@ -48,6 +51,8 @@ __all__ = [
     "default_implementation",
     "delta_commit",
     "delta_verify",
+    "draw_tokens",
+    "is_native",
     "is_shape_invariant",
     "linear",
     "mix_experts",
@@ -58,5 +63,6 @@ __all__ = [
     "row_cost",
     "score_cutoff",
     "take_rows",
+    "thread_count",
     "tree_attention",
 ]

@@ -51,6 +51,11 @@ def row_cost(implementation: Implementation) -> float:
     return _ROW_COSTS.get(implementation, 0.0)
 
 
+def is_native(implementation: Implementation) -> bool:
+    """Whether these are the C++ kernels, which skip padding and have `draw_tokens`."""
+    return implementation in build.VARIANTS
+
+
 def branches_are_cheap(implementation: Implementation) -> bool:
     """Whether to skip work with `lax.cond` and `lax.while_loop`. On a GPU each stalls the host."""
     return implementation in build.VARIANTS or (

@@ -118,6 +118,9 @@ def _place_program(rows: Rows, row: Rows, slot: Int[Array, ""], mesh: Mesh | Non
     """Nothing of the slot's last request is left. The row's capacity may be the smaller."""
 
     def place(array: Array, new: Array) -> Array:
+        if array.dtype == jnp.bfloat16:  # XLA on a CPU would convert every slot, to and fro.
+            bits = place(*(lax.bitcast_convert_type(x, jnp.uint16) for x in (array, new)))
+            return lax.bitcast_convert_type(bits, array.dtype)
         whole = _pad(new, (1, *array.shape[1:]))
         return lax.dynamic_update_slice_in_dim(array, whole, slot, axis=0)
 

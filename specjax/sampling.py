@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from pallas_kernels import Implementation, branches_are_cheap, score_cutoff
+from pallas_kernels import Implementation, branches_are_cheap, draw_tokens, is_native, score_cutoff
 from specjax.tree import Tree, pick
 
 _BLOCK = 128
@@ -113,6 +113,9 @@ def choose(
     depths = tree.depths()
     is_draft = tree.ancestors() & (jnp.arange(nodes) > 0)
     drafts = jnp.where(is_draft, tree.tokens[:, None], vocabulary)
+    if nodes == 1 and is_native(implementation):  # The kernel shares the rows among its threads.
+        sampler = sampler._replace(temperature=jnp.where(tree.size > 0, sampler.temperature, 0))
+        return _choose_at(sampler, stop, history, drafts, depths, logits, implementation)
     if batch * nodes == 1 or not branches_are_cheap(implementation):
         return _choose_at(sampler, stop, history, drafts, depths, logits, implementation)
 
@@ -198,11 +201,15 @@ def _choose_at(
 
     penalised = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
     scores = when(penalised | too_early.any(axis=1), processed, lambda: logits)
-    tokens = when(
-        sampler.temperature > 0,
-        lambda: _best(_perturb(sampler, positions, scores, implementation)),
-        lambda: _best(scores),
-    )
+    if is_native(implementation):
+        filters = sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p
+        tokens = draw_tokens(scores, sampler.seed, positions, *filters, implementation)
+    else:
+        tokens = when(
+            sampler.temperature > 0,
+            lambda: _best(_perturb(sampler, positions, scores, implementation)),
+            lambda: _best(scores),
+        )
 
     def logprobs() -> Array:
         chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]

@@ -49,6 +49,7 @@ _HANDLERS = (
     "tree_attention",
     "append_rows",
     "score_cutoff",
+    "draw_tokens",
     "delta_verify",
     "delta_commit",
     "delta_restore",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from pallas_kernels.cpu import build, packing
 from pallas_kernels.experts.records import Mixture
@@ -149,6 +149,22 @@ def score_cutoff(
 ) -> Float[Array, " rows"]:
     call = _handler("score_cutoff", variant, jax.ShapeDtypeStruct((len(scores),), jnp.float32))
     return call(_floats(scores), _integers(top_k), _floats(top_p))
+
+
+def draw_tokens(
+    scores: Float[Array, "batch rows vocabulary"],
+    seed: UInt32[Array, "batch 2"],
+    positions: Int[Array, "batch rows"],
+    temperature: Float[Array, " batch"],
+    top_k: Int[Array, " batch"],
+    top_p: Float[Array, " batch"],
+    min_p: Float[Array, " batch"],
+    variant: str,
+) -> Int[Array, "batch rows"]:
+    """A token for each row of scores. Its specification and slow twin is `specjax.sampling`."""
+    call = _handler("draw_tokens", variant, jax.ShapeDtypeStruct(positions.shape, jnp.int32))
+    options = _floats(temperature), _integers(top_k), _floats(top_p), _floats(min_p)
+    return call(_floats(scores), seed, _integers(positions), *options)
 
 
 def _handler(name: str, variant: Any, results: Any, **options: Any) -> Callable[..., Any]:

@@ -257,3 +257,13 @@ def test_an_interrupt_after_a_buffer_was_donated_leaves_the_engine_usable(
     assert kept.tb and device_bytes() <= before
     with ThreadPoolExecutor(1) as pool:  # No lock is still held.
         assert tokens(pool.submit(small.generate_many, prompts, **options).result(60)) == expected
+
+
+def test_a_slot_of_a_bfloat16_batch_is_filled_without_converting_the_others():
+    rows, row = (np.arange(n * 6.0).reshape(n, 6).astype("bfloat16") for n in (5, 1))
+    given = runner.Rows(rows, None, None), runner.Rows(row[:, :4], None, None), np.int32(2)
+    program = runner._place_program.lower(*given, mesh=None).compile()
+    assert "f32[5,6]" not in program.as_text()
+    rows = rows.copy()
+    rows[2] = [0, 1, 2, 3, 0, 0]
+    np.testing.assert_array_equal(program(*given)[0], rows)

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 import pallas_kernels as kernels
 from pallas_kernels import KeyValues, Norm, Visibility, reference
 from pallas_kernels.cpu.build import VARIANTS
+from specjax.sampling import History, Sampler, Stop, choose
+from specjax.tree import Tree
 from tests.kernels.gpu_cases import attention_inputs
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
@@ -205,3 +207,28 @@ def test_operands_that_do_not_fit_are_an_error_and_not_a_crash(variant):
     matrix = kernels.prepare_matrix([np.ones((16, 8), "f4")], "float32", variant)
     with pytest.raises(jax.errors.JaxRuntimeError, match="specjax kernel: expected"):
         linear(np.ones((1, 1, 9), "f4"), matrix).block_until_ready()
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def drawn(sampler, logits, length, implementation):
+    batch, _, vocabulary = logits.shape
+    anchors = Tree.chain(jnp.zeros((batch, 1), jnp.int32))
+    stop, history = Stop.create(vocabulary, 9, batch=batch), History(anchors.tokens, length, length)
+    return choose(sampler, stop, history, anchors, logits, implementation).tokens
+
+
+@settings(max_examples=10)
+@given(seeds)
+def test_a_drawn_token_is_the_one_that_noise_on_every_token_gives(variant, seed):
+    """Rows are flat or peaked, have ties and forbidden tokens, and have their own options."""
+    random, rows = np.random.default_rng(seed), 64
+    logits = normal(random, rows, 1, 1003) * random.choice([0, 0.1, 3, 30], (rows, 1, 1))
+    logits = np.where(random.random(logits.shape) < 0.1, -np.inf, logits.round(1)).astype("f4")
+    sampler = Sampler.create(random.integers(2**63, size=rows).tolist())._replace(
+        temperature=random.choice([0, 1e-30, 0.7, 2, 50], rows).astype("f4"),
+        top_k=random.choice([0, 0, 1, 40], rows).astype("i4"),
+        top_p=random.choice([1, 1, 0.9], rows).astype("f4"),
+        min_p=random.choice([0, 0, 0.05], rows).astype("f4"),
+    )
+    given = sampler, logits, random.integers(1, 10**6, rows, "i4")
+    np.testing.assert_array_equal(drawn(*given, variant), drawn(*given, "xla"))

@@ -1,6 +1,7 @@
 // The library's entry points. Each handler checks its shapes, so that no kernel leaves a buffer.
 #include "attention.h"
 #include "cutoff.h"
+#include "draw.h"
 #include "experts.h"
 #include "heads.h"
 #include "linear.h"
@@ -238,6 +239,23 @@ Error cutoffs(F32 scores, S32 top_k, F32 top_p, Result<F32> out) {
   return Error::Success();
 }
 
+Error draw_tokens(F32 scores, ffi::Buffer<ffi::U32> seed, S32 positions, F32 temperature, S32 top_k,
+                  F32 top_p, F32 min_p, Result<S32> out) {
+  const Index batch = extent(scores, 0), rows = extent(scores, 1), count = extent(scores, 2);
+  REQUIRE(count > 0 && shaped(scores, {batch, rows, count}) && shaped(seed, {batch, 2}));
+  REQUIRE(shaped(positions, {batch, rows}) && shaped(*out, {batch, rows}));
+  REQUIRE(shaped(temperature, {batch}) && shaped(top_k, {batch}));
+  REQUIRE(shaped(top_p, {batch}) && shaped(min_p, {batch}));
+  Pool::instance().run(batch * rows, [&](Index row) {
+    const Index b = row / rows;
+    const Draw draw{seed.typed_data() + 2 * b,   Word(positions.typed_data()[row]),
+                    temperature.typed_data()[b], top_k.typed_data()[b],
+                    top_p.typed_data()[b],       min_p.typed_data()[b]};
+    out->typed_data()[row] = draw.from(scores.typed_data() + row * count, count);
+  });
+  return Error::Success();
+}
+
 }  // namespace
 
 #pragma GCC visibility push(default)
@@ -330,6 +348,17 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_append_rows, append_rows,
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_score_cutoff, cutoffs,
                               ffi::Ffi::Bind().Arg<F32>().Arg<S32>().Arg<F32>().Ret<F32>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(specjax_draw_tokens, draw_tokens,
+                              ffi::Ffi::Bind()
+                                  .Arg<F32>()
+                                  .Arg<ffi::Buffer<ffi::U32>>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<S32>()
+                                  .Arg<F32>()
+                                  .Arg<F32>()
+                                  .Ret<S32>());
 
 extern "C" void specjax_start_threads(int threads) { Pool::instance().start(threads); }
 
