@@ -30,6 +30,7 @@ from specjax.errors import SpecjaxError
 from specjax.evaluation import sheets, store
 from specjax.evaluation.breakdown import break_down
 from specjax.evaluation.publish import FORMAT, publish
+from specjax.evaluation.sharing import sharing_weights
 from specjax.evaluation.sweep import Sweep
 from specjax.evaluation.widths import memory_by_width
 from specjax.machine import device_name
@@ -109,7 +110,7 @@ def run(arguments: Sequence[str]) -> None:
     # A single cell's figures also stand at the top.
     report |= report["cells"][0] if len(report["cells"]) == 1 else {}
     write(json.dumps(report) + "\n" if flags.json else sheets.as_text(report, plan.details))
-    if plan.out:
+    if plan.out and jax.process_index() == 0:
         publish(report, plan.out, plan.plots)
 
 
@@ -118,7 +119,7 @@ def measure(plan: Plan) -> dict[str, Any]:
     opened = {
         name: open_set(path, benchmark) for name, (path, benchmark, _) in plan.sources.items()
     }
-    if folder:
+    if folder and jax.process_index() == 0:
         store.make_folder(folder)
     engines, options = _open_engines(plan)
     plain = engines[0].with_drafter(None)
@@ -172,13 +173,17 @@ def _open_engines(plan: Plan) -> tuple[list[Engine], dict[str, Any]]:
     engine, options = open_engine(
         plan.shared | first.settings | {"temperature": plan.temperatures[0]}
     )
-    engines = [engine]
+    engines, first_of = [engine], {tuple(first.settings["drafter"]): engine}
     for arm in others:
         try:
             arguments = arm.settings | {"drafter": drafter_argument(arm.settings)}
-            engines.append(engine.with_drafter(**arguments))
+            engine = engine.with_drafter(**arguments)
         except SpecjaxError as error:
             raise SpecjaxError(f"Method {arm.method}: {error}") from None
+        earlier = first_of.setdefault(tuple(arm.settings["drafter"]), engine)
+        if earlier is not engine and arm.settings["nodes"] != "auto":
+            engine = sharing_weights(engine, earlier)
+        engines.append(engine)
     if plan.chimeras and not all(engine.nodes for engine in engines):
         raise SpecjaxError("Plain decoding drafts no chimeras. Name a drafter, or leave them out.")
     for engine in engines:
@@ -198,9 +203,14 @@ def _setup(plan: Plan, plain: Engine, options: Mapping[str, Any]) -> dict[str, A
         "dtype": plain.dtype,
         "kernels": plain.kernels,
         "device": device_name(),
+        **({"mesh": _spelled(plain.mesh.shape)} if plain.mesh else {}),
         "thinking": plain._model.tokenizer.thinks(resolved.chat_template_kwargs),
         "options": {name: value for name, value in options.items() if name not in varied},
         "shuffle": plan.shuffle,
         "average": plan.average,
         "versions": {"specjax": importlib.metadata.version("specjax"), "jax": jax.__version__},
     }
+
+
+def _spelled(sizes: Mapping[str, int]) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items())

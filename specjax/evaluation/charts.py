@@ -6,45 +6,63 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from specjax.evaluation.sheets import AVERAGES, Report, by_setting, is_upper_bound, nodes_of
+from specjax.evaluation.sheets import (
+    AVERAGES,
+    Figures,
+    Report,
+    by_setting,
+    is_upper_bound,
+    nodes_of,
+)
+from specjax.pictures.glyphs import visible
 from specjax.pictures.plots import figure, label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_LONGEST_NAME = 34
+_LONGEST_NAME = 30
+_LEGEND_LETTERS = 64  # below one panel
+_MARGIN = 1.3  # a factor, on a logarithmic axis
+_ASIDE = 0.008  # of the width of the axis
 _NODES = "Draft nodes per round"
 
 
 def speed(report: Report, path: Path) -> None:
     """A panel for each temperature and batch size, and a line for each method."""
-    speedup = AVERAGES[report["average"]][0]
     blocks = by_setting(report["cells"], "temperature", "batch_size")
     columns = min(len(by_setting(report["cells"], "batch_size")), 4)
     title = "Speed against budget, with 95% intervals"
     with figure(path, len(blocks), columns=max(columns, 2), title=title) as panels:
-        for axes, ((temperature, batch), block) in zip(panels, blocks.items(), strict=True):
-            # An automatic budget is only an upper bound, so it is no point on the method's line.
-            marked = [{**cell, "is_bound": is_upper_bound(cell)} for cell in block]
-            for (method, is_bound), cells in by_setting(marked, "method", "is_bound").items():
-                cells = sorted(cells, key=lambda cell: cell["nodes"])
-                means = [cell["mean_of_files"] for cell in cells]
-                values = np.array([mean[speedup] for mean in means], float)
-                bounds = _bounds(values, [mean[f"{speedup}_interval"] for mean in means])
-                nodes = [max(cell["nodes"], 1) for cell in cells]
-                errors = np.abs(bounds - values)
-                name = _short(method) + ", automatic nodes" * is_bound
-                axes.errorbar(nodes, values, errors, marker="D" if is_bound else "o", label=name)
-            axes.axhline(1, color="#555555", linestyle=":", linewidth=1, label="plain decoding")
+        for axes, ((temperature, batch), cells) in zip(panels, blocks.items(), strict=True):
+            _speedups(axes, [c for c in cells if c["nodes"]], AVERAGES[report["average"]][0])
             axes.set(title=f"Temperature {temperature:g}, batch size {batch}", ylabel="Speed-up")
-            axes.set_ylim(bottom=0)
-            _over_nodes(axes, (max(cell["nodes"], 1) for cell in block))
-        panels[0].legend()
+        _legend_below(panels)
+
+
+def _speedups(axes: "Axes", cells: Sequence[Figures], speedup: str) -> None:
+    counts = [cell["nodes"] for cell in cells] or [1]
+    spread = _MARGIN**2 * max(counts) / min(counts)
+    # An automatic budget is only an upper bound, so it is no point on its method's line.
+    lines = by_setting(({**c, "is_bound": is_upper_bound(c)} for c in cells), "method", "is_bound")
+    for index, ((method, is_bound), own) in enumerate(lines.items()):
+        own = sorted(own, key=lambda cell: cell["nodes"])
+        means = [cell["mean_of_files"] for cell in own]
+        values = np.array([mean[speedup] for mean in means], float)
+        bounds = _bounds(values, [mean[f"{speedup}_interval"] for mean in means])
+        # Side by side, so that one method's bars do not hide another's.
+        aside = spread ** (_ASIDE * (index - (len(lines) - 1) / 2))
+        nodes = [cell["nodes"] * aside for cell in own]
+        name, marker = _short(method) + ", automatic nodes" * is_bound, "D" if is_bound else "o"
+        axes.errorbar(nodes, values, np.abs(bounds - values), marker=marker, label=name)
+    axes.axhline(1, color="#555555", linestyle=":", linewidth=1, label="plain decoding")
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+    _over_nodes(axes, counts)
 
 
 def acceptance(report: Report, path: Path) -> None:
     """At the first batch size: a panel for each temperature and method, a line for each budget."""
-    first, *_ = by_setting(report["cells"], "batch_size").values()
+    drafted = [cell for cell in report["cells"] if cell["nodes"]] or report["cells"]
+    first, *_ = by_setting(drafted, "batch_size").values()
     blocks = by_setting(first, "temperature", "method")
     columns = min(len(by_setting(first, "method")), 4)
     depth = max(1, *(len(cell["acceptance_by_position"]) for cell in first))
@@ -60,7 +78,7 @@ def acceptance(report: Report, path: Path) -> None:
                 axes.fill_between(
                     positions, *100 * bounds, color=line.get_color(), alpha=0.15, linewidth=0
                 )
-            axes.set(title=f"{_short(method)}, T = {temperature:g}", ylim=(0, 100))
+            axes.set(title=f"T = {temperature:g}: {_short(method)}", ylim=(0, 100))
             axes.set(xlabel="Position in the draft", ylabel="Rounds that accept it, %")
             axes.set(xlim=(0.5, depth + 0.5), xticks=range(1, depth + 1, -(-depth // 16)))
             axes.legend(loc="upper right")
@@ -76,7 +94,7 @@ def memory(report: Report, path: Path) -> None:
         axes.set(title="One request's verification, from shapes", ylabel="MB", yscale="log")
         _over_nodes(axes, nodes)
         if rows[0]["snapshot_bytes"]:
-            axes.legend()
+            _legend_below([axes])
 
 
 def _bounds(values: np.ndarray, intervals: Sequence[Sequence[float] | None]) -> np.ndarray:
@@ -92,10 +110,18 @@ def _over_nodes(axes: "Axes", nodes: Iterable[int]) -> None:
     ticks = [a for a, b in zip(counts, [*counts[1:], np.inf], strict=True) if b >= a * apart]
     axes.set_xscale("log", base=2)
     axes.set_xticks(ticks, list(map(str, ticks)))
-    axes.set(xlabel=_NODES, xlim=(counts[0] / 1.3, counts[-1] * 1.3))
+    axes.set(xlabel=_NODES, xlim=(counts[0] / _MARGIN, counts[-1] * _MARGIN))
     axes.set_xticks([], minor=True)
+
+
+def _legend_below(panels: Sequence["Axes"]) -> None:
+    """Of the first panel, outside it, where it covers no line."""
+    handles, names = panels[0].get_legend_handles_labels()
+    across = panels[0].get_gridspec().ncols * _LEGEND_LETTERS // (max(map(len, names)) + 10)
+    panels[0].figure.legend(handles, names, loc="outside lower center", ncols=max(across, 1))
 
 
 def _short(name: str) -> str:
     """A path's end tells drafters apart."""
+    name = visible(name)
     return label(name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :])

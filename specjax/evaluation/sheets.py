@@ -76,14 +76,15 @@ def as_markdown(report: Report) -> str:
 
 def as_csv(report: Report) -> bytes:
     """A row for each group of each cell. An interval is the columns `_low` and `_high`."""
-    rows = []
+    rows, depth = [], max(len(cell["acceptance_by_position"]) for cell in report["cells"])
     for cell in report["cells"]:
         setup = {name: report[name] for name in ("target", "dtype", "device", "thinking")}
         setup |= {name: _plainly(cell[name]) for name in _SETTINGS}
         mean = Group("mean", "", "", cell["mean_of_files"])
         for *labels, figures in (*_groups(report, cell), mean):
             row = setup | dict(zip(("set", "by", "group"), labels, strict=True))
-            rows.append(row | _flat({k: v for k, v in figures.items() if k not in _SETTINGS}))
+            own = {name: value for name, value in figures.items() if name not in _SETTINGS}
+            rows.append(row | _flat(own, depth))
     titles = list(dict.fromkeys(itertools.chain(*rows)))
     return spreadsheet([titles, *([row.get(title) for title in titles] for row in rows)])
 
@@ -236,10 +237,14 @@ def _set_names(report: Report) -> dict[str, str]:
     return {key: name if short.count(name) == 1 else key for key, name in pairs}
 
 
-def _flat(figures: Figures) -> dict[str, Any]:
-    figures = dict(figures)
-    positions = (figures.pop(f"acceptance_by_position{end}", []) for end in ("", "_interval"))
-    for at, (share, interval) in enumerate(zip(*positions, strict=True), 1):
+def _flat(figures: Figures, depth: int) -> dict[str, Any]:
+    """A position that no round reached has the share 0: a spreadsheet's mean skips empty cells."""
+    positions = []
+    if "acceptance_by_position" in figures and figures["tokens_per_round"]:
+        both = figures["acceptance_by_position"], figures["acceptance_by_position_interval"]
+        positions = [*zip(*both, strict=True), *[(0.0, None)] * depth][:depth]
+    figures = {k: v for k, v in figures.items() if not k.startswith("acceptance_by_position")}
+    for at, (share, interval) in enumerate(positions, 1):
         figures |= {f"acceptance_at_{at}": share, f"acceptance_at_{at}_interval": interval}
     flat = {}
     for name, value in figures.items():

@@ -18,6 +18,7 @@ from specjax.engine import Engine
 from specjax.evaluation import chimeras, provenance, store
 from specjax.evaluation.outcomes import Outcome
 from specjax.evaluation.speed import in_turn
+from specjax.mesh import agreed, leads, together
 from specjax.reply import Reply
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ Encode = Callable[[Row], list[int] | None]
 
 
 class Sweep:
-    """With a `folder`, it measures only what is not there yet."""
+    """With a `folder`, it measures only what is not there yet. Only the first host uses it."""
 
     def __init__(
         self,
@@ -60,12 +61,10 @@ class Sweep:
         self._keys = list(map(str, range(len(arms))))
         if folder:
             shared = provenance.of_machine(), provenance.of_module(plain.target)
-            limits = plain.dtype, plain.kernels, plain._model.max_length
+            limits = plain.dtype, plain.kernels, plain._model.max_length, str(plain.mesh)
             self._setup = store.digest(shared, limits, counts_chimeras)
-            self._keys = [
-                store.digest(provenance.of_module(engine.drafter), arguments)
-                for engine, arguments in arms
-            ]
+            keys = [store.digest(provenance.of_module(e.drafter), given) for e, given in arms]
+            self._keys = agreed(keys, plain.mesh)
 
     def run(
         self,
@@ -98,13 +97,15 @@ class Sweep:
         prompts: int,
     ) -> list[list[Outcome]]:
         """For each arm, from the store if they are there."""
-        path, kept = None, {}
+        path, kept, mesh = None, {}, self._plain.mesh
         if self._folder:
             asked = [(r.number, r.ids, bool(r.row.follow_ups)) for r in requests]
             resolved = dataclasses.asdict(self._plain._resolve(options))
             resolved["eos_token_id"] = sorted(resolved["eos_token_id"])
             path = store.path_of(self._folder, "replies", self._setup, asked, resolved, batch)
-            kept = _parsed(store.read(path), len(requests))
+            with together(mesh):
+                stored = store.read(path) if leads(mesh) else None
+            kept = _parsed(agreed(stored, mesh), len(requests))
         missing = {k: e for k, e in zip(self._keys, self._engines, strict=True) if k not in kept}
         self.measured += len(missing) * len(requests)
         self.reused += (len(self._keys) - len(missing)) * len(requests)
@@ -115,8 +116,9 @@ class Sweep:
             logger.info("Prompt%s %d of %d%s", span, last.number + 1, prompts, turn)
             found = self._measure(list(missing.values()), requests, options, batch, part)
             kept |= zip(missing, found, strict=True)
-            if path:
-                store.keep(path, {key: [o.to_json() for o in own] for key, own in kept.items()})
+            with together(mesh):
+                if path and leads(mesh):
+                    store.keep(path, {k: [o.to_json() for o in own] for k, own in kept.items()})
         return [kept[key] for key in self._keys]
 
     def _measure(

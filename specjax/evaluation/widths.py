@@ -1,4 +1,4 @@
-"""What one request's verification holds in memory, as its tree gets wider."""
+"""What one request's verification holds on a device, as its tree gets wider."""
 
 from collections.abc import Iterable
 
@@ -21,8 +21,8 @@ def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, in
     counts |= {usual for usual in _USUAL_NODES if not any(0.5 < usual / n < 2 for n in counts)}
     cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain._runner.smallest))
     entries = jax.tree.leaves(cache, is_leaf=lambda entry: isinstance(entry, DeltaState))
-    states = [entry.recurrent for entry in entries if isinstance(entry, DeltaState)]
-    state, rows = sum(array.size * array.dtype.itemsize for array in states), []
+    states = [entry._replace(recent=None) for entry in entries if isinstance(entry, DeltaState)]
+    state, rows = Footprint(plain._runner, 0)._size(states), []
     for nodes in sorted(counts):
         held = Footprint(plain._runner, nodes)._round
         snapshots = held + (nodes + 1) * state if state else None

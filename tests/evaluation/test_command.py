@@ -4,7 +4,9 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from xml.etree import ElementTree
 
+import jax
 import pytest
 from markdown_it import MarkdownIt
 
@@ -14,6 +16,7 @@ from specjax.cli import evaluate
 from specjax.cli.eval_plan import read_plan
 from specjax.cli.recipes import read_recipe
 from specjax.evaluation import provenance, sweep
+from specjax.evaluation.sharing import sharing_weights
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -65,7 +68,7 @@ def test_a_grid_gives_the_engines_own_figures_in_every_format(run, target):
         f'repetition_penalty = 0.2\nseed = 5\n[[methods]]\nname = "_{FORMULA}"\nnodes = 3'
     )
     flags = "r.toml", "--temperatures", 0, 1, "--batch-sizes", 1, 2, "--out", "out"
-    status, output, _ = run(*flags, "--json")
+    status, output, _ = run(*flags, "--plots", "svg", "--json")
     report = json.loads(output)
     assert (status, report) == (0, json.loads(Path("out/report.json").read_text()))
     engine = specjax.load(target, "lookup", dtype="float32", nodes=3)
@@ -97,12 +100,14 @@ def test_a_grid_gives_the_engines_own_figures_in_every_format(run, target):
         r for r in rows if (r["group"], r["temperature"], r["batch_size"]) == ("2", "1.0", "2")
     ]
     assert float(row["speedup_high"]) == found["turns"]["2"]["speedup_interval"][1]
+    assert all(row["acceptance_at_1"] for row in rows if row["set"] != "mean")
     assert {"'@a.txt", f"'{FORMULA}"} <= {text for row in rows for text in row.values()}
     page = MarkdownIt("commonmark").enable("table").render(Path("out/report.md").read_text())
     assert "=cmd|&lt;b&gt;[x](y)" in page and "<b>" not in page and "<a " not in page
-    for name in ("speed", "acceptance", "memory"):
-        assert f'src="{name}.png"' in page
-        assert Path(f"out/{name}.png").read_bytes().startswith(b"\x89PNG")
+    for name, shown in (("speed", FORMULA), ("acceptance", FORMULA), ("memory", "MB")):
+        assert f'src="{name}.svg"' in page
+        texts = ElementTree.parse(f"out/{name}.svg").findall(".//{*}text")
+        assert any(shown in text.text for text in texts)
 
 
 def test_an_interrupted_run_measures_only_what_is_missing(run, answered, monkeypatch):
@@ -164,6 +169,17 @@ def test_results_of_other_settings_are_never_reused(
         change()
         assert measures()
     assert not measures()
+
+
+def test_the_budgets_of_a_drafter_hold_its_weights_once(tiny_folder, drafter_folder):
+    given = {"target": str(tiny_folder), "drafter": str(drafter_folder), "prompts": ["a"]}
+    engines, _ = evaluate._open_engines(read_plan({}, given | {"budgets": [3, 7]}))
+    first, second = (jax.tree.leaves(engine.drafter) for engine in engines)
+    assert [engine.nodes for engine in engines] == [3, 7]
+    assert first and all(a is b for a, b in zip(first, second, strict=True))
+    doubled = Engine(engines[0]._model, jax.tree.map(lambda x: x * 2, engines[0].drafter))
+    kept = jax.tree.leaves(sharing_weights(engines[1], doubled).drafter)
+    assert all(a is b for a, b in zip(kept, second, strict=True))
 
 
 def test_a_batch_is_timed_by_the_clock_and_without_compilation(monkeypatch):
