@@ -78,7 +78,7 @@ def _records(path: Path, layout: Layout) -> Iterator[tuple[str, Any]]:
                 raise SpecjaxError(
                     f"{path} is not a {suffix} file. Unpack it, or correct its extension."
                 )
-            yield from _READERS.get(suffix, json_records)(text)
+            yield from _READERS[suffix](text, layout) if suffix in _READERS else json_records(text)
             if text.damage:
                 detail = f"as it is cut or damaged ({text.damage}). Download it again."
                 yield "the rest", BadRow("cannot be read", detail)

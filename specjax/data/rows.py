@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ def row_of(record: Any, place: str) -> Row:
 
 def category_of(cell: Any) -> str:
     """Empty unless it is a text or a whole number."""
-    return str(cell).strip() if type(cell) in (str, int) else ""
+    return unicodedata.normalize("NFKC", str(cell)).strip() if type(cell) in (str, int) else ""
 
 
 def _prompt_key(record: dict[Any, Any], fields: dict[str, Any]) -> str:

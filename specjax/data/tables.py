@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from specjax.data.decoding import LONGEST_ROW, Text, undecoded
-from specjax.data.rows import KNOWN_KEYS, PROMPT_KEYS, key_of, with_chat_parsed
+from specjax.data.rows import Layout, key_of, with_chat_parsed
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
 
@@ -17,30 +17,32 @@ _NO_SEPARATOR = "\x1f"
 _MOST_TITLE_LINES = 20
 
 
-def text_records(text: Text) -> Iterator[tuple[str, Any]]:
+def text_records(text: Text, layout: Layout) -> Iterator[tuple[str, Any]]:
     lines = text.lines()
     first = next(lines, "")
     lines = itertools.chain([first], lines)
     # Excel saves its tab-separated "Text" and "Unicode Text" as .txt too.
-    is_header = _has_prompt(_cells(first, "\t")) and ("\t" in first or text.wide)
+    is_header = _has_prompt(_cells(first, "\t"), layout) and ("\t" in first or text.wide)
     if is_header:
-        yield from _table(lines, text.name, "\t")
+        yield from _table(lines, text.name, "\t", layout)
         return
     for number, line in enumerate(lines, 1):
         if line.strip():
             yield f"line {number}", undecoded(line) or line.removesuffix("\n")
 
 
-def table_records(text: Text) -> Iterator[tuple[str, Any]]:
-    return _table(text.lines(), text.name, _SEPARATORS)
+def table_records(text: Text, layout: Layout) -> Iterator[tuple[str, Any]]:
+    return _table(text.lines(), text.name, _SEPARATORS, layout)
 
 
-def _table(lines: Iterator[str], name: str, separators: str) -> Iterator[tuple[str, Any]]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_ROW))
+def _table(
+    lines: Iterator[str], name: str, separators: str, layout: Layout
+) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(max(csv.field_size_limit(), layout.longest_row or LONGEST_ROW))
     top = list(itertools.islice(lines, _MOST_TITLE_LINES))
     if not "".join(top).strip():
         return
-    above, separator, header = _header(top, name, separators)
+    above, separator, header = _header(top, name, separators, layout)
     ended = True
 
     def body() -> Iterator[str]:
@@ -73,19 +75,21 @@ def _table(lines: Iterator[str], name: str, separators: str) -> Iterator[tuple[s
             yield f"line {number}", _record(header, cells, ended)
 
 
-def _header(top: list[str], name: str, separators: str) -> tuple[int, str, list[str]]:
+def _header(
+    top: list[str], name: str, separators: str, layout: Layout
+) -> tuple[int, str, list[str]]:
     """The header's line, the separator and the columns. A title may stand above them."""
     if declared := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\s*', top[0], re.IGNORECASE):
         separators = declared[1]
     for number, line in enumerate(top, 1):
         readings = [(_cells(line, separator), separator) for separator in separators]
-        if readings := [reading for reading in readings if _has_prompt(reading[0])]:
+        if readings := [reading for reading in readings if _has_prompt(reading[0], layout)]:
             header, separator = max(readings, key=lambda reading: len(reading[0]))
             # Under a row that is as wide, it is a row of data that happens to say "text".
             titles = (_cells(title, separator) for title in top[bool(declared) : number - 1])
             if any(sum(map(bool, title)) >= max(len(header), 2) for title in titles):
                 break
-            if twice := [key for key in KNOWN_KEYS if header.count(key) > 1]:
+            if twice := [key for key in layout.known_keys if header.count(key) > 1]:
                 raise SpecjaxError(
                     f"{name}, line {number} has two columns named {twice[0]}. Rename one."
                 )
@@ -96,7 +100,7 @@ def _header(top: list[str], name: str, separators: str) -> tuple[int, str, list[
     )
     raise SpecjaxError(
         f"{name}, line {number} names no column of prompts: {reprlib.repr(line.strip())}. Start "
-        f"with a header that has one of {', '.join(PROMPT_KEYS)}."
+        f"with a header that has one of {', '.join(layout.prompt_keys)}."
     )
 
 
@@ -106,8 +110,8 @@ def _cells(line: str, separator: str) -> list[str]:
     return list(map(key_of, cells))
 
 
-def _has_prompt(header: Iterable[str]) -> bool:
-    return any(key in PROMPT_KEYS for key in header)
+def _has_prompt(header: Iterable[str], layout: Layout) -> bool:
+    return any(key in layout.prompt_keys for key in header)
 
 
 def _record(header: list[str], cells: list[str], ended: bool) -> Any:

@@ -30,8 +30,10 @@ def break_down(
 
     def of_set(measured: Measured) -> dict[str, Any]:
         found = grouped([measured], _together)[None]
+        # Whatever its letter case, a category goes by its first spelling.
+        names = {r.row.category.casefold(): r.row.category for r, _ in reversed(measured)}
         parts: dict[str, Key] = {
-            "categories": lambda request, _: request.row.category or _NO_CATEGORY,
+            "categories": lambda request, _: names[request.row.category.casefold()] or _NO_CATEGORY,
             "turns": lambda request, _: str(request.turn),
         }
         for name, key in parts.items():

@@ -164,6 +164,8 @@ def test_other_copies_are_read_too(write):
         ]
     own = write('{"prompt": "Q{0}?", "category": "Algebra"}\n"Q{0}?"')
     assert read("math500", str(own)) == [(BOXED, "Algebra", ()), (BOXED, "", ())]
+    issues = write("repo,problem_statement\ncafe\u0301,Q\n", "swe.csv")
+    assert read("swe-bench", str(issues)) == [(LAYOUTS["swe-bench"][3][0][0], "caf\xe9", ())]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.support.checkpoints import edit_json, edit_tensors, write_target
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 FORMULA = "=cmd|<b>[x](y)$a$"
-DIALOGUES = [("abab", "and?", FORMULA), ("xyxyx", "more", "plain"), ("1 1 1", "why", "plain")]
+DIALOGUES = [("abab", "and?", FORMULA), ("xyxyx", "more", "plain"), ("1 1 1", "why", "PLAIN")]
 
 
 @pytest.fixture(scope="module")
