@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
-from specjax.drafters import DFlash
-from specjax.drafters.block_config import SLIDING_RULE, DFlashConfig, TargetSizes
+from specjax.drafters.block_config import SLIDING_RULE, TargetSizes
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import KINDS, TRAINABLE, read_drafter_config, tensor_shapes
 from specjax.drafters.layouts import stored_name, translate
 from specjax.drafters.search import Search
+from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
 from specjax.settings import Settings
 from specjax.sidecars import VOCABULARY, read_origin, read_vocabulary
@@ -37,7 +37,7 @@ class DrafterFiles:
     """
 
     def __init__(self, name: Any, target: DecoderConfig, sliding: str | None = None) -> None:
-        self.checkpoint = checkpoint = Checkpoint(name)
+        self.checkpoint = checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         stated = translate(checkpoint.config)
         chosen = {**stated.values, SLIDING_RULE: sliding or stated.get(SLIDING_RULE)}
         self.config = drafter_config(Settings(chosen, stated.source), target)
@@ -85,14 +85,18 @@ class DrafterFiles:
             tables = " and ".join(self._tables)
             logger.warning("Training leaves out the %s of init, and uses the target's.", tables)
 
-    def read(self, target: Decoder, search: Search) -> DFlash:
+    def first_tensors(self) -> dict[str, np.ndarray]:
+        """What training starts from."""
+        return {name: tensor.read() for name, tensor in self.tensors.items()}
+
+    def read(self, target: Decoder, search: Search) -> Trained:
         every = np.arange(target.config.vocab_size, dtype=np.int32)
         embedding = self._own_table(_EMBEDDING, every, lambda ids: target.embed(ids[None])[0])
         config = dataclasses.replace(self.config, own_embedding=embedding is not None)
         del embedding
         tokens = every if self.vocabulary is None else self.vocabulary
         if (rows := self._own_table(_HEAD, tokens, target.head_rows)) is not None:
-            head = DraftHead(jnp.asarray(tokens), jnp.asarray(rows), target.norm, target.precision)
+            head = draft_head(target, tokens, target.precision, rows)
         else:
             head = None if tokens is every else draft_head(target, tokens, target.precision)
         weights = StoredWeights(target.precision, self.tensors | self._tables)
@@ -115,16 +119,21 @@ class DrafterFiles:
         return None
 
 
-def drafter_config(settings: Settings, target: DecoderConfig) -> DFlashConfig:
-    sizes = TargetSizes(target.hidden_size, target.vocab_size, len(target.blocks))
+def drafter_config(settings: Settings, target: DecoderConfig) -> Any:
+    sizes = TargetSizes(target.hidden_size, target.vocab_size, len(target.blocks), target.blocks)
     return read_drafter_config(settings, sizes)
 
 
 def draft_head(
-    target: Decoder, tokens: Int[np.ndarray, " draft"], precision: Precision
+    target: Decoder,
+    tokens: Int[np.ndarray, " draft"],
+    precision: Precision,
+    rows: Float[np.ndarray, "draft hidden"] | None = None,
 ) -> DraftHead:
+    """With the target's own rows, unless others are given."""
     ids = jnp.asarray(tokens, jnp.int32)
-    return DraftHead(ids, target.head_rows(ids), target.norm, precision)
+    table = target.head_rows(ids) if rows is None else jnp.asarray(rows)
+    return DraftHead(ids, table, target.norm, precision, target.config.logit_cap)
 
 
 def _read_mapping(

@@ -1,33 +1,37 @@
 """From `load`'s arguments to a drafter. Everything is checked before any weight is read."""
 
-import contextlib
 import dataclasses
 import logging
 import os
 import reprlib
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from numbers import Real
 from typing import Any
 
 from pallas_kernels import Implementation, branches_are_cheap, row_cost
 from specjax.checkpoint import Checkpoint
 from specjax.drafter_files import DrafterFiles
-from specjax.drafters import DFlash, Lookup, Plain, Union
+from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.search import Search
+from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
+from specjax.known_drafters import known_drafter, shipped_drafter
 from specjax.options import is_whole
-from specjax.sidecars import RECORD, Origin, read_origin
+from specjax.sidecars import Origin
+from specjax.step_files import AnyFiles, StepFiles, open_drafter
 from specjax.targets import Decoder, DecoderConfig
 
 logger = logging.getLogger(__name__)
 
 MAX_NODES, MAX_DRAFTERS = 1024, 8
-SHIPPED = Path(__file__).parent / "shipped"
 # A trained drafter's node must be this many times likelier than its cost, because the time that
 # it takes would otherwise go into rounds that emit more than one token.
 _NODE_WORTH = 2.0
+# A node is pruned if it is less likely than this share of the confidence. Both were chosen on
+# training prompts that SmolLM2-135M-Instruct's head had not seen.
+_CONFIDENCE, _PRUNED_SHARE = 0.1, 0.01
 
-AnyDrafter = DFlash | Lookup | Plain | Union
+AnyDrafter = Trained | Lookup | Plain | Union
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,14 @@ class Drafting:
                 raise SpecjaxError(
                     f"{name} must be a whole number from 1 to {MAX_NODES}, not {value!r}."
                 )
+        if self.confidence is not None and not (
+            isinstance(self.confidence, Real)
+            and not isinstance(self.confidence, bool)
+            and 0 <= float(self.confidence) <= 1
+        ):
+            raise SpecjaxError(
+                f"confidence must be a number from 0 (off) to 1, not {reprlib.repr(self.confidence)}."
+            )
         for name, choices in (
             ("noise_aware", (True, False)),
             ("prior", ("uniform", "gate")),
@@ -83,24 +95,32 @@ def plan_drafter(
             logger.warning("Plain decoding drafts nothing, so %s have no effect.", listed)
         return lambda model: (Plain(), None)
     _check_names(names)
+    known = known_drafter(target, checkpoint) if "auto" in names else None
     named = [
-        n if n in ("auto", "lookup") else DrafterFiles(n, target, drafting.sliding) for n in names
+        n if n in ("auto", "lookup") else open_drafter(n, target, checkpoint, drafting.sliding)
+        for n in names
     ]
-    trained = [files for files in named if isinstance(files, DrafterFiles)]
+    has_blocks = any(isinstance(files, DrafterFiles) for files in named)
+    if known:  # A list may name it a second time.
+        same = known.checkpoint.name
+        named = [n for n in named if isinstance(n, str) or n.checkpoint.name != same]
+        named = [known if n == "auto" else n for n in named]
+    trained = [files for files in named if not isinstance(files, str)]
+    has_steps = any(isinstance(files, StepFiles) for files in trained)
     has_modes = any(files.config.modes > 1 for files in trained)
     for option, applies, needed in (
         ("prior", has_modes, "an MFD drafter with modes"),
         ("mode_switch", has_modes, "an MFD drafter with modes"),
-        ("sliding", trained, "a drafter that is named, and has sliding layers"),
-        ("confidence", False, "a drafter that runs token by token"),
+        ("sliding", has_blocks, "a drafter that is named, and has sliding layers"),
+        ("confidence", has_steps, "an MTP drafter or an assistant"),
     ):
-        if getattr(drafting, option) and not applies:
+        if getattr(drafting, option) is not None and not applies:
             raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
 
     def build(model: Decoder) -> tuple[AnyDrafter, Origin | None]:
-        if "auto" not in names:
+        if "auto" not in named:
             return _build(model, named, drafting, is_sparse=False)
-        shipped = _shipped_drafter(model)
+        shipped = shipped_drafter(model)
         members = [shipped or "lookup" if n == "auto" else n for n in named]
         return _build(model, list(dict.fromkeys(members)), drafting, is_sparse=True)
 
@@ -111,20 +131,20 @@ def _check_names(names: Sequence[Any]) -> None:
     if not 1 <= len(names) <= MAX_DRAFTERS:
         raise SpecjaxError(f"A list must name 1 to {MAX_DRAFTERS} drafters, not {len(names)}.")
     for index, name in enumerate(names):
-        if not isinstance(name, str | os.PathLike) or name == "mtp":
+        if not isinstance(name, str | os.PathLike):
             raise SpecjaxError(
-                f"The drafter {reprlib.repr(name)} is not supported. Choose auto, lookup, "
-                "a block drafter's checkpoint, a list of these, or none alone."
+                f"The drafter {reprlib.repr(name)} is not supported. Choose auto, lookup, mtp, "
+                "a drafter's checkpoint, a list of these, or none alone."
             )
         if os.fspath(name) in map(os.fspath, names[:index]):
             raise SpecjaxError(f"The drafter {name} is listed twice. Remove one.")
 
 
 def _build(
-    model: Decoder, members: Sequence[DrafterFiles | str], drafting: Drafting, *, is_sparse: bool
+    model: Decoder, members: Sequence[AnyFiles | str], drafting: Drafting, *, is_sparse: bool
 ) -> tuple[AnyDrafter, Origin | None]:
     implementation = model.precision.implementation
-    trained = [files for files in members if isinstance(files, DrafterFiles)]
+    trained = [files for files in members if not isinstance(files, str)]
     width = drafting.width and int(drafting.width)
     if not drafting.is_automatic:
         nodes, floor = int(drafting.nodes), 0.0
@@ -139,16 +159,20 @@ def _build(
         if trained and floor:
             nodes = min(nodes, max(round(1 / floor), *(files.config.depth for files in trained)))
     switch = drafting.mode_switch and int(drafting.mode_switch)
-    search = Search(nodes, width, floor, drafting.prior, switch, bool(floor or members[1:]))
+    confidence = float(drafting.confidence or 0)
+    if drafting.confidence is None and drafting.is_automatic and not width:
+        confidence = _CONFIDENCE * any(isinstance(files, StepFiles) for files in trained)
+    floor = max(floor, _PRUNED_SHARE * confidence)
+    search = Search(
+        nodes, width, floor, drafting.prior, switch, bool(floor or members[1:]), confidence
+    )
 
     for files in trained:
         if files.origin and files.origin.fingerprint != model.fingerprint():
             name = files.checkpoint.name
             logger.warning("%s was trained for another target, and may draft poorly.", name)
     drafters = [
-        files.read(model, search)
-        if isinstance(files, DrafterFiles)
-        else Lookup(nodes, width, floor)
+        Lookup(nodes, width, floor) if isinstance(files, str) else files.read(model, search)
         for files in members
     ]
     origin = next((files.origin for files in trained if files.origin), None)
@@ -156,16 +180,6 @@ def _build(
     if len(drafters) == 1 and not noise_aware:
         return drafters[0], origin
     return Union(drafters, search, noise_aware=noise_aware), origin
-
-
-def _shipped_drafter(target: Decoder) -> DrafterFiles | None:
-    """The package's own drafter for this very model, under whatever name it was loaded."""
-    for record in sorted(SHIPPED.glob(f"*/{RECORD}")):
-        origin = read_origin(Checkpoint(record.parent))
-        if origin and origin.fingerprint == target.fingerprint():
-            with contextlib.suppress(SpecjaxError):  # A model may have been pruned or extended.
-                return DrafterFiles(record.parent, target.config)
-    return None
 
 
 def _automatic_nodes(implementation: Implementation, *, is_sparse: bool) -> int:

@@ -13,8 +13,9 @@ import numpy as np
 import tyro
 
 from specjax.drafters import DFlash
-from specjax.drafters.kinds import TRAINABLE
+from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.drafters.mfd import MAX_MODES
+from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
 from specjax.options import check_options, is_whole
 
@@ -34,7 +35,7 @@ class Recipe:
     out: Setting[str] = None
     """The drafter's folder. The same command resumes a run in it."""
     kind: Setting[str] = None
-    """dflash, ubtree or mfd (default: that of init, else dflash)."""
+    """dflash, ubtree, mfd or mtp (default: that of init, else dflash)."""
     minutes: Setting[float] = None
     """The time for everything, writing answers included (default: 30)."""
     steps: Setting[int] = None
@@ -71,7 +72,7 @@ class Recipe:
     """Answers written at once."""
 
     init: Setting[str] = None
-    """A drafter to start from, which also gives the shape."""
+    """A drafter to start from, which also gives the shape; mtp for the target's own head."""
     layers: Setting[int] = None
     """The drafter's layers."""
     block_size: Setting[int] = None
@@ -134,6 +135,8 @@ class Recipe:
     """The share of the run in which the proposer trains alone (default: 0.25, or 0 with init)."""
     proposer_learning_rate: Setting[float] = None
     """The proposer's peak beside the selector, whose own is learning_rate."""
+    unroll: Setting[int] = None
+    """The passes of an MTP drafter that are trained in a row, each from its own last state."""
 
     held_out: Setting[int] = None
     """Prompts set aside to measure tokens per round on."""
@@ -202,6 +205,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("selector_rank", "selector_width"), _whole(1, 2**14)),
     "support": (lambda v: is_whole(v, 0, 2**31 - 1) and v != 1, "0 for all, or 2 or more"),
     "proposer_share": _real(0, 0.99),
+    "unroll": _whole(1, 255),
     "modes": _whole(1, MAX_MODES),
     "mode_layer": _whole(0, 63),
     "precision": _one_of("float32", "bfloat16"),
@@ -242,7 +246,7 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
 def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that others make pointless, each with the reason."""
     # Without a kind, that of `init` decides, and `check_kind_settings` asks again.
-    kind = TRAINABLE.get(str(values.get("kind")), None if "init" in values else DFlash)
+    kind = KINDS.get(str(values.get("kind")), None if "init" in values else DFlash)
     # A selector learns the target's distribution, whatever the proposer's labels are.
     is_hard = kind and not kind.second_stage and {**kind.defaults, **values}.get("labels") == "hard"
     is_all_joint = values.get("proposer_share", 0 if "init" in values else None) == 0
@@ -261,12 +265,18 @@ def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     return {n: reason for names, holds, reason in cases for n in names if holds and n in values}
 
 
-def check_kind_settings(values: Mapping[str, Any], kind: type[DFlash], start: type[DFlash]) -> None:
+def check_kind_settings(
+    values: Mapping[str, Any], kind: type[Trained], start: type[Trained]
+) -> None:
     """Refuse those of other kinds, and those that shape a part which `start` has already."""
     _check_effects({**values, "kind": kind.kind})
     for name in values:
         owners = [other.kind for other in TRAINABLE.values() if name in other.own_settings]
-        if owners and kind.kind not in owners:
+        if name in kind.foreign_settings:
+            raise SpecjaxError(
+                f"{name} would have no effect on this {kind.title} drafter. Leave it out."
+            )
+        if owners and name not in kind.own_settings:
             raise SpecjaxError(f"{name} would have no effect: it needs --kind {owners[0]}.")
         if name in _PART_SHAPES and name in start.own_settings:
             raise SpecjaxError(

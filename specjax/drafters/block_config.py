@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
+from specjax.drafters.trained import DrafterConfig, TargetSizes, check_block_size, check_target
 from specjax.layers.block import SLIDING, BlockConfig, read_blocks, read_layer_types
 from specjax.settings import Settings
 
 SLIDING_RULE = "sliding_rule"  # the key under which `load`'s `sliding` joins the settings
-_MAX_BLOCK_SIZE = 256
 _DRAFT_KEYS = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers"),
     *("causal", "use_swa", "swa_window_size", "sample_from_anchor", "num_anchors"),
@@ -31,36 +31,18 @@ _NEUTRAL = {
 }
 
 
-class TargetSizes(NamedTuple):
-    hidden_size: int
-    vocab_size: int
-    layers: int
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DFlashConfig:
-    kind: str
-    vocab_size: int
+class DFlashConfig(DrafterConfig):
     blocks: tuple[BlockConfig, ...]
     causal: tuple[bool, ...]  # for each layer, whether a slot sees only the slots up to itself
-    block_size: int
     mask_token_id: int
-    taps: tuple[int, ...]
     first_slot: int = 1  # the slot that predicts the token after the anchor
     own_embedding: bool = False
-    modes: int = 1
     mode_layer: int = 0  # the layer at whose input the block is copied for each mode
-    # The published tree, which `load`'s arguments override.
-    width: int | None = None
-    most_nodes: int | None = None
 
     @property
     def depth(self) -> int:
         return self.block_size - self.first_slot
-
-    @property
-    def hidden_size(self) -> int:
-        return self.blocks[0].hidden_size
 
 
 def read_block_fields(
@@ -71,26 +53,22 @@ def read_block_fields(
     if set(named) - set(architectures) or not (named or draft.values):
         found = ", ".join(named) or config.get("model_type", "this model")
         raise config.error(
-            f"{found} is not a supported drafter. Use a DFlash, DFlash 2, DSpark, UBTree or MFD "
-            "checkpoint, or lookup."
+            f"{found} is not a supported drafter. Use a DFlash, DFlash 2, DSpark, UBTree, MFD "
+            "or MTP checkpoint, a Gemma 4 assistant, or lookup."
         )
     if unknown := {key for key in draft.values if key in draft} - {*_DRAFT_KEYS, *_NEUTRAL, *keys}:
         raise config.error(f"dflash_config has unsupported settings: {', '.join(sorted(unknown))}.")
     config = flattened(config)
-    hidden_size, vocab_size, target_layers = target
+    hidden_size, vocab_size, target_layers, _ = target
     for key in (key for key in _NEUTRAL if key not in keys):
         config.require(key, *_NEUTRAL[key])
-    for key, expected in (
-        ("hidden_size", hidden_size),
-        ("target_hidden_size", hidden_size),
-        ("vocab_size", vocab_size),
-        ("num_target_layers", target_layers),
-    ):
-        if config.integer(key, expected) != expected:
-            raise config.error(
-                f"this drafter is for another target: its {key} is {config.get(key)} and the "
-                f"target's is {expected}. Use a drafter trained for this target, or lookup."
-            )
+    check_target(
+        config,
+        hidden_size=hidden_size,
+        target_hidden_size=hidden_size,
+        vocab_size=vocab_size,
+        num_target_layers=target_layers,
+    )
 
     blocks, causal = _read_layers(config)
     taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(blocks))
@@ -102,14 +80,11 @@ def read_block_fields(
     mask_token_id = config.integer("mask_token_id", least=0)
     if mask_token_id >= vocab_size:
         raise config.error(f"mask_token_id {mask_token_id} is outside {vocab_size} embedding rows.")
-    block_size = config.integer("block_size", least=2)
-    if block_size > _MAX_BLOCK_SIZE:
-        raise config.error(f"block_size is {block_size}; the limit is {_MAX_BLOCK_SIZE}.")
     return {
         "vocab_size": vocab_size,
         "blocks": blocks,
         "causal": causal,
-        "block_size": block_size,
+        "block_size": check_block_size(config, config.integer("block_size", least=2)),
         "mask_token_id": mask_token_id,
         "taps": taps,
         "first_slot": 0 if config.flag("sample_from_anchor", False) else 1,

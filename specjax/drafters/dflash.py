@@ -6,7 +6,6 @@ drafter are subclasses, which override the methods marked as hooks.
 """
 
 import functools
-from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -20,7 +19,8 @@ from specjax.drafters.block_config import DFlashConfig, TargetSizes, read_block_
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import Noise, read_noise
-from specjax.drafters.search import Candidates, Search, independent, select_tree
+from specjax.drafters.search import Candidates, Search, independent
+from specjax.drafters.trained import Trained
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.block import Block
@@ -32,20 +32,14 @@ from specjax.weights import Weights
 Context = tuple[KeyValues, ...]
 
 
-class DFlash(nnx.Module):
-    """Its state is each layer's keys and values of the committed context.
+class DFlash(Trained):
+    """Its state is each layer's keys and values of the committed context."""
 
-    Without a `head` it uses the target's. `tabulate` must follow construction.
-    """
-
-    kind: ClassVar[str] = "dflash"
-    title: ClassVar[str] = "DFlash"
-    config_type: ClassVar[type[DFlashConfig]] = DFlashConfig
+    kind, title = "dflash", "DFlash"
+    config_type: ClassVar[type[Any]] = DFlashConfig
     architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
     draft_keys: ClassVar[tuple[str, ...]] = ()  # its own keys in `dflash_config`
-    own_settings: ClassVar[tuple[str, ...]] = ()  # the settings of training that only it takes
-    defaults: ClassVar[Mapping[str, Any]] = {}  # of training, where they are not DFlash's
-    second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
+    config: DFlashConfig
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:
@@ -53,24 +47,12 @@ class DFlash(nnx.Module):
 
     @classmethod
     def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
-        """Those of its `config_type`, from `config.json`."""
         return read_block_fields(config, target, cls.architectures, cls.draft_keys)
-
-    @classmethod
-    def configure(cls, config: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """Hook: the `config.json` to train, from a simpler kind's and the user's settings."""
-        return config
-
-    @classmethod
-    def first_sizes(cls, config: Any, embedding_size: float) -> dict[str, tuple[float, float]]:
-        """Hook: for each tensor that it adds, its first size and the scale of its steps."""
-        return {}
 
     def __init__(
         self, weights: Weights, config: DFlashConfig, search: Search, head: DraftHead | None = None
     ) -> None:
-        self.config, self.search, self.head, self.taps = config, search, head, config.taps
-        self.depth = min(config.depth, search.nodes)
+        super().__init__(weights, config, search, head)
         self.width = min(search.width or config.width or search.nodes, search.nodes)
         self.nodes = min(search.nodes, self.width * self.depth)
         hidden, eps = config.hidden_size, config.blocks[0].eps
@@ -82,9 +64,6 @@ class DFlash(nnx.Module):
             Block(weights.at(f"layers.{index}"), block) for index, block in enumerate(config.blocks)
         )
         self.norm = RMSNorm(weights.at("norm"), hidden, eps)
-
-    def tabulate(self, target: Target, head: DraftHead | None, *, training: bool = False) -> None:
-        """Hook: compute once what follows from the target's weights and the drafter's."""
 
     def init_state(self, batch: int, capacity: int) -> Context:
         return tuple(layer.self_attn.init_cache(batch, capacity) for layer in self.layers)
@@ -116,11 +95,11 @@ class DFlash(nnx.Module):
         self,
         state: Context,
         target: Target,
-        length: Int[Array, " batch"],
+        cache: Cache,
         anchor: Int[Array, " batch"],
         sampler: Sampler | None = None,
     ) -> Candidates:
-        """Its likeliest prefixes; given a `sampler`, the likeliest under that one's noise."""
+        length = cache.length
         states = self._block(state, target, length, anchor, self._modes(len(anchor)))
         hidden, noise = self._predicting(states), None
         if sampler is not None:
@@ -131,12 +110,6 @@ class DFlash(nnx.Module):
         if self.head is not None:
             found = found._replace(tokens=self.head.token(found.tokens))
         return self._mix(found, states)
-
-    def propose(
-        self, state: Context, target: Target, cache: Cache, anchor: Int[Array, " batch"]
-    ) -> Tree:
-        found = self.candidates(state, target, cache.length, anchor)
-        return select_tree(anchor, found, self.nodes, self.search.floor)
 
     def blocks(
         self, target: Target, batch: Batch, *, remat: bool = False
@@ -150,7 +123,6 @@ class DFlash(nnx.Module):
         )
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
-        """Only the "xla" implementation has gradients."""
         states = self.blocks(target, batch, remat=objective.remat)
         criterion = self._criterion(target, batch, states, objective)
         hidden = states[..., self.config.first_slot :, :]
@@ -210,10 +182,6 @@ class DFlash(nnx.Module):
     ) -> Criterion:
         """Hook."""
         return Criterion()
-
-    def _tokens(self, head: DraftHead | None) -> Int[Array, " columns"]:
-        every = jnp.arange(self.config.vocab_size, dtype=jnp.int32)
-        return every if head is None else head.tokens.get_value()
 
     def _predicting(
         self, states: Float[Array, "batch modes slots hidden"]

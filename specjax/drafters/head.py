@@ -10,7 +10,10 @@ from specjax.weights import Precision
 
 
 class DraftHead(nnx.Module):
-    """A copy of the head's `rows` for `tokens`, which are in rising order. It is never trained."""
+    """A copy of the head's `rows` for `tokens`, which are in rising order. It is never trained.
+
+    `cap` is the target's soft cap.
+    """
 
     def __init__(
         self,
@@ -18,18 +21,24 @@ class DraftHead(nnx.Module):
         rows: Float[Array, "draft hidden"],
         target_norm: RMSNorm,
         precision: Precision,
+        cap: float | None = None,
     ) -> None:
-        self.size = len(tokens)
+        self.size, self.cap = len(tokens), cap
         self.tokens = nnx.Variable(tokens)
         matrix = prepare_matrix([rows], precision.dtype, precision.implementation)
         self.weight = nnx.Variable(matrix)
         self.target_norm = target_norm
 
     def __call__(
-        self, hidden: Float[Array, "batch nodes hidden"], norm: Norm | None = None
+        self,
+        hidden: Float[Array, "batch nodes hidden"],
+        norm: Norm | None = None,
+        size: Int[Array, " batch"] | None = None,
     ) -> Float[Array, "batch nodes draft"]:
         """After a drafter's `norm`; without one, the target's own logits."""
-        return linear(hidden, self.weight.get_value(), norm=norm or self.target_norm.operand)
+        norm = norm or self.target_norm.operand
+        logits = linear(hidden, self.weight.get_value(), size, norm=norm)
+        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
 
     def token(self, column: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return self.tokens.get_value()[column]

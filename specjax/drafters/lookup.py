@@ -54,17 +54,18 @@ class Lookup(nnx.Module):
         cache: Cache,
         anchor: Int[Array, " batch"],
     ) -> Tree:
-        found = self.candidates(state, target, cache.length, anchor)
+        found = self.candidates(state, target, cache, anchor)
         return select_tree(anchor, found, self.nodes, self.floor)
 
     def candidates(
         self,
         state: Int[Array, "batch capacity"],
         target: Target | None,
-        length: Int[Array, " batch"],
+        cache: Cache,
         anchor: Int[Array, " batch"],
         sampler: Sampler | None = None,
     ) -> Candidates:
+        length = cache.length
         text = write(state, length, anchor[:, None], jnp.ones_like(anchor))
         ends, lengths = _best_matches(text, length, min(self.width, text.shape[1]))
         # A continuation that runs into the anchor starts over, as a repeating text would.

@@ -45,6 +45,7 @@ class Objective:
     remat: bool
     support: int = 0
     selects: bool = False  # whether a selector, if there is one, takes part
+    unroll: int | None = None
 
 
 class Loss(NamedTuple):

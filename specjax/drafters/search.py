@@ -30,6 +30,7 @@ class Search:
     prior: str | None = None
     mode_switch: int | None = None
     calibrated: bool = False  # whether scores must be probabilities, and not only a ranking
+    confidence: float = 0.0
 
     @property
     def floor(self) -> float:

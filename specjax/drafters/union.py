@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.drafters.dflash import DFlash
 from specjax.drafters.lookup import Lookup
-from specjax.drafters.search import Search, merge, select_tree
+from specjax.drafters.search import Candidates, Search, merge, select_tree
+from specjax.drafters.trained import Trained
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.sampling import Sampler
 from specjax.tree import Tree
@@ -19,10 +19,11 @@ class Union(nnx.Module):
     """Its state is its members' states. If `noise_aware`, they are shown the sampler."""
 
     def __init__(
-        self, members: Sequence[DFlash | Lookup], search: Search, *, noise_aware: bool = False
+        self, members: Sequence[Trained | Lookup], search: Search, *, noise_aware: bool = False
     ) -> None:
         self.members, self.search, self.noise_aware = nnx.List(members), search, noise_aware
         self.taps = tuple(dict.fromkeys(tap for member in members for tap in member.taps))
+        self.reads_cache = any(getattr(member, "reads_cache", False) for member in members)
         self.depth = max(member.depth for member in members)
         self.width = min(search.width or search.nodes, sum(member.width for member in members))
         self.nodes = min(search.nodes, self.depth * self.width)
@@ -36,7 +37,7 @@ class Union(nnx.Module):
         hidden, taps = accepted.features
         size = hidden.shape[-1]
 
-        def seen_by(member: DFlash | Lookup) -> Accepted:
+        def seen_by(member: Trained | Lookup) -> Accepted:
             own = (taps[..., size * self.taps.index(tap) :][..., :size] for tap in member.taps)
             tapped = jnp.concatenate([taps[..., :0], *own], axis=-1)
             return accepted._replace(features=accepted.features._replace(taps=tapped))
@@ -59,13 +60,23 @@ class Union(nnx.Module):
         cache: Cache,
         anchor: Int[Array, " batch"],
     ) -> Tree:
+        found = self.candidates(state, target, cache, anchor, sampler)
+        return select_tree(anchor, found, self.nodes, self.search.floor)
+
+    def candidates(
+        self,
+        state: tuple[Any, ...],
+        target: Target,
+        cache: Cache,
+        anchor: Int[Array, " batch"],
+        sampler: Sampler | None = None,
+    ) -> Candidates:
         sampler = sampler if self.noise_aware else None
         sources = [
-            member.candidates(entry, target, cache.length, anchor, sampler)
+            member.candidates(entry, target, cache, anchor, sampler)
             for member, entry in zip(self.members, state, strict=True)
         ]
-        found = sources[0] if len(sources) == 1 else merge(sources, self.width, pooled)
-        return select_tree(anchor, found, self.nodes, self.search.floor)
+        return sources[0] if len(sources) == 1 else merge(sources, self.width, pooled)
 
 
 def pooled(

@@ -15,7 +15,7 @@ from specjax.errors import SpecjaxError
 from specjax.evaluation import chimeras, intervals
 from specjax.evaluation.experiment import Experiment, Row
 from specjax.evaluation.recording import Recording, identity, record
-from specjax.evaluation.replay import Replayer, replay
+from specjax.evaluation.replay import Replayer
 from specjax.evaluation.speed import Timing, time_rounds
 from specjax.machine import device_name
 from specjax.options import check_options, is_whole
@@ -69,6 +69,7 @@ class Cell(NamedTuple):
     engine: Engine
     key: str
     rounds: list[list[int]]
+    passes: list[list[int]]
 
 
 class Comparison:
@@ -124,7 +125,7 @@ class Comparison:
         """An entry for each cell, with None for what has not been measured."""
         rounds = {(c.row.name, c.nodes, c.temperature): c.rounds for c in self._cells}
         entries = []
-        for row, nodes, temperature, _, key, own in self._cells:
+        for row, nodes, temperature, _, key, own, passes in self._cells:
             estimate, timing = intervals.tokens_per_round(own), self._timings.get(key)
             trees = self._chimeras.get(key)
             count = chimeras.Count.pooled(trees) if trees else None
@@ -142,6 +143,7 @@ class Comparison:
                     "tokens_per_round": estimate.value,
                     "tokens_per_round_interval": estimate.interval,
                     "gains": gains,
+                    "passes_per_round": intervals.tokens_per_round(passes).value,
                     "chimera_rate": count and count.rate,
                     "chimera_rate_interval": trees and intervals.share(trees).interval,
                     "chimera_count": count and count._asdict(),
@@ -166,12 +168,14 @@ class Comparison:
 
     def _replay(self, row: Row, nodes: int, temperature: float, engine: Engine) -> Cell:
         recording = self._recordings[temperature]
-        key = Replayer(engine, recording).digest()
+        replayer = Replayer(engine, recording)
+        key = replayer.digest()
         path = self._path("rounds", key)
         if _read(path) is None:
             logger.info("Replaying %s, %d nodes, temperature %g", row.name, nodes, temperature)
-            _keep(path, replay(engine, recording))
-        return Cell(row, nodes, temperature, engine, key, _read(path))
+            texts = map(replayer.rounds_and_passes, range(len(recording.lengths)))
+            _keep(path, list(zip(*texts, strict=True)))
+        return Cell(row, nodes, temperature, engine, key, *_read(path))
 
     def _path(self, kind: str, *inputs: Any) -> Path:
         digest = hashlib.sha256(json.dumps([FORMAT, inputs], sort_keys=True).encode()).hexdigest()

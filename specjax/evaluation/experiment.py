@@ -86,7 +86,10 @@ def read_experiment(
     out: Path,
     temperatures: Sequence[float],
 ) -> Experiment:
-    """Check all that can be checked before training. An `init` is relative to `folder`."""
+    """Check all that can be checked before training. An `init` is relative to `folder`.
+
+    A drafter with `init = false` starts from scratch, whatever `[train]` says.
+    """
     common = _table(recipe.get("train", {}), "[train]", ("data", "out"))
     if not isinstance(common.get("target"), str):
         raise SpecjaxError('The recipe names no target. Add target = "MODEL" under [train].')
@@ -95,6 +98,8 @@ def read_experiment(
         if not re.fullmatch(r"\w[\w.+-]*", name):
             raise SpecjaxError(f"The drafter {name!r} names a folder. Use letters, digits and -.")
         settings = common | _table(own, f"[drafters.{name}]", ("data", "out", *_COMMON))
+        if settings.get("init") is False:  # TOML has no null.
+            del settings["init"]
         settings |= {"data": list(data) or None, "out": str(out / "drafters" / name)}
         if isinstance(init := settings.get("init"), str) and (folder / init).exists():
             settings["init"] = str(folder / init)

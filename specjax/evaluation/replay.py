@@ -1,7 +1,7 @@
 """A drafter's rounds on recorded text, exactly as decoding has them, without verifying a tree.
 
 The target's choice at a node on the text is the text's next token, and other choices do not
-matter. The drafter gets a target cache that has a length and no layers.
+matter. The target runs only for a drafter that reads its cache.
 """
 
 import functools
@@ -15,13 +15,16 @@ from jax import lax
 from jaxtyping import Array, Int, UInt
 
 from specjax import loop
+from specjax.drafters.descent import passes_of
+from specjax.drafters.search import select_tree
+from specjax.drafters.stepwise import Stepwise
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.recording import Recording, capacity_for, feature_type, identity, record
 from specjax.interfaces import Accepted, Cache, Features
 from specjax.runner import Flat
 from specjax.sampling import Sampler
-from specjax.tree import Tree, accept, pick
+from specjax.tree import Path, Tree, accept, pick
 
 __all__ = ["Draft", "Recording", "Replayer", "record", "replay"]
 
@@ -64,9 +67,14 @@ class Replayer:
     def rounds(self, index: int) -> list[int]:
         return self._run(index)[0].tolist()
 
+    def rounds_and_passes(self, index: int) -> tuple[list[int], list[int]]:
+        """With the passes that each round takes a token-by-token drafter; 1 for any other."""
+        rounds, (*_, passes) = self._run(index)
+        return rounds.tolist(), passes[:, 0].tolist()
+
     def drafts(self, index: int) -> list[Draft]:
         """Every round of a text."""
-        rounds, trees = self._run(index)
+        rounds, (*trees, _) = self._run(index)
         anchors = self._recording.prompt_lengths[index] + np.cumsum(rounds) - rounds
         return [
             Draft(int(anchor), Tree(*(jax.device_put(part[i]) for part in trees)), int(rounds[i]))
@@ -75,7 +83,7 @@ class Replayer:
 
     def tree_at(self, index: int, anchor: int) -> Tree:
         """The tree that a round would have if it began at this position, before the last."""
-        _, trees = self._run(index, (anchor, anchor + 1))
+        _, (*trees, _) = self._run(index, (anchor, anchor + 1))
         return Tree(*(jax.device_put(part[0]) for part in trees))
 
     def digest(self) -> str:
@@ -118,7 +126,7 @@ def _program(
     bounds: Int[Array, " 3"],
     dtype: str,
 ) -> tuple[Int[Array, ""], Int[Array, " capacity"], tuple[Array, ...]]:
-    """The number of rounds, what each emits, and the parts of their trees.
+    """The number of rounds, what each emits, and the parts of their trees, and then passes.
 
     `bounds` is the prompt's length, the first anchor's position, and that of the last token.
     """
@@ -127,33 +135,47 @@ def _program(
     capacity = tokens.shape[1]
     start = loop.start(target, drafter, tokens, prompt_length, capacity)
 
-    def observe(seen: Array, draft: Any, anchor: Array) -> tuple[Array, Any]:
+    reads_cache = getattr(drafter, "reads_cache", False)
+
+    def observe(cache: Cache, draft: Any, anchor: Array) -> tuple[Cache, Any]:
+        seen = cache.length
         slots = seen[:, None] + jnp.arange(_OBSERVED, dtype=jnp.int32)
         vectors = lax.bitcast_convert_type(pick(bits, slots), dtype)
         features = Features(vectors[:, :, -1], vectors[:, :, :-1].reshape(1, _OBSERVED, -1))
         count = jnp.minimum(anchor - seen, _OBSERVED)
         accepted = Accepted(pick(tokens, slots), pick(tokens, slots + 1), features, seen, count)
-        return seen + count, drafter.observe(draft, target, accepted)
+        if reads_cache:
+            chain = Tree.chain(accepted.tokens, count)
+            seen_now, pending = target(chain, cache)
+            cache = target.commit(cache, pending, Path(chain.parents + 1, count))
+            accepted = accepted._replace(features=features._replace(hidden=seen_now.hidden))
+        return cache._replace(length=seen + count), drafter.observe(draft, target, accepted)
 
     @jax.jit  # Traced once, for its shapes and for the loop.
-    def propose(draft: Any, anchor: Array) -> Tree:
-        state = start._replace(cache=Cache((), anchor), draft=draft)
-        return loop.draft_tree(target, drafter, sampler, state)
+    def propose(draft: Any, cache: Cache) -> tuple[Tree, Array]:
+        if isinstance(drafter, Stepwise):
+            anchor = pick(tokens, cache.length[:, None])[:, 0]
+            found = drafter.candidates(draft, target, cache, anchor)
+            return select_tree(anchor, found, drafter.nodes, drafter.search.floor), passes_of(found)
+        tree = loop.draft_tree(target, drafter, sampler, start._replace(cache=cache, draft=draft))
+        return tree, jnp.ones_like(tree.size)
 
     def one_round(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        anchor, seen, draft, count, rounds, trees = carry
-        seen, draft = lax.while_loop(
-            lambda so_far: (so_far[0] < anchor)[0],
+        anchor, cache, draft, count, rounds, trees = carry
+        cache, draft = lax.while_loop(
+            lambda so_far: (so_far[0].length < anchor)[0],
             lambda so_far: observe(*so_far, anchor),
-            (seen, draft),
+            (cache, draft),
         )
-        tree = propose(draft, anchor)
+        tree, passes = propose(draft, cache)
         path = accept(tree, pick(tokens, anchor[:, None] + tree.depths() + 1))
         emitted = jnp.clip(path.length, 1, last - anchor)
-        trees = tuple(kept.at[count].set(part) for kept, part in zip(trees, tree, strict=True))
-        return anchor + emitted, seen, draft, count + 1, rounds.at[count].set(emitted[0]), trees
+        parts = zip(trees, (*tree, passes), strict=True)
+        trees = tuple(kept.at[count].set(part) for kept, part in parts)
+        return anchor + emitted, cache, draft, count + 1, rounds.at[count].set(emitted[0]), trees
 
-    shapes = jax.eval_shape(propose, start.draft, first)
+    cache = start.cache if reads_cache else start.cache._replace(layers=())
+    shapes = jax.tree.leaves(jax.eval_shape(propose, start.draft, cache))
     trees = tuple(jnp.zeros((capacity, *part.shape), part.dtype) for part in shapes)
-    carry = (first, jnp.zeros_like(first), start.draft, jnp.int32(0), start.rounds[0], trees)
+    carry = (first, cache, start.draft, jnp.int32(0), start.rounds[0], trees)
     return lax.while_loop(lambda carry: (carry[0] < last)[0], one_round, carry)[3:]

@@ -26,7 +26,7 @@ def markdown(table: Mapping[str, Any]) -> str:
         parts.append(_table([titles, *rows]))
     for temperature, nodes in sorted({(cell["temperature"], cell["nodes"]) for cell in cells}):
         rows = [_row(c) for c in cells if (c["temperature"], c["nodes"]) == (temperature, nodes)]
-        titles = ["Method", "Tokens per round", "Gain", "Chimeras", "Speed-up"]
+        titles = ["Method", "Tokens per round", "Gain", "Passes", "Chimeras", "Speed-up"]
         parts += [f"Temperature {temperature:g}, {nodes} nodes:", _table([titles, *rows])]
     if cells:
         parts.append(
@@ -52,6 +52,7 @@ def _row(cell: Mapping[str, Any]) -> list[str]:
         cell["row"],
         shown(cell["tokens_per_round"], ".2f", cell["tokens_per_round_interval"]),
         "; ".join(gains) or "-",
+        shown(cell["passes_per_round"], ".2f"),
         shown(cell["chimera_rate"], ".1%", cell["chimera_rate_interval"]),
         shown(cell["speedup"], ".2f"),
     ]

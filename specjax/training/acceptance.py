@@ -35,7 +35,11 @@ def measure(
     names = ("temperature", "top_k", "top_p")
     given: dict[str, Any] = {name: getattr(options, name) for name in names}
     replies = plain.with_drafter(drafter, nodes=nodes).generate_many(
-        prompts, max_new_tokens=min(options.max_new_tokens, MAX_NEW_TOKENS), seed=0, **given
+        prompts,
+        max_new_tokens=min(options.max_new_tokens, MAX_NEW_TOKENS),
+        seed=0,
+        batch_size=1,  # In a batch, MFD-D would run without its modes.
+        **given,
     )
     return summarise([count for reply in replies for count in reply.rounds], depth)
 

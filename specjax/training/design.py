@@ -1,34 +1,39 @@
-"""The drafter that a run trains: its kind, and the `config.json` of its DFlash part."""
+"""The drafter that a run trains: its kind, and its `config.json` before the kind adds to it."""
 
 from typing import Any
 
 from specjax.drafter_files import DrafterFiles
 from specjax.drafters import DFlash
-from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.kinds import KINDS, TRAINABLE
+from specjax.drafters.mtp import DECLARED, MODEL_TYPE, MTP
+from specjax.drafters.stepwise import OWN_SETTINGS, Stepwise
+from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
 from specjax.layers.attention import AttentionConfig
 from specjax.layers.basic import MLPConfig
 from specjax.layers.latent import LatentConfig
 from specjax.recipe import Recipe, check_kind_settings
+from specjax.step_files import AnyFiles
 from specjax.targets import DecoderConfig
 
 _HEAD_SIZE = 128  # of every released drafter
 
 
-def choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[DFlash]:
+def choose_kind(recipe: Recipe, init: AnyFiles | None) -> type[Trained]:
     """That of `init`, unless the recipe names one that adds to it."""
-    if init and init.config.kind not in TRAINABLE:
-        title = KINDS[init.config.kind].title
-        raise SpecjaxError(f"init is a {title} drafter, which specjax runs and does not train.")
-    if init:
+    if isinstance(init, DrafterFiles):
+        if init.config.kind not in TRAINABLE:
+            title = KINDS[init.config.kind].title
+            raise SpecjaxError(f"init is a {title} drafter, which specjax runs and does not train.")
         init.check_warm_start()
-    start = TRAINABLE[init.config.kind if init else "dflash"]
+    start = KINDS[init.config.kind] if init else MTP if recipe.kind == MTP.kind else DFlash
     kind = TRAINABLE[recipe.kind] if recipe.kind else start
+    if kind is MTP and issubclass(start, Stepwise):  # To users, an assistant is of this kind too.
+        kind = start
     if not issubclass(kind, start):
         raise SpecjaxError(
             f"init is of kind {start.kind}, and kind {kind.kind} has no place for its weights. "
-            "Leave kind out, or start from a DFlash drafter."
+            "Leave kind out, or start from " + ("none." if kind is MTP else "a DFlash drafter.")
         )
     check_kind_settings(recipe.given(), kind, start)
     if init and start.second_stage and recipe.block_size not in (None, init.config.block_size):
@@ -45,7 +50,6 @@ def new_config(
     # Never the last layer: transformers reports that one's output after the final norm.
     last = max(count - 2, 0)
     taps = sorted({min(tap, last) for tap in (count // 10, count // 2, 3 * count // 4, last)})
-    width = max(64 * round(1.75 * hidden / 64), 256) if narrow else _mlp_width(target)
     block_size = recipe.block_size or (6 if shallow else 16)
     window = recipe.window or None
     return {
@@ -63,7 +67,7 @@ def new_config(
         "head_dim": head_size,
         "hidden_act": "silu",
         "hidden_size": hidden,
-        "intermediate_size": recipe.mlp_width or width,
+        "intermediate_size": recipe.mlp_width or _mlp_width(target, narrow),
         "layer_types": ["sliding_attention" if window else "full_attention"] * layers,
         "max_position_embeddings": target.max_positions,
         "num_attention_heads": heads,
@@ -71,24 +75,53 @@ def new_config(
         "num_key_value_heads": kv_heads,
         "num_target_layers": count,
         "rms_norm_eps": 1e-6,
-        "rope_theta": 10_000 if length <= 1024 else 1_000_000,
+        "rope_theta": _theta(length),
         "sliding_window": window,
         "use_sliding_window": bool(window),
         "vocab_size": target.vocab_size,
     }
 
 
-def resized(config: dict[str, Any], recipe: Recipe, read: DFlashConfig) -> dict[str, Any]:
+def new_head_config(
+    recipe: Recipe, target: DecoderConfig, length: int, narrow: bool, shallow: bool
+) -> dict[str, Any]:
+    """The layout of Qwen3.5's head, in sizes that suit this target."""
+    heads, kv_heads, head_size = _heads(target)
+    window = {"sliding_window": recipe.window} if recipe.window else {}
+    return {
+        "architectures": ["Qwen3_5MTP"],
+        "model_type": MODEL_TYPE,
+        "dtype": "bfloat16",
+        "head_dim": head_size,
+        "hidden_size": target.hidden_size,
+        "intermediate_size": recipe.mlp_width or _mlp_width(target, narrow),
+        "max_position_embeddings": target.max_positions,
+        DECLARED: 1,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "partial_rotary_factor": 1.0,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": _theta(length),
+        "vocab_size": target.vocab_size,
+        OWN_SETTINGS: {"block_size": 8 if shallow else 16, **window},
+    }
+
+
+def resized(recipe: Recipe, init: AnyFiles) -> dict[str, Any]:
     """A warm start's settings, spelled so that every tool finds them."""
+    config, read = init.settings.values, init.config
+    # `auto_map` names code that does not come along.
+    kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
+    kept["dtype"] = "bfloat16"
+    if not isinstance(init, DrafterFiles):
+        return kept
     block_size = recipe.block_size or read.block_size
     draft = (config.get("dflash_config") or {}) | {
         "block_size": block_size,
         "mask_token_id": read.mask_token_id,
         "target_layer_ids": list(read.taps),
     }
-    # `auto_map` names code that does not come along.
-    kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
-    return kept | {"block_size": block_size, "dflash_config": draft, "dtype": "bfloat16"}
+    return kept | {"block_size": block_size, "dflash_config": draft}
 
 
 def _heads(target: DecoderConfig) -> tuple[int, int, int]:
@@ -101,7 +134,15 @@ def _heads(target: DecoderConfig) -> tuple[int, int, int]:
     return cuts * attention.heads, cuts * attention.kv_heads, attention.head_size // cuts
 
 
-def _mlp_width(target: DecoderConfig) -> int:
-    """That of the target's dense layers, or the usual one if it has only experts."""
+def _theta(length: int) -> int:
+    return 10_000 if length <= 1024 else 1_000_000
+
+
+def _mlp_width(target: DecoderConfig, narrow: bool) -> int:
+    """Unless `narrow`, that of the target's dense layers, or the usual one if it has none."""
+    if narrow:
+        return max(64 * round(1.75 * target.hidden_size / 64), 256)
+    if len(target.mixtures) == len(target.blocks):
+        return 3 * target.hidden_size
     widths = (block.mlp.width for block in target.blocks if isinstance(block.mlp, MLPConfig))
-    return next(widths, 3 * target.hidden_size)
+    return next(widths)

@@ -12,6 +12,7 @@ import psutil
 
 from specjax.drafters.kinds import tensor_shapes
 from specjax.errors import SpecjaxError
+from specjax.memory import shown
 from specjax.targets import DecoderConfig
 from specjax.training.plan import Plan
 
@@ -32,7 +33,7 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
     drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
     block, length = drafter.blocks[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
-    slots = plan.batch * plan.anchors * drafter.block_size * drafter.modes
+    slots = plan.batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
     # Attention scores and the MLP, each with its gradient and a copy in passing.
     layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp.width + target.hidden_size)
     cached = target.cache_bytes(length, dtype)
@@ -104,10 +105,6 @@ def check_disk(
             f"The run needs {shown(run)} in {out}, which has {shown(_free(out))} free."
         )
     return plan
-
-
-def shown(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 def _free(path: Path) -> int:

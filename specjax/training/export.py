@@ -12,7 +12,8 @@ import safetensors.numpy
 
 from specjax import sidecars
 from specjax.atomic import replacing
-from specjax.drafters.kinds import KINDS
+from specjax.drafters.kinds import KINDS, kind_of
+from specjax.settings import Settings
 from specjax.training.files import write_json, write_text
 from specjax.training.step import TrainState, scaled
 
@@ -21,7 +22,14 @@ def write_drafter(
     folder: Path, config: Mapping[str, Any], state: TrainState, vocab_size: int
 ) -> None:
     weights = scaled(state.parameters, state.scales)
-    tensors = {name: np.asarray(weight.astype(jnp.bfloat16)) for name, weight in weights.items()}
+    # What is not trained is an index, which PyTorch keeps in 64 bits.
+    tensors = {
+        name: np.asarray(x.astype(jnp.bfloat16))
+        if name in state.parameters
+        else np.asarray(x, "i8")
+        for name, x in weights.items()
+    }
+    tensors = kind_of(Settings(config, "config.json")).stored(config, tensors)
     with replacing(folder / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
     if len(state.vocabulary) < vocab_size:

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.kinds import KINDS
+from specjax.drafters.trained import DrafterConfig
 from specjax.layers.attention import AttentionConfig
 from specjax.targets import Decoder
 from specjax.weights import Shape
@@ -91,6 +92,40 @@ def fresh_start(
     )
 
 
+def fresh_head(
+    config: DrafterConfig,
+    shapes: Mapping[str, Shape],
+    target: Decoder,
+    vocabulary: np.ndarray,
+    hidden: Float[np.ndarray, "sample hidden"],
+    seed: int,
+) -> Start:
+    """An MTP head, whose norms store their difference from 1. `hidden` is of answers."""
+    import json
+    import os
+
+    o = json.loads(os.environ.get("MTP", "{}"))
+    parameters = {
+        name: _draw(name, shape, seed) - (len(shape) == 1) for name, shape in shapes.items()
+    }
+    final = np.asarray(target.norm.operand.weight)
+    normed = _unit_rms(_unit_rms(hidden) * final)
+    parameters["mtp.pre_fc_norm_hidden.weight"] += np.minimum(1 / _size(normed), 8) - 1
+    parameters["mtp.norm.weight"] += (final if o.get("final") else 1) * o.get(
+        "norm", _FINAL_NORM
+    ) - 1
+    variances, axes = np.linalg.eigh(_head_covariance(target, vocabulary))
+    damping = np.minimum(1, 1.3 * np.sqrt(np.abs(np.median(variances) / (variances + 1e-20))))
+    scales = {}
+    for name in (name for name in shapes if name.endswith((*_WRITERS, "fc.weight"))):
+        parameters[name] = axes * damping @ (axes.T @ parameters[name]) * (o.get("w", .3) if name.endswith(_WRITERS) else o.get("fc", .3))
+        if name.endswith(_WRITERS):
+            scales[name] = o.get("scale", 1)
+    return Start(
+        *({k: np.asarray(v, np.float32) for k, v in part.items()} for part in (parameters, scales))
+    )
+
+
 def warm_start(
     tensors: Mapping[str, np.ndarray], taps: Float[np.ndarray, "sample tapped"]
 ) -> Start:
@@ -98,16 +133,16 @@ def warm_start(
     parameters = {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
     scales = {}
     for name, weight in parameters.items():
-        if weight.ndim == 2:
+        if weight.ndim > 1:
             by_input = 1 / _size(taps) if name == "fc.weight" else np.float32(1)
-            size = np.sqrt(np.mean((weight / by_input) ** 2) * weight.shape[1])
+            size = np.sqrt(np.mean((weight / by_input) ** 2) * weight.shape[-1])
             scales[name] = np.asarray(by_input * (size or 1), np.float32)
             weight /= scales[name]
     return Start(parameters, scales)
 
 
 def added_start(
-    config: DFlashConfig, shapes: Mapping[str, Shape], target: Decoder, seed: int
+    config: DrafterConfig, shapes: Mapping[str, Shape], target: Decoder, seed: int
 ) -> Start:
     """Those of `shapes` that the drafter's kind adds to DFlash."""
     embeddings = _embed(target, _spread(np.arange(config.vocab_size)))
@@ -120,15 +155,16 @@ def added_start(
 
 
 def scale_shapes(
-    config: DFlashConfig, shapes: Mapping[str, Shape], *, warm: bool
+    config: DrafterConfig, shapes: Mapping[str, Shape], *, warm: bool
 ) -> dict[str, Shape]:
     added = KINDS[config.kind].first_sizes(config, 1.0)
     names = [
         name
         for name, shape in shapes.items()
-        if len(shape) == 2 and (warm or name in added or name.endswith(_WRITERS))
+        if len(shape) > 1 and (warm or name in added or name.endswith(_WRITERS))
     ]
-    return {**dict.fromkeys(names, ()), "fc.weight": shapes["fc.weight"][1:]}
+    by_input = {name: shapes[name][1:] for name in ("fc.weight",) if name in shapes}
+    return dict.fromkeys(names, ()) | by_input
 
 
 def _size(taps: Float[np.ndarray, "sample tapped"]) -> Float[np.ndarray, " tapped"]:

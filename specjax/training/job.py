@@ -12,13 +12,13 @@ import numpy as np
 from pallas_kernels import cache_folder
 from specjax import sidecars
 from specjax.data import data_files
-from specjax.drafter_files import DrafterFiles
 from specjax.drafters import Plain
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
 from specjax.options import resolve_options
 from specjax.recipe import Recipe
+from specjax.step_files import AnyFiles, declares_head, open_drafter
 from specjax.text import tokenizer
 from specjax.training import estimate
 from specjax.training.corpus import Corpus, open_store, split
@@ -42,7 +42,11 @@ class Job:
         for source in recipe.data or ():
             _check_source(Path(source).expanduser(), {"out": out, "store": self._root})
         self._files = files = TargetFiles(recipe.target)
-        self.init = DrafterFiles(recipe.init, files.config) if recipe.init else None
+        self.init = None
+        if recipe.init:
+            self.init = open_drafter(recipe.init, files.config, files.checkpoint)
+        elif recipe.kind == "mtp" and declares_head(files.checkpoint):
+            logger.info("This trains a new head. --init mtp fine-tunes the target's own.")
         plan = make_plan(recipe, files.config, self.init)
         if states_needs:  # Before the weights and the data, which may have to be downloaded.
             self._state_memory(plan)
@@ -115,8 +119,9 @@ class Job:
     def load(self) -> Engine:
         """Read the target, for plain decoding, and settle what depends on its weights."""
         target = self._read_target()
-        if self._is_new and not self.init and self.recipe.mask_token_id is None:
-            self.record.plan.config["dflash_config"]["mask_token_id"] = choose_mask_token(target)
+        draft = self.record.plan.config.get("dflash_config")
+        if draft and self._is_new and not self.init and self.recipe.mask_token_id is None:
+            draft["mask_token_id"] = choose_mask_token(target)
         return Engine(Model(target, self.tokenizer, self._files.defaults, None), Plain())
 
     def example(self, number: int) -> Row:
@@ -155,7 +160,7 @@ class Job:
             *(len(drafter.blocks), drafter.block_size, list(drafter.taps)),
             *(plan.accumulate, plan.batch, plan.anchors),
         )
-        if len(config.blocks) - 1 in drafter.taps:
+        if not plan.unroll and len(config.blocks) - 1 in drafter.taps:
             logger.warning("Tools built on transformers read the last layer's tap after the norm.")
         if dtype == "auto":
             is_narrow = stated.get("dtype", stated.get("torch_dtype", "bfloat16")) == "bfloat16"
@@ -175,7 +180,7 @@ def _check_source(source: Path, written: dict[str, Path]) -> None:
             )
 
 
-def _digest_of(files: TargetFiles | DrafterFiles, more: tuple[str, ...]) -> str:
+def _digest_of(files: TargetFiles | AnyFiles, more: tuple[str, ...]) -> str:
     checkpoint = files.checkpoint
     weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
     others = [checkpoint.folder / name for name in ("config.json", *more)]

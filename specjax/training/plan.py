@@ -10,15 +10,17 @@ from typing import Any
 
 import jax
 
-from specjax.drafter_files import DrafterFiles, drafter_config
-from specjax.drafters.block_config import DFlashConfig
+from specjax.drafter_files import drafter_config
 from specjax.drafters.kinds import KINDS, tensor_shapes
 from specjax.drafters.losses import Objective
+from specjax.drafters.stepwise import Stepwise
+from specjax.drafters.trained import DrafterConfig
 from specjax.errors import SpecjaxError
 from specjax.recipe import Recipe
 from specjax.settings import Settings
+from specjax.step_files import AnyFiles
 from specjax.targets import DecoderConfig
-from specjax.training.design import choose_kind, new_config, resized
+from specjax.training.design import choose_kind, new_config, new_head_config, resized
 from specjax.training.step import Optimizer, Setup
 
 ANSWER_SHARE = 0.4  # of `minutes`, at most
@@ -26,6 +28,7 @@ _DEFAULT_MINUTES = 30.0
 _CORE_SPEED, _ACCELERATOR_SPEED = 5e10, 2e14  # operations a second
 _TINY_TARGET = 20_000_000  # parameters; even a CPU then verifies a deep tree for nothing
 _PROPOSER_SHARE = 0.25
+_UNROLL = 3
 _PUBLISHED_GAMMAS = {16: 7.0, 10: 5.0, 8: 4.0}
 
 
@@ -66,8 +69,9 @@ class Plan:
     selector_weights: str | None = None
     proposer_share: float | None = None  # None for a kind with one stage
     proposer_learning_rate: float | None = None
+    unroll: int | None = None  # None for a block drafter
 
-    def drafter(self, target: DecoderConfig) -> DFlashConfig:
+    def drafter(self, target: DecoderConfig) -> DrafterConfig:
         return drafter_config(Settings(self.config, "The drafter's settings"), target)
 
     def setup(self, target: DecoderConfig) -> Setup:
@@ -79,7 +83,7 @@ class Plan:
 
 
 def make_plan(
-    recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
+    recipe: Recipe, target: DecoderConfig, init: AnyFiles | None, platform: str | None = None
 ) -> Plan:
     on_cpu = (platform or jax.default_backend()) == "cpu"
     size, kind = target.parameter_count(), choose_kind(recipe, init)
@@ -90,18 +94,22 @@ def make_plan(
 
     max_prompt, max_new = _lengths(recipe, target, (512, 192) if on_cpu else (2048, 1024))
     layers = (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2)
-    choices = [
-        kind.configure(config, recipe.given())
-        for config in (
-            [resized(dict(init.settings.values), recipe, init.config)]
-            if init
-            else [
-                new_config(recipe, target, count, max_prompt + max_new, on_cpu, small_machine)
-                for count in layers
-            ]
-        )
-    ]
+    length, is_stepwise = max_prompt + max_new, issubclass(kind, Stepwise)
+    if init:
+        designs = [resized(recipe, init)]
+    elif is_stepwise:
+        designs = [new_head_config(recipe, target, length, on_cpu, small_machine)]
+    else:
+        designs = [new_config(recipe, target, n, length, on_cpu, small_machine) for n in layers]
+    choices = [kind.configure(config, recipe.given()) for config in designs]
     shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
+    unroll = (recipe.unroll or min(_UNROLL, shape.depth)) if is_stepwise else None
+    if unroll and unroll > shape.depth:
+        raise SpecjaxError(
+            f"unroll is {unroll}, and the drafter runs only {shape.depth} passes. Lower it, or "
+            "raise block_size."
+        )
+    slots = unroll or shape.block_size
     # As in the MFD paper, a pass has as many blocks whatever the modes, but not too few anchors.
     blocks = 16 if tiny else 64 if on_cpu else 512
     anchors = recipe.anchors or min(max(blocks // shape.modes, 2 if tiny else 32), max_new - 1)
@@ -119,13 +127,12 @@ def make_plan(
         head = (vocabulary or target.vocab_size) * target.hidden_size
         if recipe.steps:
             return recipe.steps * anchors * batch * (recipe.accumulate or 8), count
-        slots = drafter.block_size * drafter.modes
-        return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * slots), count
+        return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * slots * shape.modes), count
 
     def is_affordable(config: dict[str, Any]) -> bool:
         """Whether the budget has a training position for each parameter."""
         blocks, count = blocks_in_budget(config)
-        return blocks * config["block_size"] >= count
+        return blocks * slots >= count
 
     config = next(filter(is_affordable, choices), choices[-1])
     # Steps are as large as leaves a thousand of them, but never so small that Muon's cost leads.
@@ -161,7 +168,7 @@ def make_plan(
         labels="soft",
         label_temperature=0.6,
         position_weights="dpace",
-        gamma=_PUBLISHED_GAMMAS.get(config["block_size"]) or config["block_size"] / 2,
+        gamma=_PUBLISHED_GAMMAS.get(shape.block_size) or shape.block_size / 2,
         optimizer="muon",
         learning_rate=rate / (3 if init else 1),
         warmup=0.04,
@@ -175,6 +182,7 @@ def make_plan(
         held_out=_clamp(examples / 150, 8 if tiny else 2, 20),
         nodes=15 if small_machine else 63,
         chunk_logits=2**22 if on_cpu else 2**28,
+        unroll=unroll,
     )
     if kind.second_stage:
         is_new = not init or not KINDS[init.config.kind].second_stage

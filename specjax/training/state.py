@@ -6,11 +6,19 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from specjax.drafter_files import DrafterFiles
-from specjax.drafters.kinds import tensor_shapes
+from specjax.drafters.block_config import DFlashConfig
+from specjax.drafters.kinds import KINDS, tensor_shapes
+from specjax.step_files import AnyFiles
 from specjax.targets import Decoder
 from specjax.training.corpus import Corpus
-from specjax.training.initial import Start, added_start, fresh_start, scale_shapes, warm_start
+from specjax.training.initial import (
+    Start,
+    added_start,
+    fresh_head,
+    fresh_start,
+    scale_shapes,
+    warm_start,
+)
 from specjax.training.plan import Plan
 from specjax.training.step import TrainState
 
@@ -21,24 +29,29 @@ class Beginning:
     """For training on the first `rows` examples of the corpus."""
 
     def __init__(
-        self, plan: Plan, target: Decoder, init: DrafterFiles | None, corpus: Corpus, rows: int
+        self, plan: Plan, target: Decoder, init: AnyFiles | None, corpus: Corpus, rows: int
     ) -> None:
         self._plan, self._target, self._init = plan, target, init
         self._corpus, self._rows = corpus, rows
         self._setup = plan.setup(target.config)
         self._shapes = tensor_shapes(self._setup.config)
+        names = KINDS[self._setup.config.kind].fixed_tensors
+        self._fixed = {name: self._shapes.pop(name) for name in names if name in self._shapes}
 
     def state(self) -> TrainState:
         vocabulary, taps = self._vocabulary(), self._corpus.sample_taps(self._rows)
         config, seed = self._setup.config, self._plan.seed
-        held = self._init.tensors if self._init else {}
+        fixed, held = {}, self._init.first_tensors() if self._init else {}
         missing = {name: shape for name, shape in self._shapes.items() if name not in held}
         if self._init:
-            start = warm_start({k: tensor.read() for k, tensor in self._init.tensors.items()}, taps)
-        else:
+            fixed = {name: held.pop(name).astype(np.int32) for name in self._fixed}
+            start = warm_start(held, taps)
+        elif isinstance(config, DFlashConfig):
             start = fresh_start(config, self._shapes, self._target, vocabulary, taps, seed)
+        else:
+            start = fresh_head(config, self._shapes, self._target, vocabulary, taps, seed)
         added = added_start(config, missing, self._target, seed)
-        start = Start(start.parameters | added.parameters, start.scales | added.scales)
+        start = Start(start.parameters | added.parameters, start.scales | added.scales | fixed)
         return self._with_optimizer(start, vocabulary)
 
     def shapes(self) -> TrainState:
@@ -47,6 +60,7 @@ class Beginning:
             {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in part.items()}
             for part in parts
         )
+        scales |= {name: jax.ShapeDtypeStruct(s, np.int32) for name, s in self._fixed.items()}
         return jax.eval_shape(self._with_optimizer, (parameters, scales), self._vocabulary())
 
     def _vocabulary(self) -> Int[np.ndarray, " draft"]:

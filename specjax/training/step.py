@@ -13,10 +13,10 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import Search
+from specjax.drafters.trained import DrafterConfig
 from specjax.interfaces import Features
 from specjax.runner import Flat
 from specjax.training.batches import Pass
@@ -41,7 +41,12 @@ class Optimizer:
     def build(self) -> optax.GradientTransformation:
         """At the peak rate. The schedule scales its updates."""
         if self.optimizer == "muon":
-            rows_are_outputs = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=0)
+
+            def axes(tensor: Array) -> optax.contrib.MuonDimensionNumbers | None:
+                """Rows are outputs. Stacked experts are separate matrices."""
+                last = tensor.ndim - 1
+                return optax.contrib.MuonDimensionNumbers(last, last - 1) if last else None
+
             rule = optax.contrib.muon(
                 self.learning_rate,
                 ns_steps=4,
@@ -50,15 +55,13 @@ class Optimizer:
                 weight_decay=self.weight_decay,
                 adam_learning_rate=_VECTOR_RATE * self.learning_rate,
                 adam_b2=0.95,
-                muon_weight_dimension_numbers=lambda tensors: jax.tree.map(
-                    lambda tensor: rows_are_outputs if tensor.ndim == 2 else None, tensors
-                ),
+                muon_weight_dimension_numbers=lambda tensors: jax.tree.map(axes, tensors),
             )
         else:
             rule = optax.adamw(
                 self.learning_rate,
                 weight_decay=self.weight_decay,
-                mask=lambda tensors: jax.tree.map(lambda tensor: tensor.ndim == 2, tensors),
+                mask=lambda tensors: jax.tree.map(lambda tensor: tensor.ndim > 1, tensors),
             )
         return optax.chain(optax.clip_by_global_norm(self.clip), rule)
 
@@ -67,7 +70,7 @@ class Optimizer:
 class Setup:
     """What is static in a step."""
 
-    config: DFlashConfig
+    config: DrafterConfig
     precision: str
     objective: Objective
     optimizer: Optimizer
@@ -91,7 +94,9 @@ class Sums(NamedTuple):
 
 
 def scaled(parameters: Tensors, scales: Tensors) -> Tensors:
-    return {name: x * scales[name] if name in scales else x for name, x in parameters.items()}
+    """The weights. A scale without a parameter is a tensor that is not trained."""
+    weights = {name: x * scales[name] if name in scales else x for name, x in parameters.items()}
+    return scales | weights
 
 
 def as_batch(given: Pass, dtype: str, hidden_size: int) -> Batch:

@@ -1,6 +1,5 @@
 """DFlash's logits against a direct computation. Its text would be right even if they were wrong."""
 
-import dataclasses
 import json
 
 import jax
@@ -19,32 +18,10 @@ from specjax.weights import Inventory
 from tests.support import slow
 from tests.support.checkpoints import DRAFTER, write_drafter
 from tests.support.core import generate, padded, prefilled, rounds_of
-from tests.support.oracle import Oracle, oracle
+from tests.support.oracle import Watching, oracle
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
 NESTED = DRAFTER["dflash_config"]
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Watching:
-    """The oracle proposes, so that DFlash observes long paths off the first branch."""
-
-    oracle: Oracle
-    dflash: DFlash
-
-    @property
-    def taps(self):
-        return self.dflash.taps
-
-    def init_state(self, *sizes):
-        return self.dflash.init_state(*sizes)
-
-    def observe(self, *arguments):
-        return self.dflash.observe(*arguments)
-
-    def propose(self, *arguments):
-        return self.oracle.propose(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from specjax.drafter_files import DrafterFiles, draft_head
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Objective
 from specjax.drafters.search import Search
+from specjax.interfaces import Cache
 from specjax.weights import Precision
 from tests.support import slow
 from tests.support.checkpoints import edit_tensors, write_json
@@ -46,7 +47,7 @@ def tree_at(drafter, target, position, rows=1):
 @jax.jit
 def candidates_at(drafter, target, position):
     state, length, anchor = observed(drafter, target, position, 1)
-    return drafter.candidates(state, target, length, anchor)
+    return drafter.candidates(state, target, Cache((), length), anchor)
 
 
 def path_scores(direct, position, hidden):

@@ -47,6 +47,28 @@ class Oracle:
         return Tree(tokens, jnp.broadcast_to(parents, tokens.shape), size)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Watching:
+    """The oracle proposes, so that the drafter observes long paths off the first branch."""
+
+    oracle: Oracle
+    drafter: object
+
+    @property
+    def taps(self):
+        return self.drafter.taps
+
+    def init_state(self, *sizes):
+        return self.drafter.init_state(*sizes)
+
+    def observe(self, *arguments):
+        return self.drafter.observe(*arguments)
+
+    def propose(self, *arguments):
+        return self.oracle.propose(*arguments)
+
+
 def oracle(texts, right, width=2048):
     padded = np.zeros((len(texts), width), np.int32)
     for row, text in zip(padded, texts, strict=True):

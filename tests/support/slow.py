@@ -64,6 +64,22 @@ def beam(logits, nodes, width):
     return [path for _, path in sorted(pool)[:nodes]]
 
 
+def descent(log_probs_after, depth, nodes, width, beam, confidence=0.0):
+    """EAGLE-2's tree, as paths with their scores, by expanding the `beam` best at every depth."""
+    level, pool = [((), 0.0)], []
+    for _ in range(depth):
+        children = [
+            ((*path, token), score + log_prob)
+            for path, score in level[:beam]
+            for token, log_prob in enumerate(log_probs_after(path))
+        ]
+        level = sorted(children, key=lambda child: -child[1])[:width]
+        pool += level
+        if math.exp(level[0][1]) < confidence:
+            break
+    return dict(sorted(pool, key=lambda child: -child[1])[:nodes])
+
+
 def lookup_scores(text, matches, depth):
     """The log-probability of every path that the lookup drafter may propose."""
     last, found = len(text) - 1, []
