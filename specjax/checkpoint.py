@@ -179,8 +179,13 @@ class StoredWeights(Weights):
         return self._tensors
 
 
-def check_tensors(name: str, tensors: Mapping[str, Tensor], wanted: Mapping[str, Shape]) -> None:
-    """Refuse a checkpoint unless it holds exactly the wanted tensors."""
+def check_tensors(
+    name: str,
+    tensors: Mapping[str, Tensor],
+    wanted: Mapping[str, Shape],
+    indices: Collection[str] = (),
+) -> None:
+    """Refuse a checkpoint unless it holds exactly the wanted tensors. `indices` are integers."""
 
     def listed(names: Iterable[str]) -> str:
         names = sorted(names)
@@ -196,7 +201,12 @@ def check_tensors(name: str, tensors: Mapping[str, Tensor], wanted: Mapping[str,
             if t.shape != wanted[key]
         ],
         "Quantised tensors": [
-            f"{t.name} is {t.dtype}" for t in both.values() if t.dtype not in (*_FLOATS, _FP8)
+            f"{t.name} is {t.dtype}"
+            for key, t in both.items()
+            if key not in indices and t.dtype not in (*_FLOATS, _FP8)
+        ],
+        "Indices that are not integers": [
+            key for key in both.keys() & indices if both[key].dtype not in ("I32", "I64")
         ],
         "FP8 tensors without usable scales": [
             fault for t in both.values() if t.dtype == _FP8 and (fault := t.scale_fault())

@@ -63,7 +63,8 @@ class Drafting:
             and 0 <= float(self.confidence) <= 1
         ):
             raise SpecjaxError(
-                f"confidence must be a number from 0 (off) to 1, not {reprlib.repr(self.confidence)}."
+                "confidence must be a number from 0 (off) to 1, "
+                f"not {reprlib.repr(self.confidence)}."
             )
         for name, choices in (
             ("noise_aware", (True, False)),

@@ -14,7 +14,7 @@ from specjax.drafters.stepwise import OWN_SETTINGS, Stepwise
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
 from specjax.settings import Settings
-from specjax.sidecars import read_origin, read_vocabulary
+from specjax.sidecars import VOCABULARY, read_origin, read_vocabulary
 from specjax.targets import Decoder, DecoderConfig
 
 BUILT_IN = "mtp"
@@ -31,13 +31,18 @@ class StepFiles:
         if built_in:
             stored = {name: x for name, x in stored.items() if name.startswith(f"{mtp.ROOT}.")}
         self.tensors, self._kind = stored, KINDS[self.config.kind]
-        check_tensors(checkpoint.name, stored, tensor_shapes(self.config, stored))
+        shapes = tensor_shapes(self.config, stored)
+        check_tensors(checkpoint.name, stored, shapes, self._kind.fixed_tensors)
 
         values = {k: v for k, v in stated.values.items() if k != "quantization_config"}
         if mtp.has_separate_experts(stored):
             values[OWN_SETTINGS] = {**stated.section(OWN_SETTINGS).values, "separate_experts": True}
         self.settings = Settings(values, stated.source)
         self.vocabulary = None if built_in else read_vocabulary(checkpoint, target.vocab_size)
+        if self.vocabulary is not None and self._kind.own_head:
+            raise SpecjaxError(
+                f"{checkpoint.name} has a {VOCABULARY}, but a head of its own. Remove the file."
+            )
         self.origin = None if built_in else read_origin(checkpoint)
 
     def first_tensors(self) -> dict[str, np.ndarray]:

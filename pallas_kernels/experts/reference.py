@@ -20,13 +20,14 @@ def mix_experts(
     picks = route(logits, mixture.bias, mixture.routing, mixture.scales)
     rows = reference.rms_norm(x, norm).reshape(-1, x.shape[-1])
 
-    def add_expert(expert: Array, total: Array) -> Array:
+    def add_expert(total: Array, own: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        expert, gate_up, down = own
         weight = jnp.sum(jnp.where(picks.experts == expert, picks.weights, 0), axis=-1)
-        gate_up, down = mixture.gate_up.data[expert], mixture.down.data[expert]
         out = run_expert(rows, gate_up, down, limit_of(mixture, expert), mixture.gelu)
-        return total + weight[:, None] * out
+        return total + weight[:, None] * out, None
 
-    mixed = lax.fori_loop(0, mixture.routing.stacked, add_expert, jnp.zeros_like(rows))
+    experts = jnp.arange(mixture.routing.stacked), mixture.gate_up.data, mixture.down.data
+    mixed, _ = lax.scan(jax.checkpoint(add_expert), jnp.zeros_like(rows), experts)
     return mixture.residual(x) + mixed.reshape(x.shape)
 
 

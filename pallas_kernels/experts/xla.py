@@ -3,6 +3,9 @@
 `lax.ragged_dot` would be shorter, but XLA expands it to a product with every expert.
 """
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -19,7 +22,27 @@ from pallas_kernels.reference import rms_norm
 def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
-    """See `ops.mix_experts`."""
+    """See `ops.mix_experts`. Its derivatives are the reference's, which runs every expert."""
+
+    @jax.custom_jvp
+    def mixed(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:
+        return _by_tiles(x, mixture, size, Norm(scale, norm.eps))
+
+    def densely(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:
+        live = (jnp.arange(x.shape[1]) < size[:, None])[..., None]
+        every = reference.mix_experts(x, mixture, Norm(scale, norm.eps))
+        return jnp.where(live, every, mixture.residual(x))
+
+    @mixed.defjvp
+    def slope(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(densely, primals, tangents)  # A loop of unknown length has no transpose.
+
+    return mixed(x, mixture, size, norm.weight)
+
+
+def _by_tiles(
+    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
+) -> Float[Array, "batch nodes hidden"]:
     batch, nodes, hidden = x.shape
     routing, count = mixture.routing, batch * nodes
     logits = linear(x, mixture.router, size, norm=mixture.norm_for_router(norm))

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from specjax.drafters.assistant import Assistant
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.dflash2 import DFlash2
 from specjax.drafters.dspark import DSpark
@@ -16,7 +17,7 @@ from specjax.weights import Inventory, Shape
 
 TRAINABLE: dict[str, type[Trained]] = {kind.kind: kind for kind in (DFlash, UBTree, MFD, MTP)}
 # A checkpoint is of the last kind that recognises it.
-KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark)}
+KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark, Assistant)}
 
 
 def add_trainable(kind: type[Trained]) -> None:

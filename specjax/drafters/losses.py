@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallas_kernels import Norm
 from specjax.drafters.head import DraftHead
@@ -75,7 +75,7 @@ class Labels(NamedTuple):
     teacher: Callable[[], Array]
     dtype: Any
 
-    def of(self, scores: Float[Array, "anchors modes depth columns"]) -> Array:
+    def of(self, scores: Shaped[Array, "anchors modes depth columns"]) -> Array:
         return jnp.take_along_axis(scores, jnp.maximum(self.columns, 0)[..., None], axis=-1)[..., 0]
 
 
@@ -122,13 +122,15 @@ class Criterion(NamedTuple):
     """What a kind of drafter puts into `block_loss`. The defaults are DFlash's.
 
     The functions get gradients only through `shared` and `rows`, whose arrays begin with the axes
-    `[batch, anchors]` and reach them a chunk of anchors at a time.
+    `[batch, anchors]` and reach them a chunk of anchors at a time. A drafter with a head of its own
+    gives its `logits`, of `shared` and the hidden states.
     """
 
     shared: Mapping[str, Any] = {}
     rows: Mapping[str, Any] = {}
     terms: Callable[..., Terms] = cross_entropy
     shares: Callable[..., Shares] = _one_mode
+    logits: Callable[[Mapping[str, Array], Array], Array] | None = None
 
 
 def block_loss(
@@ -147,7 +149,7 @@ def block_loss(
     columns = pick(head.column(batch.tokens), positions.reshape(rows, -1)).reshape(-1, depth)
     # The target's state one position earlier is what chose the label.
     sources = positions - 1 + jnp.arange(rows)[:, None, None] * batch.tokens.shape[1]
-    target_states = batch.features.hidden.reshape(-1, size)
+    target_states = batch.features.hidden.reshape(batch.tokens.size, -1)
 
     def total_of(shared: Any, own: Any, given: tuple[Array, ...]) -> tuple[Array, Any]:
         columns, valid, sources = given
@@ -159,7 +161,11 @@ def block_loss(
 
         known = valid & (columns >= 0)
         labels = Labels(columns[:, None], known[:, None], teacher, head.weight.get_value().dtype)
-        logits = head(own["hidden"].reshape(-1, depth, size), Norm(shared["norm"], norm.eps))
+        states = own["hidden"].reshape(-1, depth, size)
+        if criterion.logits:
+            logits = criterion.logits(shared, states)
+        else:
+            logits = head(states, Norm(shared["norm"], norm.eps))
         logits = logits.reshape(-1, copies, depth, head.size)
         terms = criterion.terms(shared, own, logits, labels, objective)
         shares, wins, other = criterion.shares(own, terms.chance, valid)

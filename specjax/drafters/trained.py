@@ -64,6 +64,7 @@ class Trained(nnx.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}  # of training, where they are not DFlash's
     second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
     fixed_tensors: ClassVar[tuple[str, ...]] = ()  # of integers, which training passes on
+    own_head: ClassVar[bool] = False  # whether it scores tokens without the target's head
     reads_cache: ClassVar[bool] = False  # whether it needs the target's cache, beyond its length
 
     depth: int

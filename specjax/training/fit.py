@@ -103,7 +103,7 @@ class Trainer:
                 position.step, position.seconds = position.step + 1, time.monotonic() - origin
                 position.skipped += figures["skipped"]
                 position.anchors += figures["anchors"]
-                tokens = figures["anchors"] * self.setup.config.block_size
+                tokens = figures["anchors"] * (self.plan.unroll or self.setup.config.block_size)
                 hooks.log(position, figures | {"tokens_per_second": round(tokens / durations[-1])})
                 empty = 0 if math.isfinite(figures["gradient_norm"]) else empty + 1
                 if empty == _MOST_EMPTY_STEPS or (

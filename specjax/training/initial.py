@@ -6,7 +6,7 @@ already look at the last few positions, and give nearly flat logits.
 
 import zlib
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +24,7 @@ SAMPLE = 4096
 _FIRST_OFFSETS, _LATER_OFFSETS = (1, 2, 3), (1, 2, None)
 _SLOWEST_PAIR = 0.04  # radians a position; slower pairs cannot tell neighbours apart
 _POSITION_GAIN, _HEAD_NORM, _FINAL_NORM, _WRITE_SIZE = 1.5, 1.5, 0.7, 2.5
+_HEAD_WRITE_SIZE = 0.3  # An MTP head learns faster if its steps soon outweigh its first noise.
 _WRITERS = ("o_proj.weight", "down_proj.weight")
 
 
@@ -62,11 +63,9 @@ def fresh_start(
     tap_size = _size(taps)
     scales = {"fc.weight": 1 / tap_size}
 
-    # A few directions of a head move the logits far more than the rest. Write little along them.
-    variances, axes = np.linalg.eigh(_head_covariance(target, vocabulary))
-    damping = np.minimum(1, 1.3 * np.sqrt(np.abs(np.median(variances) / (variances + 1e-20))))
+    damping = _damping(target, vocabulary)
     for name in (name for name in shapes if name.endswith(_WRITERS)):
-        parameters[name] = axes * damping @ (axes.T @ parameters[name])
+        parameters[name] = damping @ parameters[name]
         scales[name] = _WRITE_SIZE * np.sqrt(np.mean(embeddings**2))
 
     # The layout has no biases, so find a reading that is about 1 for the mask and every embedding,
@@ -87,9 +86,7 @@ def fresh_start(
         for kind, bias in (("q", queries), ("k", keys)):
             parameters[f"{prefix}{kind}_proj.weight"] += np.outer(np.concatenate(bias), reading)
             parameters[f"{prefix}{kind}_norm.weight"] *= _HEAD_NORM
-    return Start(
-        *({k: np.asarray(v, np.float32) for k, v in part.items()} for part in (parameters, scales))
-    )
+    return _in_float32(parameters, scales)
 
 
 def fresh_head(
@@ -101,29 +98,17 @@ def fresh_head(
     seed: int,
 ) -> Start:
     """An MTP head, whose norms store their difference from 1. `hidden` is of answers."""
-    import json
-    import os
-
-    o = json.loads(os.environ.get("MTP", "{}"))
     parameters = {
         name: _draw(name, shape, seed) - (len(shape) == 1) for name, shape in shapes.items()
     }
     final = np.asarray(target.norm.operand.weight)
     normed = _unit_rms(_unit_rms(hidden) * final)
     parameters["mtp.pre_fc_norm_hidden.weight"] += np.minimum(1 / _size(normed), 8) - 1
-    parameters["mtp.norm.weight"] += (final if o.get("final") else 1) * o.get(
-        "norm", _FINAL_NORM
-    ) - 1
-    variances, axes = np.linalg.eigh(_head_covariance(target, vocabulary))
-    damping = np.minimum(1, 1.3 * np.sqrt(np.abs(np.median(variances) / (variances + 1e-20))))
-    scales = {}
+    parameters["mtp.norm.weight"] += _FINAL_NORM - 1
+    damping = _damping(target, vocabulary)
     for name in (name for name in shapes if name.endswith((*_WRITERS, "fc.weight"))):
-        parameters[name] = axes * damping @ (axes.T @ parameters[name]) * (o.get("w", .3) if name.endswith(_WRITERS) else o.get("fc", .3))
-        if name.endswith(_WRITERS):
-            scales[name] = o.get("scale", 1)
-    return Start(
-        *({k: np.asarray(v, np.float32) for k, v in part.items()} for part in (parameters, scales))
-    )
+        parameters[name] = _HEAD_WRITE_SIZE * damping @ parameters[name]
+    return _in_float32(parameters, {name: 1 for name in shapes if name.endswith(_WRITERS)})
 
 
 def warm_start(
@@ -165,6 +150,17 @@ def scale_shapes(
     ]
     by_input = {name: shapes[name][1:] for name in ("fc.weight",) if name in shapes}
     return dict.fromkeys(names, ()) | by_input
+
+
+def _in_float32(*parts: Mapping[str, Any]) -> Start:
+    return Start(*({k: np.asarray(v, np.float32) for k, v in part.items()} for part in parts))
+
+
+def _damping(target: Decoder, vocabulary: np.ndarray) -> Float[np.ndarray, "hidden hidden"]:
+    """A few directions of a head move the logits far more than the rest. This shrinks those."""
+    variances, axes = np.linalg.eigh(_head_covariance(target, vocabulary))
+    kept = np.minimum(1, 1.3 * np.sqrt(np.abs(np.median(variances) / (variances + 1e-20))))
+    return axes * kept @ axes.T
 
 
 def _size(taps: Float[np.ndarray, "sample tapped"]) -> Float[np.ndarray, " tapped"]:

@@ -64,6 +64,25 @@ def randomise(model):
     return model.eval()
 
 
+def write_assistant(folder, target, **changes):
+    """For the target of that name. The edge model's has a clustered head."""
+    own = {"hidden_size": 24, "num_attention_heads": 2, "vocab_size_per_layer_input": 0}
+    text = text_settings(
+        {"layer_types": [SLIDING, FULL]}, own, {} if target == "edge" else KEYS_AS_VALUES
+    )
+    clusters = {"num_centroids": 24, "centroid_intermediate_top_k": 5}
+    config = transformers.Gemma4AssistantConfig(
+        text_config=text | {"model_type": "gemma4_text"},
+        backbone_hidden_size=SIZES["hidden_size"],
+        **{"use_ordered_embeddings": target == "edge", **clusters, **changes},
+    )
+    model = randomise(transformers.Gemma4AssistantForCausalLM(config))
+    if model.masked_embedding is not None:
+        model.masked_embedding.token_ordering.copy_(torch.randperm(SIZES["vocab_size"]))
+    model.save_pretrained(folder)
+    return model
+
+
 def write_gemma(folder, name):
     """A text-only export."""
     config = transformers.Gemma4TextConfig(**text_settings(MODELS[name]))
@@ -71,3 +90,25 @@ def write_gemma(folder, name):
     model.save_pretrained(folder)
     write_tokenizer(folder)
     return model
+
+
+@torch.no_grad()
+def follow(target, assistant, text, drafts):
+    """transformers' logits and hidden states after the text's last token and after each draft.
+
+    Its assistant gets the committed keys alone, and one call a step. Unscored tokens get -inf.
+    """
+    seen = target.model(torch.tensor([text[:-1]]), return_shared_kv_states=True, use_cache=False)
+    shared = dict(seen.shared_kv_states)
+    shared[SLIDING] = tuple(rows[:, :, -WINDOW:] for rows in shared[SLIDING])
+    hidden, logits, states = seen.last_hidden_state[:, -1:], [], []
+    for token in (text[-1], *drafts):
+        inputs = torch.cat([target.model.embed_tokens(torch.tensor([[token]])), hidden], dim=-1)
+        position = torch.tensor([[len(text) - 1]])
+        out = assistant(inputs_embeds=inputs, position_ids=position, shared_kv_states=shared)
+        hidden, scores = out.last_hidden_state, out.logits[0, 0]
+        if assistant.masked_embedding is not None:
+            scores[scores == scores.min()] = -torch.inf
+        logits.append(scores)
+        states.append(hidden[0, 0])
+    return torch.stack(logits).numpy(), torch.stack(states).numpy()

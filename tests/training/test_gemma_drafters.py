@@ -1,0 +1,98 @@
+"""Drafters for Gemma 4 in training: an assistant, and those that borrow the target's head."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import specjax
+from specjax import SpecjaxError, core
+from specjax.checkpoint import StoredWeights
+from specjax.drafter_files import draft_head
+from specjax.drafters import DFlash
+from specjax.drafters.assistant import Assistant
+from specjax.drafters.clustered import ORDERING
+from specjax.drafters.search import Search
+from specjax.step_files import open_drafter
+from specjax.training import train
+from tests.drafters.test_losses import ANCHORS, TEXTS, XLA, batch_of
+from tests.support.checkpoints import DRAFTER, write_drafter
+from tests.support.core import padded, prefilled
+from tests.support.gemma import follow, torch, transformers, write_assistant, write_gemma
+from tests.support.slow import dflash_hidden
+from tests.training.test_run import SHAPES, write_prompts
+
+
+@pytest.fixture(scope="module")
+def edge(tmp_path_factory):
+    target, assistant = (tmp_path_factory.mktemp("edge") for _ in range(2))
+    models = write_gemma(target, "edge"), write_assistant(assistant, "edge")
+    return target, assistant, models, specjax.load(target, None, dtype="float32")
+
+
+def test_fault_28_an_assistant_trains_on_the_passes_of_decoding(edge):
+    _, folder, models, plain = edge
+    files = open_drafter(folder, plain.target.config, None)
+    drafter = Assistant(StoredWeights(XLA, files.tensors), files.config, Search(7))
+    drafter.tabulate(plain.target, None, training=True)
+    batch = batch_of(plain.target, drafter.taps)
+    _, states = jax.jit(Assistant.unrolled, static_argnums=3)(drafter, plain.target, batch, 2)
+    for row, text in enumerate(TEXTS):
+        for place, anchor in enumerate(ANCHORS[row]):
+            _, expected = follow(*models, text[: anchor + 1].tolist(), [int(text[anchor + 1])])
+            np.testing.assert_allclose(states[row, place], expected, atol=1e-3)
+
+
+def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
+    target, folder, _, plain = edge
+    files = {"data": write_prompts(tmp_path / "p.jsonl", 4), "store": tmp_path / "store"}
+    settings = {"target": target, "out": (out := tmp_path / "out"), **SHAPES, **files}
+    settings |= {"kind": "mtp", "init": folder, "steps": 80, "learning_rate": 0.02}
+    with pytest.raises(SpecjaxError, match="draft_vocabulary would have no effect"):
+        train(**settings, draft_vocabulary=100)
+    train(**settings, eval_every=999)
+
+    engine = plain.with_drafter(out, nodes=7)
+    reply = engine.generate("1 1 1 ", max_new_tokens=24)
+    assert reply.tokens_per_round > 1.8
+    text = engine.encode("1 1 1 ") + reply.tokens
+    assert engine.logits(text).argmax(-1)[-25:-1].tolist() == reply.tokens
+
+    before, after = (load_file(path / "model.safetensors") for path in (folder, out))
+    assert after.keys() == before.keys() and after[ORDERING].dtype == np.int64
+    assert [name for name in before if np.array_equal(before[name], after[name])] == [ORDERING]
+    _, report = transformers.Gemma4AssistantForCausalLM.from_pretrained(
+        out, output_loading_info=True
+    )
+    assert not any(report.values())
+
+
+def test_fault_24_a_block_drafter_has_the_embeddings_scale_and_the_cap(edge, tmp_path):
+    _, _, (model, _), plain = edge
+    folder, target, text = write_drafter(tmp_path, num_target_layers=5), plain.target, TEXTS[0]
+    decoding, anchor = plain.with_drafter(folder, nodes=7).drafter, ANCHORS[0][1]
+    with torch.no_grad():
+        streams = model(torch.tensor(text[None, :anchor]), output_hidden_states=True).hidden_states
+        ids = [text[anchor], *[decoding.config.mask_token_id] * decoding.config.depth]
+        block = model.model.embed_tokens(torch.tensor(ids)).numpy()
+        table = model.lm_head.weight.numpy()
+    taps = np.concatenate([streams[tap + 1][0].numpy() for tap in decoding.taps], axis=-1)
+    tensors = load_file(folder / "model.safetensors")
+    uncapped = dflash_hidden(tensors, DRAFTER, taps, block, [None, None], [False, False]) @ table.T
+    expected = 3 * np.tanh(uncapped[1:] / 3)
+    assert np.abs(expected - uncapped[1:]).max() > 0.5
+
+    request = core.Sampler.create(), core.Stop.create(264, 5)
+    state = prefilled(target, decoding, *request, *padded([text[:anchor]]), 64)
+    given = state.draft, target, state.cache.length, jnp.array([text[anchor]], jnp.int32)
+    np.testing.assert_allclose(
+        jax.jit(DFlash.draft_logits)(decoding, *given)[0], expected, atol=1e-3
+    )
+
+    files = open_drafter(folder, target.config, None)
+    training = DFlash(StoredWeights(XLA, files.tensors), files.config, Search(7))
+    hidden = jax.jit(DFlash.blocks)(training, target, batch_of(target, decoding.taps))
+    head = draft_head(target, np.arange(264), XLA)
+    found = head(hidden[0, 1, :, 1:], training.norm.operand)[0]
+    np.testing.assert_allclose(found, expected, atol=1e-3)
