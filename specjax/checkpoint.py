@@ -43,7 +43,7 @@ class Checkpoint:
             raise SpecjaxError(f"A model must be a hub id or a folder, not {name!r}.")
         self.name = os.fspath(name)
         self.folder = Path(os.path.expanduser(self.name))
-        self._revision = None
+        self.revision = None
         if os.path.isfile(self.folder):
             raise SpecjaxError(f"{self.name} is a file. Pass the folder that holds config.json.")
         if not os.path.isdir(self.folder):
@@ -51,7 +51,7 @@ class Checkpoint:
                 raise SpecjaxError(f"The folder {self.name} does not exist. Check the path.")
             # A snapshot's folder is named after its commit, which pins every later file.
             self.folder = _fetch_config(self.name).parent
-            self._revision = self.folder.name
+            self.revision = self.folder.name
         config = self.settings("config.json")
         if config is None:
             raise SpecjaxError(f"{self.name} has no config.json. Pass a model's own folder.")
@@ -60,8 +60,8 @@ class Checkpoint:
     def find(self, filename: str) -> Path | None:
         """The path of a file, downloaded if need be; None if the checkpoint has no such file."""
         path = self.folder / filename
-        if self._revision and not path.is_file():
-            return _fetch(self.name, filename, self._revision)
+        if self.revision and not path.is_file():
+            return _fetch(self.name, filename, self.revision)
         return path if path.is_file() else None
 
     def settings(self, filename: str) -> Settings | None:

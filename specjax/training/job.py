@@ -56,9 +56,7 @@ class Job:
 
         self._dtype = files.resolve_dtype(recipe.dtype or "auto")
         self._sources = {
-            "target": _digest_of(
-                files, ("generation_config.json", *tokenizer.FILES, *tokenizer.OLDER_FILES)
-            ),
+            "target": _target_digest(files, self.folder.target_digest()),
             "dtype": self._dtype,
             # A file's ending says how it is read.
             "data": [digest(data), *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
@@ -178,6 +176,21 @@ def _check_source(source: Path, written: dict[str, Path]) -> None:
                 f"{name} ({path}) lies in the data folder {source}, and would be read as data. "
                 "Move it, or name the data's files."
             )
+
+
+def _target_digest(files: TargetFiles, recorded: str | None) -> str:
+    """Other programs add files to the hub's cache, so there only those count that are read.
+
+    A run whose `recorded` digest has counted them all keeps it.
+    """
+    read = ("generation_config.json", *tokenizer.FILES)
+    every, checkpoint = (*read, *tokenizer.OLDER_FILES), files.checkpoint
+    if not (checkpoint.revision and checkpoint.find("tokenizer.json")):
+        return _digest_of(files, every)
+    found = _digest_of(files, read)
+    if recorded and recorded != found and recorded == _digest_of(files, every):
+        return recorded
+    return found
 
 
 def _digest_of(files: TargetFiles | AnyFiles, more: tuple[str, ...]) -> str:

@@ -19,11 +19,12 @@ from tensorboardX.proto.event_pb2 import Event
 from specjax import SpecjaxError, core
 from specjax.cli import main
 from specjax.drafters import DFlash
+from specjax.loading import TargetFiles
 from specjax.recipe import check_recipe
 from specjax.training import train
 from specjax.training.corpus import Corpus
 from specjax.training.folder import RunFolder
-from specjax.training.job import Job
+from specjax.training.job import Job, _target_digest
 from specjax.training.rollout import Rollout
 from specjax.training.store import Row, Table
 from tests.support import slow
@@ -395,3 +396,13 @@ def test_a_recipe_gives_way_to_flags(settings, drafter_folder, tmp_path, capsys)
     assert "supersede the recipe's mlp_width" in capsys.readouterr().err
     recipe.write_text("format = 2")
     assert main(arguments) == 2 and "format 2" in capsys.readouterr().err
+
+
+def test_files_that_others_add_to_the_hubs_cache_do_not_make_another_target(tiny_folder, tmp_path):
+    files = TargetFiles(folder := shutil.copytree(tiny_folder, tmp_path / "snapshot"))
+    files.checkpoint.revision, files.checkpoint.find = "commit", lambda name: folder / name
+    before = _target_digest(files, None)
+    (folder / "merges.txt").write_text("a b")
+    assert _target_digest(files, None) == _target_digest(files, "other") == before
+    counting_all = _target_digest(TargetFiles(folder), None)
+    assert _target_digest(files, counting_all) == counting_all != before
