@@ -33,10 +33,14 @@ _CHOICES = {"average": ("pooled", "replies"), "plots": ("png", "svg", "pdf")}
 
 
 class Arm(NamedTuple):
-    """A method at one budget. `settings` has `drafter`, `also`, and `with_drafter`'s others."""
+    """A method at one budget. `settings` has the drafters' names and the other arguments."""
 
     method: str
     settings: dict[str, Any]
+
+    @property
+    def drafting(self) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name != "drafter"}
 
 
 class Source(NamedTuple):

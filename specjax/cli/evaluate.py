@@ -154,7 +154,7 @@ def measure(plan: Plan) -> dict[str, Any]:
                 "budget": arm.settings["nodes"],
                 "nodes": engine.nodes,
                 "drafting": {
-                    k: v for k, v in arm.settings.items() if k not in ("drafter", "nodes")
+                    name: value for name, value in arm.drafting.items() if name != "nodes"
                 },
                 "temperature": temperature,
                 "batch_size": batch,
@@ -176,8 +176,7 @@ def _open_engines(plan: Plan) -> tuple[list[Engine], dict[str, Any]]:
     engines, first_of = [engine], {tuple(first.settings["drafter"]): engine}
     for arm in others:
         try:
-            arguments = arm.settings | {"drafter": drafter_argument(arm.settings)}
-            engine = engine.with_drafter(**arguments)
+            engine = engine.with_drafter(drafter_argument(arm.settings), **arm.drafting)
         except SpecjaxError as error:
             raise SpecjaxError(f"Method {arm.method}: {error}") from None
         earlier = first_of.setdefault(tuple(arm.settings["drafter"]), engine)

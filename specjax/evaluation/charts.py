@@ -36,7 +36,7 @@ def speed(report: Report, path: Path) -> None:
         for axes, ((temperature, batch), cells) in zip(panels, blocks.items(), strict=True):
             _speedups(axes, [c for c in cells if c["nodes"]], AVERAGES[report["average"]][0])
             axes.set(title=f"Temperature {temperature:g}, batch size {batch}", ylabel="Speed-up")
-        _legend_below(panels)
+        _legend_below(panels[0], min(len(blocks), max(columns, 2)))
 
 
 def _speedups(axes: "Axes", cells: Sequence[Figures], speedup: str) -> None:
@@ -94,7 +94,7 @@ def memory(report: Report, path: Path) -> None:
         axes.set(title="One request's verification, from shapes", ylabel="MB", yscale="log")
         _over_nodes(axes, nodes)
         if rows[0]["snapshot_bytes"]:
-            _legend_below([axes])
+            _legend_below(axes, 1)
 
 
 def _bounds(values: np.ndarray, intervals: Sequence[Sequence[float] | None]) -> np.ndarray:
@@ -114,11 +114,11 @@ def _over_nodes(axes: "Axes", nodes: Iterable[int]) -> None:
     axes.set_xticks([], minor=True)
 
 
-def _legend_below(panels: Sequence["Axes"]) -> None:
-    """Of the first panel, outside it, where it covers no line."""
-    handles, names = panels[0].get_legend_handles_labels()
-    across = panels[0].get_gridspec().ncols * _LEGEND_LETTERS // (max(map(len, names)) + 10)
-    panels[0].figure.legend(handles, names, loc="outside lower center", ncols=max(across, 1))
+def _legend_below(axes: "Axes", columns: int) -> None:
+    """Under all `columns` of panels, where it covers no line."""
+    handles, names = axes.get_legend_handles_labels()
+    across = columns * _LEGEND_LETTERS // (max(map(len, names)) + 10)
+    axes.figure.legend(handles, names, loc="outside lower center", ncols=max(across, 1))
 
 
 def _short(name: str) -> str:

@@ -23,8 +23,9 @@ def publish(report: sheets.Report, folder: Path, plots: str) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", _NO_GLYPH)
         for name, draw in _CHARTS.items():
+            path = folder / f"{name}.{plots}"
             try:
-                draw(report, path := folder / f"{name}.{plots}")
+                draw(report, path)
             except OSError as error:
                 raise store.not_written(path, error) from None
     for text in (str(warning.message) for warning in caught):

@@ -110,6 +110,20 @@ def test_a_grid_gives_the_engines_own_figures_in_every_format(run, target):
         assert any(shown in text.text for text in texts)
 
 
+def test_a_single_cell_keeps_its_figures_at_the_top(run, answered):
+    report = json.loads(run("--prompts", "@a.txt", "--nodes", 3, "--json")[1])
+    setup = {"drafter": "auto", "nodes": 3, "dtype": "float32"}
+    setup["options"] = {"max_new_tokens": 128, "temperature": 0.0, "seed": 0}
+    assert {name: report[name] for name in setup} == setup
+    assert report.keys() >= {"target", "kernels", "device"}
+    figures = {"prompts": 2, "tokens": 82, "same_as_plain": 2, "compile_seconds": 0}
+    figures |= {"tokens_per_round": 2, "tokens_per_round_interval": [2, 2], "speedup": 2}
+    figures |= {"tokens_per_second": 20, "plain_tokens_per_second": 10}
+    for found in (report, report["files"]["@a.txt"]):
+        assert {name: found[name] for name in figures} == figures
+        assert found["end_to_end_speedup"] == pytest.approx(5 / 3)
+
+
 def test_an_interrupted_run_measures_only_what_is_missing(run, answered, monkeypatch):
     flags = "--benchmarks", "mt-bench=chat.jsonl", "--out", "out", "--json", "--budgets", 3, 7
     whole = run(*flags, "--out", "whole")[1]
