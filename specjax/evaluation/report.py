@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from specjax.evaluation.markup import markdown_table, shown
+
 _OF_TRAINING = ("examples", "steps", "anchors", "seconds", "effective_modes")
 
 
@@ -23,11 +25,11 @@ def markdown(table: Mapping[str, Any]) -> str:
             ]
             for name, found in table["trainings"].items()
         ]
-        parts.append(_table([titles, *rows]))
+        parts.append(markdown_table([titles, *rows]))
     for temperature, nodes in sorted({(cell["temperature"], cell["nodes"]) for cell in cells}):
         rows = [_row(c) for c in cells if (c["temperature"], c["nodes"]) == (temperature, nodes)]
         titles = ["Method", "Tokens per round", "Gain", "Passes", "Chimeras", "Speed-up"]
-        parts += [f"Temperature {temperature:g}, {nodes} nodes:", _table([titles, *rows])]
+        parts += [f"Temperature {temperature:g}, {nodes} nodes:", markdown_table([titles, *rows])]
     if cells:
         parts.append(
             "{target} in {dtype}, {prompts} prompts, on {device} with {kernels} kernels. "
@@ -36,11 +38,6 @@ def markdown(table: Mapping[str, Any]) -> str:
     if timed := [cell for cell in cells if cell["timing"]]:
         parts.append(_agreement(timed))
     return "\n\n".join(parts) + "\n"
-
-
-def shown(value: float | None, form: str, interval: Sequence[float] | None = None) -> str:
-    bounds = f" [{interval[0]:{form}}, {interval[1]:{form}}]" if interval else ""
-    return "-" if value is None else f"{value:{form}}{bounds}"
 
 
 def _row(cell: Mapping[str, Any]) -> list[str]:
@@ -72,11 +69,4 @@ def _agreement(cells: Sequence[Mapping[str, Any]]) -> str:
     return (
         f"Of {total} answers decoded for the timings, {texts} had the recorded text and {rounds} "
         "the replayed rounds." + (f" They differ in {'; '.join(differing)}." if differing else "")
-    )
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join(
-        f"| {' | '.join(text.replace('|', '&#124;') for text in row)} |" for row in rows
     )
