@@ -19,7 +19,7 @@ from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, progress_bar, progress_on_stderr, write
 from specjax.cli.train import _keep_freed_memory
 from specjax.drafters.kinds import add_trainable
-from specjax.evaluation import report
+from specjax.evaluation import report, store
 from specjax.evaluation.comparison import Comparison, Grid, write_table
 from specjax.evaluation.experiment import SECTIONS, read_experiment
 from specjax.machine import device_name
@@ -56,12 +56,7 @@ def compare(flags: Flags) -> dict[str, Any]:
     if not flags.prompts and flags.only != "train":
         raise specjax.SpecjaxError("Name the files of prompts to measure on: --prompts FILE.")
     files = open_prompts(flags.prompts)
-    try:
-        flags.out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise specjax.SpecjaxError(
-            f"{flags.out}: {error.strerror}. Name a folder as out."
-        ) from None
+    store.make_folder(flags.out)
 
     if study.trainings:
         _keep_freed_memory()

@@ -60,6 +60,14 @@ class Options:
         return sampler, stop
 
 
+def several(name: str, value: Any) -> list[Any]:
+    """A setting that takes one value or a list of distinct ones."""
+    values = value if isinstance(value, list) else [value]
+    if not values or any(each in values[:index] for index, each in enumerate(values)):
+        raise SpecjaxError(f"{name} needs one value or more, each once, not {values}.")
+    return values
+
+
 def is_whole(value: Any, least: int, most: int) -> bool:
     return (
         isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most

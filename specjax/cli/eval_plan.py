@@ -15,7 +15,7 @@ from specjax.drafting import Drafting
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.breakdown import DOUBLINGS
-from specjax.options import check_options, is_whole
+from specjax.options import check_options, is_whole, several
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
         return value
 
     def counts(name: str, default: Any, most: int) -> list[int]:
-        values = _several(name, settings.pop(name, default))
+        values = several(name, settings.pop(name, default))
         if not all(is_whole(value, 1, most) for value in values):
             raise SpecjaxError(f"{name} must be whole numbers from 1 to {most}, not {values}.")
         return values
@@ -90,7 +90,7 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
     if "plots" in settings and "out" not in settings:
         raise SpecjaxError("Plots are written to a folder. Add --out DIR.")
     out = take("out", None, lambda v: v is None or (isinstance(v, str) and bool(v)), "a folder")
-    temperatures = _several("temperatures", settings.pop("temperatures", 0.0))
+    temperatures = several("temperatures", settings.pop("temperatures", 0.0))
     own: dict[str, Any] = {
         "temperatures": [check_options({"temperature": t})["temperature"] for t in temperatures],
         "batch_sizes": counts("batch_sizes", 1, 2**14),
@@ -119,13 +119,6 @@ def _in_plural(settings: Mapping[str, Any]) -> dict[str, Any]:
     return plural
 
 
-def _several(name: str, value: Any) -> list[Any]:
-    values = value if isinstance(value, list) else [value]
-    if not values or any(each in values[:index] for index, each in enumerate(values)):
-        raise SpecjaxError(f"{name} needs one value or more, each once, not {values}.")
-    return values
-
-
 def _arms(settings: dict[str, Any], given: Mapping[str, Any]) -> list[Arm]:
     """Takes the drafters' settings out of `settings`."""
     methods, drafters = settings.pop("methods", None), settings.pop("drafters", None)
@@ -133,7 +126,7 @@ def _arms(settings: dict[str, Any], given: Mapping[str, Any]) -> list[Arm]:
     if methods is not None and drafters is not None and "drafters" not in given:
         raise SpecjaxError("The recipe has both drafters and [[methods]]. Keep one.")
     if drafters is not None and "drafter" not in given:
-        methods = [{"drafter": drafter} for drafter in _several("drafters", drafters)]
+        methods = [{"drafter": drafter} for drafter in several("drafters", drafters)]
     elif methods is None:
         methods = [{}]
     elif not isinstance(methods, list) or not all(isinstance(own, dict) for own in methods):
@@ -162,7 +155,7 @@ def _arms(settings: dict[str, Any], given: Mapping[str, Any]) -> list[Arm]:
         if not isinstance(name, str) or not name.strip() or name in names:
             raise SpecjaxError(f'Each method needs a name of its own, not {name!r}: name = "NAME".')
         names.append(name)
-        budgets = _several("budgets", own.pop("budgets", "auto"))
+        budgets = several("budgets", own.pop("budgets", "auto"))
         drafting = {key: value for key, value in own.items() if key in _DRAFTING}
         for nodes in budgets:
             Drafting(**drafting, nodes=nodes)  # It refuses what is out of range.

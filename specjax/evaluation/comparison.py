@@ -1,24 +1,22 @@
 """Measures an experiment's rows on the same text, and keeps every result for the next run."""
 
 import dataclasses
-import hashlib
-import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.evaluation import chimeras, intervals
+from specjax.evaluation import chimeras, intervals, store
 from specjax.evaluation.experiment import Experiment, Row
 from specjax.evaluation.recording import Recording, identity, record
 from specjax.evaluation.replay import Replayer
 from specjax.evaluation.speed import Timing, time_rounds
 from specjax.machine import device_name
-from specjax.options import check_options, is_whole
+from specjax.options import check_options, is_whole, several
 
 logger = logging.getLogger(__name__)
 
@@ -44,8 +42,7 @@ class Grid:
 
     def check(self) -> None:
         for name, values in (("nodes", self.nodes), ("temperatures", self.temperatures)):
-            if not values or len(set(values)) < len(values):
-                raise SpecjaxError(f"{name} needs one value or more, each once, not {values}.")
+            several(name, list(values))
         counts = [("nodes", count) for count in self.nodes]
         for name, count in (*counts, ("limit", self.limit), ("anchors", self.anchors)):
             if not is_whole(count, 1, 2**31):
@@ -79,7 +76,7 @@ class Comparison:
         self, experiment: Experiment, grid: Grid, plain: Engine, prompts: Sequence[list[int]]
     ) -> None:
         self._grid, self._plain, self._folder = grid, plain, experiment.out / "results"
-        self._folder.mkdir(parents=True, exist_ok=True)
+        store.make_folder(self._folder)
         self._recordings: dict[float, Recording] = {}
         self._cells: list[Cell] = []
         self._chimeras: dict[str, list[chimeras.Count]] = {}
@@ -98,28 +95,28 @@ class Comparison:
             anchors = chimeras.sample_anchors(recording, self._grid.anchors)
             cells = {cell.key: cell for cell in self._cells if cell.temperature == temperature}
             rule = chimeras.UNLIKELY, chimeras.PLAUSIBLE, anchors
-            paths = {key: self._path("chimeras", key, rule) for key in cells}
-            if missing := [key for key in cells if _read(paths[key]) is None]:
+            paths = {key: store.path_of(self._folder, "chimeras", key, rule) for key in cells}
+            if missing := [key for key in cells if store.read(paths[key]) is None]:
                 logger.info("Counting chimeras at temperature %g", temperature)
                 found = chimeras.at_anchors([cells[k].engine for k in missing], recording, anchors)
                 for key, count in zip(missing, found, strict=True):
-                    _keep(paths[key], count)
+                    store.keep(paths[key], count)
             for key, path in paths.items():
-                self._chimeras[key] = [chimeras.Count(*pair) for pair in _read(path)]
+                self._chimeras[key] = [chimeras.Count(*pair) for pair in store.read(path)]
 
     def time(self) -> None:
         grid = self._grid
         for cell in self._cells:
-            path = self._path("timing", cell.key, grid.seconds, device_name())
-            if _read(path) is None:
+            path = store.path_of(self._folder, "timing", cell.key, grid.seconds, device_name())
+            if store.read(path) is None:
                 logger.info("Timing %s, %d nodes, temperature %g", cell.row.name, *cell[1:3])
                 expected = self._recordings[cell.temperature], cell.rounds
                 options = grid.options(cell.temperature)
                 timing = time_rounds(
                     cell.engine, self._plain, *expected, grid.seconds, grid.seed, options
                 )
-                _keep(path, timing)
-            self._timings[cell.key] = Timing(*_read(path))
+                store.keep(path, timing)
+            self._timings[cell.key] = Timing(*store.read(path))
 
     def figures(self) -> list[dict[str, Any]]:
         """An entry for each cell, with None for what has not been measured."""
@@ -159,54 +156,24 @@ class Comparison:
         plain, seed, options = self._plain, self._grid.seed, self._grid.options(temperature)
         resolved = dataclasses.asdict(plain._resolve({**options, "seed": seed}))
         inputs = identity(plain), plain.kernels, prompts, resolved, taps
-        path = self._path("recording", inputs).with_suffix(".npz")
+        path = store.path_of(self._folder, "recording", inputs).with_suffix(".npz")
         if not path.exists():
             logger.info("Recording %d answers at temperature %g", len(prompts), temperature)
             made = record(plain, prompts, taps, seed, **options)
-            _write(path, lambda file: np.savez(file, allow_pickle=False, **made._asdict()))
+            store.write(path, lambda file: np.savez(file, allow_pickle=False, **made._asdict()))
         return Recording.load(path)
 
     def _replay(self, row: Row, nodes: int, temperature: float, engine: Engine) -> Cell:
         recording = self._recordings[temperature]
         replayer = Replayer(engine, recording)
         key = replayer.digest()
-        path = self._path("rounds", key)
-        if _read(path) is None:
+        path = store.path_of(self._folder, "rounds", key)
+        if store.read(path) is None:
             logger.info("Replaying %s, %d nodes, temperature %g", row.name, nodes, temperature)
             texts = map(replayer.rounds_and_passes, range(len(recording.lengths)))
-            _keep(path, list(zip(*texts, strict=True)))
-        return Cell(row, nodes, temperature, engine, key, *_read(path))
-
-    def _path(self, kind: str, *inputs: Any) -> Path:
-        digest = hashlib.sha256(json.dumps([FORMAT, inputs], sort_keys=True).encode()).hexdigest()
-        return self._folder / f"{kind}-{digest[:24]}.json"
+            store.keep(path, list(zip(*texts, strict=True)))
+        return Cell(row, nodes, temperature, engine, key, *store.read(path))
 
 
 def write_table(out: Path, table: Mapping[str, Any]) -> None:
-    _keep(out / "table.json", {"format": FORMAT, **table}, indent=2)
-
-
-def _read(path: Path) -> Any:
-    """None if the result is missing or damaged, and has to be made again."""
-    try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-
-
-def _keep(path: Path, value: Any, indent: int | None = None) -> None:
-    _write(path, lambda file: file.write(f"{json.dumps(value, indent=indent)}\n".encode()))
-
-
-def _write(path: Path, fill: Callable[[BinaryIO], Any]) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            fill(file)
-        partial.replace(path)
-    except OSError as error:
-        raise SpecjaxError(
-            f"{path} cannot be written: {error.strerror}. Make room; the same command resumes."
-        ) from None
-    finally:
-        partial.unlink(missing_ok=True)
+    store.keep(out / "table.json", {"format": FORMAT, **table}, indent=2)
