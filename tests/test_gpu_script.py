@@ -1,5 +1,6 @@
 """`eval/gpu.py` is kept alive here, since CI has no GPU to run it on."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
+from pallas_kernels import score_cutoff
 from pallas_kernels.gpu import attention, cutoff
 
 SCRIPT = Path(__file__).parent.parent / "eval" / "gpu.py"
@@ -26,7 +28,8 @@ def test_the_tiny_run_checks_and_times_everything():
     assert re.findall(r"^ok .*\)  (\w+)", done.stdout, re.M) == ["attention", "cutoff", "logits"]
     timed = re.findall(r"^(pass|attention) +(\d+) .*%$", done.stdout, re.M)
     assert timed == [("pass", "4"), ("attention", "4")]
-    assert re.findall(r"^round +toy, (\w+): \d+ us", done.stdout, re.M) == ["plain", "dflash"]
+    rounds = re.findall(r"^round +toy.*, (\w+): \d+ us", done.stdout, re.M)
+    assert rounds == ["plain", "dflash", "plain", "assistant"]
 
 
 def test_without_a_gpu_it_says_what_to_do():
@@ -41,10 +44,7 @@ def test_wrong_kernels_fail_the_run(monkeypatch, capsys):
     script = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(script)
     # The script jits the operation itself, and that trace must not outlive the planted fault.
-    operation = script.score_cutoff
-    script.score_cutoff = lambda *arrays, implementation: operation(
-        *arrays, implementation=implementation
-    )
+    monkeypatch.setattr("gpu_checks.score_cutoff", functools.partial(score_cutoff))
     monkeypatch.setattr(attention, "tree_attention", lambda q, *_, **__: q * jnp.nan)
     monkeypatch.setattr(cutoff, "score_cutoff", lambda scores, *_, **__: scores.max(axis=1))
     assert script.main(["--tiny"]) == 1

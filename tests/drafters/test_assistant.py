@@ -11,6 +11,7 @@ import pytest
 from scipy.special import log_softmax
 
 import specjax
+from eval.shapes import GEMMA4_E4B
 from pallas_kernels import picked_products, prepare_stack
 from specjax import SpecjaxError, core
 from specjax.drafter_files import drafter_config
@@ -25,7 +26,6 @@ from tests.support import slow
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.core import padded, prefilled
 from tests.support.gemma import follow, torch, transformers, write_assistant, write_gemma
-from tests.support.shapes import GEMMA4_E4B
 
 DRAFTS = [7, 200, 31, 7, 99]
 

@@ -1,89 +1,57 @@
-"""The programs that an `Engine` runs, compiled at the shapes of Qwen3-4B and of hybrids."""
+"""The programs that an `Engine` runs, compiled at the shapes of Qwen3-4B, hybrids and Gemma 4."""
 
 import functools
+import itertools
 import time
 
 import jax
 import jax.numpy as jnp
 import pytest
 
+from eval.random_models import random_drafter, random_target
+from eval.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
 from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax import loop
-from specjax.drafters import Lookup, Plain, Union
-from specjax.drafters.block_config import TargetSizes
-from specjax.drafters.kinds import KINDS, read_drafter_config
-from specjax.drafters.search import Search
 from specjax.runner import Flat, decode_program, prefill_program
 from specjax.sampling import Sampler, Stop
-from specjax.settings import Settings
-from specjax.targets import build_target
-from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
-from tests.support.shapes import LING_TINY, QWEN3_5_4B, QWEN3_5_35B
 
-HIDDEN, VOCABULARY, LAYERS, NODES, CAPACITY = 2560, 151936, 36, 63, 8192
-BLOCK = {
-    "model_type": "qwen3",
-    "vocab_size": VOCABULARY,
-    "hidden_size": HIDDEN,
-    "intermediate_size": 9728,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "rope_theta": 1e6,
-    "max_position_embeddings": 40960,
-}
+LAYERS, CAPACITY = QWEN3_4B["num_hidden_layers"], 8192
 HYBRIDS = {
     "qwen3.5-4b": QWEN3_5_4B,
     "qwen3.5-35b": QWEN3_5_35B,
     "ling-tiny-4-layers": LING_TINY | {"num_hidden_layers": 4},
 }
+GEMMAS = {
+    "e4b-2-layers": GEMMA4_E4B
+    | {
+        "layer_types": ["sliding_attention", "full_attention"],
+        **{"num_hidden_layers": 2, "num_kv_shared_layers": 0},
+    },
+    "e4b": GEMMA4_E4B,
+    "26b-a4b": GEMMA4_26B,
+}
 
 
-def build_models(drafter, layers, dtype):
-    """Qwen3-4B and a drafter. With fewer layers, DFlash too is cut down, to two."""
-    weights = RandomWeights(Precision(dtype, "pallas"))
-    config = {**BLOCK, "num_hidden_layers": layers, "tie_word_embeddings": True}
-    target = build_target(Settings(config, "target"), weights)
-    return with_drafter(
-        target, drafter, [1, 9, 17, 25, 33] if layers == LAYERS else [0, 1], weights
-    )
+def shapes_of(settings, drafter, dtype="bfloat16"):
+    def build():
+        target = random_target(settings, "pallas", dtype)
+        return Flat.of((target, random_drafter(drafter, target, settings, QWEN3_4B)))
 
-
-def build_hybrid(drafter, name):
-    weights = RandomWeights(Precision("bfloat16", "pallas"))
-    target = build_target(Settings(HYBRIDS[name], name), weights)
-    taps = list(range(1, len(target.layers), 7))[:5]
-    return with_drafter(target, drafter, taps, weights)
-
-
-def with_drafter(target, drafter, taps, weights):
-    if drafter in ("lookup", "plain"):
-        return Flat.of((target, Lookup(NODES) if drafter == "lookup" else Plain()))
-    sizes = TargetSizes(target.config.hidden_size, target.config.vocab_size, len(target.layers))
-    draft = {"block_size": 16, "mask_token_id": 151669, "target_layer_ids": taps}
-    values = {**BLOCK, "num_hidden_layers": len(taps), "block_size": 16, "dflash_config": draft}
-    values |= {"hidden_size": sizes.hidden_size, "vocab_size": sizes.vocab_size}
-    kind = KINDS["ubtree" if drafter == "union" else drafter]
-    settings = Settings(kind.configure(values, {}), "draft")
-    config = read_drafter_config(settings, sizes)
-    model = kind(weights, config, Search(NODES, prior="gate" if drafter == "mfd" else None))
-    model.tabulate(target, None)
-    if drafter == "union":
-        model = Union([model, Lookup(NODES)], Search(NODES), noise_aware=True)
-    return Flat.of((target, model))
+    return arguments(jax.eval_shape(build))
 
 
 @functools.cache
 def shapes(drafter, layers, dtype):
-    return arguments(jax.eval_shape(lambda: build_models(drafter, layers, dtype)))
+    """Of Qwen3-4B. With two layers, a block drafter too is cut down to two."""
+    return shapes_of(QWEN3_4B | {"num_hidden_layers": layers}, drafter, dtype)
 
 
 @functools.cache
-def hybrid_shapes(drafter, name):
-    return arguments(jax.eval_shape(lambda: build_hybrid(drafter, name)))
+def named_shapes(drafter, name):
+    return shapes_of((HYBRIDS | GEMMAS)[name], drafter)
 
 
 def arguments(models):
@@ -99,12 +67,17 @@ def instances(kind, tree):
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
+def waits(drafter):
+    """The loop of rounds, and the loop of passes that lets a drafter stop early."""
+    return 2 if drafter in ("mtp", "assistant") else 1
+
+
 def cases(*quick):
     whole = [
         (card, name, LAYERS, "bfloat16") for card in CARDS for name in ("dflash", "lookup", "plain")
     ]
     float32 = [(card, "dflash", 2, "float32") for card in CARDS]
-    whole += [("h100", name, 2, "bfloat16") for name in ("mfd", "union")]
+    whole += [("h100", name, 2, "bfloat16") for name in ("mfd", "ubtree+lookup")]
     marked = [pytest.param(*case, marks=pytest.mark.quick) for case in quick]
     every = [*marked, *(case for case in whole + float32 if case not in quick)]
     return pytest.mark.parametrize(("card", "drafter", "layers", "dtype"), every)
@@ -150,26 +123,61 @@ def test_prefill(card, drafter, layers, dtype, report):
     assert dtype != "float32" or tf32_products(program) == []
 
 
-@pytest.mark.parametrize("drafter", ["dflash", "plain"])
-@pytest.mark.parametrize("name", HYBRIDS)
+@pytest.mark.parametrize(
+    ("name", "drafter"),
+    [
+        *itertools.product(HYBRIDS, ["dflash", "plain"]),
+        ("qwen3.5-4b", "mtp"),
+        ("qwen3.5-35b", "mtp"),
+    ],
+)
 def test_hybrid_decode(name, drafter, report):
-    common, _, state = hybrid_shapes(drafter, name)
+    common, _, state = named_shapes(drafter, name)
     program = compile_and_report(report, "h100", decode_program, *common, state, jnp.int32(1))
     caches, states = instances(KeyValues, state), instances(DeltaState, state)
     assert copies(program, [caches, states], by_shape=True) == []
     assert copies(program, instances(Matrix, common[0].modules()), by_shape=True) == []
     kept = jax.tree.leaves([caches, states])
     assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in kept)
-    assert len(host_waits(program)) == 1, host_waits(program)
+    assert len(host_waits(program)) == waits(drafter), host_waits(program)
     assert program.launches("delta_commit") == len(states)
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_hybrid_prefill(name, report):
-    common, prompt, state = hybrid_shapes("dflash", name)
+    common, prompt, state = named_shapes("dflash", name)
     program = compile_and_report(report, "h100", prefill_program, *common, *prompt)
     kept = instances(KeyValues | DeltaState, state)
     assert copies(program, kept, in_loops_only=True, by_shape=True) == []
     assert copies(program, instances(Matrix, common[0].modules()[0]), by_shape=True) == []
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("delta_commit") == len(instances(DeltaState, state))
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "drafter"),
+    [
+        pytest.param("rtx4090", "e4b-2-layers", "assistant", marks=pytest.mark.quick),
+        *((card, "e4b-2-layers", "assistant") for card in ("a100", "rtxpro6000")),
+        ("h100", "e4b", "assistant"),
+        ("h100", "e4b", "plain"),
+        ("h100", "26b-a4b", "assistant"),
+    ],
+)
+def test_gemma_decode(card, name, drafter, report):
+    common, _, state = named_shapes(drafter, name)
+    program = compile_and_report(report, card, decode_program, *common, state, jnp.int32(1))
+    caches, (target, model) = instances(KeyValues, state), common[0].modules()
+    assert copies(program, [caches, instances(Matrix, (target, model))], by_shape=True) == []
+    assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
+    assert len(host_waits(program)) == waits(drafter), host_waits(program)
+    layers = len(target.layers) + len(getattr(model, "layers", ()))
+    assert program.launches("tree_attention") == layers
+
+
+def test_gemma_prefill(report):
+    common, prompt, state = named_shapes("assistant", "e4b")
+    program = compile_and_report(report, "h100", prefill_program, *common, *prompt)
+    assert copies(program, instances(KeyValues, state), in_loops_only=True, by_shape=True) == []
+    assert copies(program, instances(Matrix, common[0].modules()[0]), by_shape=True) == []
+    assert len(host_waits(program)) == 1, host_waits(program)

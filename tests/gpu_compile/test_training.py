@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from eval.shapes import QWEN3_4B, QWEN3_5_4B
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import tensor_shapes
 from specjax.recipe import check_recipe
@@ -23,12 +24,12 @@ from specjax.training.schedule import phase_at
 from specjax.training.step import TrainState, add_pass, begin_step, update
 from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.checks import tf32_products
-from tests.gpu_compile.test_programs import BLOCK, compile_and_report
-from tests.support.shapes import QWEN3_5_4B
+from tests.gpu_compile.test_programs import compile_and_report
 
 MODELS = {
-    "3-4b": {**BLOCK, "tie_word_embeddings": True},
-    "3-8b": {**BLOCK, "hidden_size": 4096, "intermediate_size": 12288},
+    "3-4b": QWEN3_4B,
+    "3-8b": QWEN3_4B
+    | {"hidden_size": 4096, "intermediate_size": 12288, "tie_word_embeddings": False},
     "3.5-4b": QWEN3_5_4B,
 }
 USABLE = 0.75 * 80e9  # JAX takes three quarters of a card unless told otherwise.

@@ -1,5 +1,18 @@
-"""The shapes of released hybrid and MoE models."""
+"""The shapes of released models."""
 
+QWEN3_4B = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "num_hidden_layers": 36,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 1e6,
+    "max_position_embeddings": 40960,
+    "tie_word_embeddings": True,
+}
 QWEN3_5 = {
     "model_type": "qwen3_5_text",
     "vocab_size": 248320,

@@ -1,0 +1,80 @@
+"""Targets and drafters of published shapes, with random weights, to compile and to time."""
+
+from typing import Any
+
+from pallas_kernels import Implementation
+from specjax.drafter_files import drafter_config
+from specjax.drafters import Lookup, Plain, Union, assistant, mtp
+from specjax.drafters.kinds import KINDS
+from specjax.drafters.search import Search
+from specjax.settings import Settings
+from specjax.targets import Decoder, DecoderConfig, build_target
+from specjax.weights import Precision, RandomWeights
+
+NODES = 63
+_BLOCK, _DRAFT_LAYERS, _CLUSTER = 16, 5, 128
+Values = dict[str, Any]
+
+
+def random_target(settings: Values, kernels: Implementation, dtype: str = "bfloat16") -> Decoder:
+    weights = RandomWeights(Precision(dtype, kernels))
+    return build_target(Settings(settings, "the target"), weights)
+
+
+def random_drafter(name: str, target: Decoder, settings: Values, layer: Values) -> Any:
+    """Its trees have 63 nodes. `name` is a kind, perhaps with "+lookup".
+
+    A head or an assistant follows from the target's `settings`, and a block drafter from `layer`.
+    """
+    if name in ("plain", "lookup"):
+        return Plain() if name == "plain" else Lookup(NODES)
+    kind = KINDS[name.removesuffix("+lookup")]
+    if kind is mtp.MTP:
+        values = settings | {"model_type": mtp.MODEL_TYPE, mtp.DECLARED: 1}
+    elif kind is assistant.Assistant:
+        values = _assistant(settings, target.config)
+    else:
+        values = _block_drafter(layer, target.config)
+    config = drafter_config(Settings(kind.configure(values, {}), "the drafter"), target.config)
+    search = Search(NODES, prior="gate" if config.modes > 1 else None)
+    drafter = kind(RandomWeights(target.precision), config, search)
+    drafter.tabulate(target, None)
+    if name.endswith("+lookup"):
+        return Union([drafter, Lookup(NODES)], search, noise_aware=True)
+    return drafter
+
+
+def _block_drafter(layer: Values, target: DecoderConfig) -> Values:
+    """Five layers, unless the target has fewer."""
+    taps = sorted({len(target.blocks) * index // _DRAFT_LAYERS for index in range(_DRAFT_LAYERS)})
+    return layer | {
+        "vocab_size": target.vocab_size,
+        "hidden_size": target.hidden_size,
+        "num_hidden_layers": len(taps),
+        "block_size": _BLOCK,
+        "dflash_config": {"block_size": _BLOCK, "mask_token_id": 0, "target_layer_ids": taps},
+    }
+
+
+def _assistant(settings: Values, target: DecoderConfig) -> Values:
+    """A model with per-layer embeddings gets the small assistant, whose head is clustered."""
+    is_edge = bool(settings["hidden_size_per_layer_input"])
+    has_windows = any(block.attention.window for block in target.blocks)
+    layers = ["sliding_attention"] * 3 * has_windows + ["full_attention"]
+    text = settings | {
+        "hidden_size": min(256 if is_edge else 1024, target.hidden_size),
+        "intermediate_size": min(2048 if is_edge else 8192, 8 * target.hidden_size),
+        "num_attention_heads": 4 if is_edge else settings["num_attention_heads"],
+        "layer_types": layers,
+        "num_hidden_layers": len(layers),
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": False,
+    }
+    return {
+        "model_type": assistant.MODEL_TYPE,
+        "backbone_hidden_size": target.hidden_size,
+        "use_ordered_embeddings": is_edge,
+        "num_centroids": target.vocab_size // _CLUSTER,
+        "text_config": text,
+    }
