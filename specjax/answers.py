@@ -1,6 +1,7 @@
 """From the scheduler's reports to text and replies. Stop strings are found here."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 from specjax.reply import Reply
@@ -44,20 +45,21 @@ class _Reader:
     """Follows one job. `rest` is the text that had not been taken when it ended."""
 
     def __init__(self, job: Job, decode: Decode) -> None:
-        self.text, self.rest, self._count = TextStream(decode, job.options.stop), "", 0
+        self.text, self.rest = TextStream(decode, job.options.stop), ""
+        self._lengths: list[int] = []  # of the text, after each token
 
     def read(self, report: Report) -> Reply | None:
         """Take in the new tokens. Returns the reply if they end it."""
-        while self._count < len(report.tokens) and not self.text.stopped:
-            self.text.push(report.tokens[self._count])
-            self._count += 1
+        while len(self._lengths) < len(report.tokens) and not self.text.stopped:
+            self.text.push(report.tokens[len(self._lengths)])
+            self._lengths.append(len(self.text.text))
         if not (self.text.stopped or report.done):
             return None
         report.job.cancelled = True
         self.rest = self.text.finish()
 
         options, seconds = report.job.options, report.seconds
-        tokens, rounds = report.tokens[: self._count], report.rounds
+        tokens, rounds = report.tokens[: len(self._lengths)], report.rounds
         if surplus := len(report.tokens) - len(tokens):  # A stop string ended in the last round.
             rounds = [*rounds[:-1], rounds[-1] - surplus]
         has_stopped = self.text.stopped or tokens[-1] in options.eos_token_id
@@ -74,4 +76,10 @@ class _Reader:
             compile_seconds=seconds["compile"],
             prefill_seconds=seconds["prefill"],
             decode_seconds=seconds["decode"],
+            text_by_round=self._split(rounds),
         )
+
+    def _split(self, rounds: Sequence[int]) -> list[str]:
+        *counts, _ = itertools.accumulate(rounds, initial=1)
+        cuts = [0, *(self._lengths[count - 1] for count in counts), None]
+        return [self.text.text[start:end] for start, end in itertools.pairwise(cuts)]

@@ -14,6 +14,7 @@ from specjax import answers, parity
 from specjax.checkpoint import Checkpoint
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
+from specjax.inspection import inspect_round
 from specjax.layers.spread import place_modules
 from specjax.loading import TargetFiles, check_dtype
 from specjax.mesh import agreed, check_same, make_mesh, together
@@ -25,6 +26,7 @@ from specjax.options import (
     is_whole,
     resolve_options,
 )
+from specjax.pictures.draft import Draft
 from specjax.reply import Reply, Stream
 from specjax.runner import Runner
 from specjax.scheduler import Job, Scheduler
@@ -212,6 +214,12 @@ class Engine:
         job = self._job(prompt, options)
         check_same([job], "requests", self.mesh)
         return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer.decode))
+
+    def draft(self, prompt: Prompt, *, round: int = 0, **options: Any) -> Draft:
+        """The tree of one round of the reply, with its probabilities and the accepted path."""
+        job = self._job(prompt, options)
+        check_same([job, round], "requests", self.mesh)
+        return inspect_round(self._scheduler, self._model.tokenizer, job, round)
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `generate` would start from. Raises whatever `generate` would raise."""

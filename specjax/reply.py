@@ -4,9 +4,13 @@ import dataclasses
 from collections.abc import Generator, Iterator
 from typing import Literal
 
+from specjax.pictures.rounds import Rounds
+
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
+    """A notebook and `rich.print` show its text coloured by round."""
+
     tokens: list[int]
     """The new ids, the end token included."""
     text: str
@@ -26,6 +30,24 @@ class Reply:
     compile_seconds: float
     prefill_seconds: float
     decode_seconds: float
+    text_by_round: list[str] | None = dataclasses.field(
+        default=None, repr=False, compare=False, kw_only=True
+    )
+    """The text of prefill and then of each round. A character counts where it is completed."""
+
+    def _repr_html_(self) -> str | None:
+        if self.text_by_round is None:
+            return None
+        caption = (
+            f"{len(self.tokens)} tokens, {self.tokens_per_round:.2f} per round, "
+            f"{self.tokens_per_second:.1f} per second. Each tint is one pass of the target."
+        )
+        return self.__rich__().html(caption)
+
+    def __rich__(self) -> Rounds:
+        if (pieces := self.text_by_round) is None:
+            return Rounds([self.text], [len(self.tokens)])
+        return Rounds(pieces, [1, *self.rounds])
 
 
 class Stream(Iterator[str]):

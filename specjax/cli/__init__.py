@@ -5,12 +5,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from specjax.cli import compare, evaluate, generate, train
+from specjax.cli import compare, draft, evaluate, generate, train
 from specjax.cli.hosts import join_hosts
 from specjax.cli.terminal import printable, progress_on_stderr
 from specjax.errors import SpecjaxError
 
-_COMMANDS = {"generate": generate, "train": train, "eval": evaluate, "compare": compare}
+_COMMANDS = {
+    "generate": generate,
+    "draft": draft,
+    "train": train,
+    "eval": evaluate,
+    "compare": compare,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

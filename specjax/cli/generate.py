@@ -11,7 +11,7 @@ import tyro
 
 from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
 from specjax.cli.rows import encode_rows, for_token_ids
-from specjax.cli.terminal import progress_paused, write
+from specjax.cli.terminal import progress_paused, show, write
 from specjax.data import BadRow, Tally, read_prompts
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
@@ -34,6 +34,8 @@ class Flags(SharedFlags):
     """Answer the good rows of a file, and name each bad one in its place."""
     logprobs: Annotated[bool, flag()] = False
     """With --json, include each token's log-probability."""
+    by_round: Annotated[bool, flag()] = False
+    """Print the text at the end, coloured by round. Without colours, a bar parts the rounds."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -47,6 +49,8 @@ def run(arguments: Sequence[str]) -> None:
         )
     if flags.logprobs and not flags.json:
         raise SpecjaxError("Log-probabilities are only printed as JSON. Add --json.")
+    if flags.by_round and (flags.json or flags.prompts is not None):
+        raise SpecjaxError("--by-round shows one prompt's text. Leave out --json and --prompts.")
     if flags.prompts is None and (flags.keep_going or flags.batch_size is not None):
         raise SpecjaxError("--batch-size and --keep-going apply to a file: --prompts FILE.")
     faults = _Faults() if flags.keep_going else None
@@ -62,6 +66,9 @@ def run(arguments: Sequence[str]) -> None:
         )
     elif flags.json:
         write(_as_json(engine.generate(flags.prompt, **options)))
+    elif flags.by_round:
+        show(reply := engine.generate(flags.prompt, **options))
+        logger.info("%s", _figures(reply))
     else:
         stream = engine.stream(flags.prompt, **options)
         write(next(stream, ""))

@@ -6,6 +6,9 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
+
+from rich.console import Console
 
 from specjax.pictures.glyphs import visible
 
@@ -19,7 +22,18 @@ def printable(text: str) -> str:
 
 def write(text: str) -> None:
     """To standard output, at once. A file or a pipe gets the text as it is."""
-    text = printable(text) if sys.stdout.isatty() else text
+    _print(printable(text) if sys.stdout.isatty() else text)
+
+
+def show(picture: Any) -> None:
+    """One of `specjax.pictures` to standard output, in colour on a terminal."""
+    console = Console(soft_wrap=True, force_jupyter=False)
+    with console.capture() as drawn:
+        console.print(picture)
+    _print(drawn.get())
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
@@ -52,7 +66,7 @@ class _Handler(logging.StreamHandler):
 @contextlib.contextmanager
 def progress_bar() -> Iterator[Callable[[str, float, str], None]]:
     """A bar for each stage on a terminal. A log file gets a line now and then."""
-    from rich import console, progress
+    from rich import progress
 
     tasks: dict[str, progress.TaskID] = {}
     said = -math.inf
@@ -60,7 +74,7 @@ def progress_bar() -> Iterator[Callable[[str, float, str], None]]:
     bars = progress.Progress(
         *progress.Progress.get_default_columns(),
         columns,
-        console=console.Console(stderr=True),
+        console=Console(stderr=True),
         redirect_stdout=False,
         refresh_per_second=2,
         disable=not sys.stderr.isatty(),

@@ -20,3 +20,8 @@ def visible(text: str, keep: str = "") -> str:
         return "\\x0d" if character == "\r" else ascii(character)[1:-1]
 
     return "".join(map(spelled, text))
+
+
+def inert(markup: str) -> str:
+    """A block that scrolls sideways, and in which Jupyter does not typeset `$...$`."""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{markup}</div>'

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -32,6 +33,10 @@ DIRECT_CLASSES = {
     **dict.fromkeys(("Qwen2Tokenizer", "Qwen2TokenizerFast"), "Qwen2Tokenizer"),
     **dict.fromkeys(("PreTrainedTokenizerFast", "TokenizersBackend"), "TokenizersBackend"),
 }
+
+# A byte-level vocabulary writes each byte that has no glyph of its own as a character from 256 on.
+_UNSEEN_BYTES = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(256 + _UNSEEN_BYTES.index(b) if b in _UNSEEN_BYTES else b): b for b in range(256)}
 
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template"}
 _TOKENIZING_ARGUMENTS = {
@@ -115,6 +120,21 @@ class Tokenizer:
         if not self.present:
             return " ".join(map(str, ids))
         return self._backend.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def piece(self, token: int) -> str:
+        """One token's text, even a special one's. Bytes of a split character read as `\\xe4`."""
+        name = self._backend.convert_ids_to_tokens(token) if self.present else None
+        if name is None:
+            return ""
+        lead = self.tokenize("a")  # Some decoders drop a space that begins the text.
+        text = self.spell([*lead, token]).removeprefix(self.spell(lead))
+        if "\ufffd" not in text:
+            return text
+        if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
+            return f"\\x{byte[1].lower()}"
+        if set(name) <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, name)).decode(errors="backslashreplace")
+        return text
 
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """The special tokens that are spelled like one of these texts."""

@@ -19,12 +19,12 @@ class Metrics:
     """Opening drops what came after `step`, which a resumed run is about to repeat."""
 
     def __init__(self, folder: Path, step: int) -> None:
-        self._path = folder / "metrics.jsonl"
-        self._path.touch()
+        self.path = folder / "metrics.jsonl"
+        self.path.touch()
         (folder / "tensorboard").mkdir(exist_ok=True)
         self._events = RecordWriter(str(folder / "tensorboard" / "events.out.tfevents.specjax"))
         self._events.write(Event(file_version="brain.Event:2").SerializeToString())
-        with replacing(self._path) as partial, self._path.open() as old, partial.open("w") as new:
+        with replacing(self.path) as partial, self.path.open() as old, partial.open("w") as new:
             for line in old:
                 with contextlib.suppress(ValueError):  # A line may have been cut.
                     if (values := json.loads(line))["step"] <= step:
@@ -37,14 +37,14 @@ class Metrics:
             name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in values.items()
         }
-        with self._path.open("a") as file:
+        with self.path.open("a") as file:
             file.write(json.dumps(values) + "\n")
         self._write_event(values)
         self._events.flush()
 
     def recent(self, name: str, count: int) -> list[Any]:
         """The last values of a figure, those of earlier attempts at the run included."""
-        with self._path.open() as file:
+        with self.path.open() as file:
             lines = collections.deque((line for line in file if f'"{name}"' in line), count)
         return [json.loads(line)[name] for line in lines]
 

@@ -21,6 +21,7 @@ from specjax.runner import Flat
 from specjax.training import acceptance, export
 from specjax.training.checkpoints import Checkpoints, Position
 from specjax.training.corpus import Corpus, split
+from specjax.training.curves import plot_curves
 from specjax.training.estimate import drafter_size
 from specjax.training.fit import Hooks, Trainer
 from specjax.training.folder import Record
@@ -35,6 +36,7 @@ from specjax.weights import Precision
 logger = logging.getLogger(__name__)
 
 _USAGE_STEPS = 20
+_PLOT_SECONDS = 60  # between two plots, of which each takes about one
 
 Progress = Callable[[str, float, str], None]
 """Told the stage, the share of it that is done, and a few words on how it goes."""
@@ -106,6 +108,7 @@ class _Run:
     def __init__(self, job: Job, progress: Progress, began: float) -> None:
         self.job, self.progress, self.out = job, progress, job.folder.path
         self.origin = began - job.record.seconds
+        self.plotted = time.monotonic()
         self.engine: Engine = job.load()
         self.record: Record = job.record
         self.plan, self.target = self.record.plan, self.engine.target
@@ -224,3 +227,8 @@ class _Run:
             "settings": {k: v for k, v in dataclasses.asdict(plan).items() if k != "config"},
         }
         export.write_record(self.out, record)
+        if position.progress >= 1 or time.monotonic() - self.plotted > _PLOT_SECONDS:
+            title = f"Measured on {len(prompts)} {'held-out' if self.held_out else 'training'}"
+            title += f" prompts, at {plan.nodes} nodes"
+            plot_curves(self.metrics.path, self.out / "curves.png", title)
+            self.plotted = time.monotonic()

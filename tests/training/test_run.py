@@ -130,6 +130,7 @@ def test_metrics_and_card_hold_what_was_measured(unbroken):
         f"{last['tokens_per_round']:.2f} tokens per round at 7 nodes, decoding 2 held-out" in card
     )
     assert "`p.jsonl`" in card and str(unbroken.parent) not in card
+    assert (unbroken / "curves.png").read_bytes().startswith(b"\x89PNG")
 
     data, losses = next((unbroken / "tensorboard").iterdir()).read_bytes(), []
     while data:

@@ -1,0 +1,51 @@
+"""`specjax draft`."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
+from specjax.cli.terminal import show, write
+from specjax.errors import SpecjaxError
+
+SUMMARY = "Draw the tree of one round, with its probabilities and the accepted path."
+
+
+@dataclasses.dataclass
+class Flags(SharedFlags):
+    prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
+    """One user turn."""
+    round: Annotated[int, flag("N")] = 0
+    """The round to draw, counted from 0 (the default)."""
+    svg: Annotated[str | None, flag("FILE")] = None
+    """Also write the picture to this .svg file."""
+
+
+def run(arguments: Sequence[str]) -> None:
+    flags = tyro.cli(
+        Flags, prog="specjax draft", description=SUMMARY, args=arguments, config=PARSING
+    )
+    if flags.prompt is None:
+        raise SpecjaxError(
+            'Give a prompt: draft "PROMPT". It must come before --stop and --eos-token-id, which '
+            "take several values."
+        )
+    path = None if flags.svg is None else Path(flags.svg)
+    if path and not (path.suffix.lower() == ".svg" and path.parent.is_dir()):
+        raise SpecjaxError(f"--svg must name a .svg file in a folder that exists, not {flags.svg}.")
+    engine, options = open_engine(flags.given())
+    draft = engine.draft(flags.prompt, round=flags.round, **options)
+    if flags.json:
+        nodes = [node._asdict() for node in draft.nodes]
+        write(json.dumps({**vars(draft), "nodes": nodes, "tokens": draft.tokens}) + "\n")
+    else:
+        show(draft)
+    try:
+        if path:
+            path.write_text(draft.svg(), "utf-8")
+    except OSError as error:
+        raise SpecjaxError(f"{path} cannot be written: {error.strerror}. Name another.") from None
