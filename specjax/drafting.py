@@ -15,8 +15,10 @@ from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.search import Search
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
+from specjax.interfaces import Drafter
 from specjax.known_drafters import known_drafter, shipped_drafter
 from specjax.options import is_whole
+from specjax.own_drafter import check_own_drafter
 from specjax.sidecars import Origin
 from specjax.step_files import AnyFiles, StepFiles, open_drafter
 from specjax.targets import Decoder, DecoderConfig
@@ -76,6 +78,9 @@ class Drafting:
                 words = " or ".join(map(str, choices))
                 raise SpecjaxError(f"{name} must be {words}, not {reprlib.repr(value)}.")
 
+    def given(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value != getattr(Drafting, name)]
+
     @property
     def is_automatic(self) -> bool:
         return isinstance(self.nodes, str) and self.nodes == "auto"
@@ -88,9 +93,16 @@ def plan_drafter(
 
     `checkpoint` is the target's own.
     """
+    if isinstance(name, Drafter):
+        if given := drafting.given():
+            raise SpecjaxError(
+                f"{given[0]} would have no effect: a drafter that is given as an object makes its "
+                "own trees. Leave it out."
+            )
+        return lambda model: (check_own_drafter(name, model, MAX_NODES), None)
     names = list(name) if isinstance(name, list | tuple) else [name]
     if len(names) == 1 and names[0] is None:
-        if unused := [k for k, v in vars(drafting).items() if v != getattr(Drafting, k)]:
+        if unused := drafting.given():
             unused = list(dict.fromkeys(["nodes", "width", *unused]))
             listed = f"{', '.join(unused[:-1])} and {unused[-1]}"
             logger.warning("Plain decoding drafts nothing, so %s have no effect.", listed)

@@ -15,6 +15,7 @@ from specjax.checkpoint import Checkpoint
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
 from specjax.inspection import inspect_round
+from specjax.interfaces import Drafter
 from specjax.layers.spread import place_modules
 from specjax.loading import TargetFiles, check_dtype
 from specjax.mesh import agreed, check_same, make_mesh, together
@@ -53,7 +54,7 @@ class Model(NamedTuple):
 
 def load(
     target: Source,
-    drafter: Source | list[Source] | None = "auto",
+    drafter: Source | list[Source] | Drafter | None = "auto",
     *,
     dtype: str = "auto",
     nodes: int | str = "auto",
@@ -72,7 +73,7 @@ def load(
         target: A hub id or a folder.
         drafter: A drafter's hub id or folder; "mtp", the head stored in the target; "lookup", which
             copies from the context; a list of these, for one tree from all; None for plain
-            decoding; or "auto", the best that is known for this target.
+            decoding; "auto", the best that is known for this target; or your own `core.Drafter`.
         dtype: "float32", "bfloat16", or "auto" for the checkpoint's.
         nodes: Draft nodes verified per round, the anchor not counted, or "auto".
         width: Paths kept per depth. 1 gives a chain. None takes the drafter's own setting, or else
@@ -144,7 +145,7 @@ class Engine:
 
     def with_drafter(
         self,
-        drafter: Source | list[Source] | None,
+        drafter: Source | list[Source] | Drafter | None,
         *,
         nodes: int | str = "auto",
         width: int | None = None,
