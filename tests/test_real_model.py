@@ -1,11 +1,9 @@
 """SmolLM2-135M-Instruct from the hub. `eval/versus_transformers.py` is the long form of this."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 import specjax
+from tests.manual.pages import ROOT, examples
 
 pytestmark = pytest.mark.hub
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,8 +37,6 @@ def test_float32_gives_transformers_tokens_with_and_without_a_drafter(caplog):
     assert reply.tokens_per_round > 1.5
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/decoding.md"])
-def test_fault_17_the_examples_of_the_manual_run(page, capsys):
-    text = (Path(__file__).parents[1] / page).read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+def test_the_readmes_example_runs_on_the_real_model(capsys):
+    exec("\n".join(examples(ROOT / "README.md")), {})
     assert "sky" in capsys.readouterr().out

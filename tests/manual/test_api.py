@@ -1,0 +1,63 @@
+"""`docs/api.md` lists every public name, with its present arguments, and no other."""
+
+import dataclasses
+import inspect
+import re
+
+import pytest
+
+import specjax
+from specjax import core, training
+from specjax.options import Options
+from specjax.pictures.nodes import Node
+from specjax.reply import Stream
+from tests.manual.pages import ROOT
+
+
+def listed(heading):
+    """The code in the first column of a section's tables."""
+    page = (ROOT / "docs/api.md").read_text("utf-8")
+    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    cells = re.findall(r"^\|([^|]*)\|", section, re.MULTILINE)
+    return {code for cell in cells for code in re.findall("`(.+?)`", cell)}
+
+
+def entry(name, value):
+    """A function's has its arguments and their defaults. So has a named tuple's."""
+    if not (inspect.isfunction(value) or hasattr(value, "_fields")):
+        return name
+    parameters = inspect.signature(value).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
+    return name + str(inspect.Signature(bare)).replace("'", '"')
+
+
+def members(kind, instance=None):
+    names = {
+        *vars(kind),
+        *vars(kind).get("__annotations__", ()),
+        *getattr(instance, "__dict__", ()),
+    }
+    return {entry(name, getattr(kind, name, None)) for name in names if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("module", [specjax, core, training], ids=lambda module: module.__name__)
+def test_a_module(module):
+    expected = {entry(name, getattr(module, name)) for name in module.__all__}
+    for name in core.__all__ if module is core else ():
+        if inspect.isclass(kind := getattr(core, name)):
+            own = members(kind) - set(getattr(kind, "_fields", ()))
+            expected |= {f"{name}.{member}" for member in own}
+    assert listed(f"`{module.__name__}`") == expected
+
+
+CLASSES = [kind for name in specjax.__all__ if inspect.isclass(kind := getattr(specjax, name))]
+
+
+@pytest.mark.parametrize("kind", [*CLASSES, Stream, Node], ids=lambda kind: kind.__name__)
+def test_a_class(kind, plain):
+    instance = plain if kind is specjax.Engine else Stream(iter(())) if kind is Stream else None
+    assert listed(f"`{kind.__name__}`") == members(kind, instance)
+
+
+def test_the_options():
+    assert listed("Options") == {field.name for field in dataclasses.fields(Options)}
