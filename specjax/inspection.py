@@ -12,9 +12,11 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from specjax import loop
+from specjax.drafters import Lookup, Union
 from specjax.drafters.search import Candidates
+from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
-from specjax.interfaces import NoiseReader
+from specjax.interfaces import Drafter, Target
 from specjax.layers.spread import place_rows
 from specjax.options import is_whole
 from specjax.pictures.draft import Draft
@@ -41,10 +43,8 @@ def _round_program(
 ) -> tuple[loop.State, Seen]:
     """The tree and the path are the loop's own. The scores are computed again beside them."""
     target, drafter = models.modules()
-    tree, found = loop.draft_tree(target, drafter, sampler, state), None
-    if hasattr(drafter, "candidates"):
-        noise = [sampler] if isinstance(drafter, NoiseReader) else []
-        found = drafter.candidates(state.draft, target, state.cache, state.anchor, *noise)
+    tree = loop.draft_tree(target, drafter, sampler, state)
+    found = _candidates(target, drafter, sampler, state)
     features, _ = target(tree, state.cache, drafter.taps)
     chances = jax.nn.softmax(target.logits(features.hidden, tree.size))
     state, path = loop.advance(target, drafter, sampler, stop, state, tree)
@@ -52,6 +52,16 @@ def _round_program(
     of_nodes = chances[rows[:, None], tree.parents, tree.tokens]
     seen = Seen(tree, found, of_nodes, chances[rows, end, state.anchor])
     return place_rows(state, target.precision.mesh), seen
+
+
+def _candidates(
+    target: Target, drafter: Drafter, sampler: Sampler, state: loop.State
+) -> Candidates | None:
+    """None from plain decoding and from a user's own drafter, which give no scores."""
+    if not isinstance(drafter, Trained | Lookup | Union):
+        return None
+    noise = sampler if isinstance(drafter, Union) else None  # Only it may read the noise.
+    return drafter.candidates(state.draft, target, state.cache, state.anchor, noise)
 
 
 def inspect_round(scheduler: Scheduler, tokenizer: Tokenizer, job: Job, number: Any) -> Draft:
@@ -112,7 +122,9 @@ def _nodes(seen: Any, emitted: list[int], tokenizer: Tokenizer) -> Iterator[Node
 def _draft_probabilities(tokens: list[int], parents: list[int], found: Any) -> list[float | None]:
     """Find each node's path among a row's candidates, whose scores are of whole paths."""
     probabilities: list[float | None] = [None] * len(tokens)
-    places = {} if found is None else {0: (0, 0, 0.0)}  # the depth, the place in it, the score
+    if found is None:
+        return probabilities
+    places = {0: (0, 0, 0.0)}  # the depth, the place in it, the score
     for index, (token, parent) in enumerate(zip(tokens, parents, strict=True)):
         if parent in places and places[parent][0] < len(found.tokens):
             depth, above, start = places[parent]
