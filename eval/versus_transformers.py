@@ -1,6 +1,6 @@
-"""Greedy tokens and decoding speed against transformers in PyTorch, prompt by prompt.
+"""Greedy decoding speed against transformers in PyTorch, taking turns prompt by prompt.
 
-Exits with status 1 if any float32 reply differs. Speeds leave out prefill and compilation.
+Speeds leave out prefill and compilation. Whether the outputs agree is for `specjax compare`.
 """
 
 import itertools
@@ -45,7 +45,7 @@ def main(
     )
     rows = [row for name in prompts for row in itertools.islice(read_prompts(name), limit)]
     tokens = dict.fromkeys(["transformers", *engines], 0)
-    seconds, same = dict.fromkeys(tokens, 0.0), dict.fromkeys(engines, 0)
+    seconds = dict.fromkeys(tokens, 0.0)
     for row in rows:
         is_text = isinstance(row.prompt, str)
         messages = [{"role": "user", "content": row.prompt}] if is_text else row.prompt
@@ -56,25 +56,19 @@ def main(
         output = model.generate(
             **inputs, max_new_tokens=max_new_tokens, do_sample=False, streamer=clock
         )
-        expected = output[0, inputs["input_ids"].shape[1] :].tolist()
-        tokens["transformers"] += len(expected) - 1
+        tokens["transformers"] += output.shape[1] - inputs["input_ids"].shape[1] - 1
         seconds["transformers"] += clock.times[-1] - clock.times[1]
         for name, engine in engines.items():
             reply = engine.generate(row.prompt, max_new_tokens=max_new_tokens, temperature=0)
             tokens[name] += sum(reply.rounds)
             seconds[name] += reply.decode_seconds
-            same[name] += reply.tokens == expected
 
     print(f"{target}, {dtype}, {device_name()}, {drafted.kernels} kernels")
     speeds = {name: tokens[name] / seconds[name] for name in tokens}
     print(f"transformers: {speeds['transformers']:.1f} tokens/s")
     for name in engines:
-        print(
-            f"{name}: {speeds[name]:.1f} tokens/s, {speeds[name] / speeds['transformers']:.2f} "
-            f"times transformers', with its tokens on {same[name]} of {len(rows)} prompts"
-        )
-    if dtype == "float32" and min(same.values()) < len(rows):
-        raise SystemExit(1)
+        ratio = speeds[name] / speeds["transformers"]
+        print(f"{name}: {speeds[name]:.1f} tokens/s, {ratio:.2f} times transformers'")
 
 
 if __name__ == "__main__":

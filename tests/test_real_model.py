@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct from the hub. `eval/versus_transformers.py` is the long form of this."""
+"""SmolLM2-135M-Instruct from the hub. `specjax compare` is the long form of this."""
 
 import pytest
 

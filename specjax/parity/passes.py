@@ -45,8 +45,9 @@ def walk(
 ) -> Iterator[tuple[Float[np.ndarray, "depth hidden"], Float[np.ndarray, " vocabulary"]]]:
     """The streams and the logits at each position in turn."""
     width, done = max(_LEAST_NODES, nodes + 1), 0
+    models = Flat.of((runner.target,))  # Without the drafter, a target's engines share a program.
     with runner.lock:
-        cache = empty_cache(runner.models, runner.bucket(len(text)))
+        cache = empty_cache(models, runner.bucket(len(text)))
     while done < len(text):
         rest = text[done : done + width]
         if random is None or len(text) - done > _TREE_TOKENS:
@@ -56,7 +57,7 @@ def walk(
         (tokens, size), (parents, _) = (padded([row], 1, width) for row in (tokens, parents))
         with runner.lock:
             inputs = runner.put((tokens, parents, size, *padded([path], 1, width)))
-            *found, cache = _pass_program(runner.models, cache, *inputs)
+            *found, cache = _pass_program(models, cache, *inputs)
             streams, logits = (runner.get(array)[0] for array in found)
         yield from ((streams[node], logits[node]) for node in path)
         done += len(path)
@@ -91,7 +92,7 @@ def _pass_program(
     path: Int[Array, "1 nodes"],
     length: Int[Array, " 1"],
 ) -> tuple[Float[Array, "1 nodes depth hidden"], Float[Array, "1 nodes vocabulary"], Cache]:
-    target, _ = models.modules()
+    (target,) = models.modules()
     layers = len(target.config.blocks)
     features, pending = target(Tree(tokens, parents, size), cache, tuple(range(layers)))
     streams = jnp.concatenate([target.embed(tokens), features.taps], axis=-1)

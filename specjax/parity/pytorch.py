@@ -20,6 +20,7 @@ from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_log
 logger = logging.getLogger(__name__)
 
 _WITHOUT = "Comparing with plain decoding needs no transformers: --against plain."
+_SAFELY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 
 
 def versions() -> str:
@@ -98,22 +99,17 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
             "transformers may have it",
         )
     logger.info("Loading %s in transformers, in %s", checkpoint.name, str(dtype).split(".")[-1])
-    safely: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **safely)
-    # Of a multimodal wrapper only the text model may be built, and it would lose the wrapper's tie.
-    if getattr(config, "tie_word_embeddings", False):
-        config.get_text_config().tie_word_embeddings = True
     loader: Any = transformers.AutoModelForCausalLM
     model, report = loader.from_pretrained(
         checkpoint.folder,
-        config=config,
+        config=_config(checkpoint),
         dtype=dtype,
         use_safetensors=True,
         # Left open, these could be set by the checkpoint, to a kernel from the hub.
         attn_implementation="sdpa",
         experts_implementation="eager",
         output_loading_info=True,
-        **safely,
+        **_SAFELY,
     )
     parts = model.get_decoder(), model.get_output_embeddings()
     used = tuple(f"{name}." for name, module in model.named_modules() if module in parts)
@@ -121,6 +117,18 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
         raise _cannot_run(checkpoint, f"it finds no {missing[0]}, and would make one up")
     model.generation_config = transformers.GenerationConfig()
     return model.to(device).eval()
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **_SAFELY)
+    text = config.get_text_config()
+    # Of a multimodal wrapper only the text model may be built, which would lose these settings.
+    if getattr(config, "tie_word_embeddings", False):
+        text.tie_word_embeddings = True
+    if fp8 := vars(config).get("quantization_config") or vars(text).get("quantization_config"):
+        # Beside a GPU, it would otherwise round activations too, with a kernel from the hub.
+        config.quantization_config = text.quantization_config = {**fp8, "dequantize": True}
+    return config
 
 
 def _answer(model: Any, prompt: list[int], limit: int, ends: Sequence[int]) -> np.ndarray:

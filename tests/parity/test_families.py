@@ -5,12 +5,14 @@ import json
 import pytest
 
 import specjax
+from specjax.checkpoint import Checkpoint
 from specjax.parity import reference
 from specjax.targets import _FAMILIES
-from tests.parity.conftest import PROMPTS, THOROUGH, named
-from tests.support.checkpoints import edit_tensors, write_target
+from tests.parity.conftest import PROMPTS, THOROUGH, named, thorough
+from tests.support.checkpoints import edit_json, edit_tensors, write_target
 from tests.support.gemma import write_gemma
 from tests.support.hybrids import write_hybrid
+from tests.targets.test_gemma import released
 
 
 def write_llama(folder):
@@ -20,6 +22,12 @@ def write_llama(folder):
 
     write_target(folder, model_type="llama", architectures=None, num_hidden_layers=2)
     edit_tensors(folder, drop_head_norms)
+
+
+def write_wrapped_gemma(folder):
+    write_gemma(text := folder / "text", "edge")
+    for path in released(lambda _: [text], folder, pad_token_id=256).iterdir():
+        path.rename(folder / path.name)
 
 
 WRITERS = {
@@ -33,11 +41,15 @@ WRITERS = {
 }
 VARIANTS = {
     "gemma4 dense": lambda folder: write_gemma(folder, "dense"),
-    "gemma4 edge": lambda folder: write_gemma(folder, "edge"),
+    "gemma4 with shared keys, in the hub's wrapper": write_wrapped_gemma,
 }
 
 
-@pytest.mark.parametrize("family", _FAMILIES)
+# The other families have no kind of layer that these and the planted faults' Qwen3 lack.
+ALWAYS = "qwen3_5", "gemma4", "bailing_hybrid"
+
+
+@pytest.mark.parametrize("family", [f if f in ALWAYS else thorough(f) for f in _FAMILIES])
 def test_every_family_passes(tmp_path, family):
     WRITERS[family](tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["model_type"].startswith(family)
@@ -59,6 +71,16 @@ def test_every_family_passes_with_a_drafter_and_samples(tmp_path, name, dtype):
     assert len(found.checks) == 9
 
 
+def test_transformers_is_told_to_widen_fp8_as_specjax_does(tmp_path):
+    from specjax.parity import pytorch
+
+    settings = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    edit_json(write_target(tmp_path) / "config.json", quantization_config=settings)
+    found = pytorch._config(Checkpoint(tmp_path)).quantization_config
+    assert found == settings | {"dequantize": True}
+
+
+@THOROUGH
 def test_a_tie_between_experts_is_seen_in_its_layer(tmp_path):
     def repeat_a_row(tensors):
         router = tensors["model.layers.1.mlp.gate.weight"]

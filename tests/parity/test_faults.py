@@ -36,17 +36,20 @@ def test_without_a_fault_drafted_decoding_passes(engines, saved, dtype):
 @pytest.mark.parametrize(
     ("tensor", "part", "steps", "stage"),
     [
-        ("model.layers.2.mlp.down_proj", ..., (1e-3, 0.08), "layer 2"),
+        thorough("model.layers.2.mlp.down_proj", ..., (1e-3, 0.08), "layer 2"),
         thorough("model.layers.0.self_attn.v_proj", 5, (0.01, -2), "layer 0"),
-        thorough("model.layers.3.mlp.up_proj", (7, 7), (0.05, 30), "layer 3"),
+        ("model.layers.3.mlp.up_proj", (7, 7), (0.05, 30), "layer 3"),
         thorough("model.embed_tokens", ord("W"), (1e-3, 0.02), "embedding"),
         thorough("lm_head", 100, (1e-3, 0.2), "head"),
     ],
 )
 def test_a_fault_in_a_weight(folder, saved, dtype, tensor, part, steps, stage):
     def scale(tensors):
-        tensors[f"{tensor}.weight"] = weight = tensors[f"{tensor}.weight"].astype(np.float32)
-        weight[part] *= 1 + steps[dtype == "bfloat16"]
+        name, step = f"{tensor}.weight", steps[dtype == "bfloat16"]
+        weight = tensors[name].astype(np.float32)
+        weight[part] *= 1 + step
+        # A tensor of another type compiles anew, but bfloat16 cannot hold a small step.
+        tensors[name] = weight if abs(step) < 0.02 else weight.astype(tensors[name].dtype)
 
     edit_tensors(folder, scale)
     found = specjax.load(folder, None, dtype=dtype).compare(saved, samples=0)
@@ -169,6 +172,7 @@ def test_fault_11_the_margin_tells_a_tie_from_a_fault(engines, saved, folder, mi
     assert named(found, "greedy tokens").differences[-1].kind == "fault"
 
 
+@THOROUGH
 def test_fault_1_text_past_an_end_token_is_a_fault(engines, folder, misread):
     tokens = engines("float32", None).generate(PROMPTS[1], max_new_tokens=3).tokens
     edit_json(folder / "generation_config.json", eos_token_id=tokens[-1])
