@@ -51,21 +51,26 @@ def row_cost(implementation: Implementation) -> float:
     return _ROW_COSTS.get(implementation, 0.0)
 
 
-def is_native(implementation: Implementation) -> bool:
-    """Whether these are the C++ kernels, which skip padding and have `draw_tokens`."""
-    return implementation in build.VARIANTS
+def is_native(implementation: Implementation, head_sizes: Iterable[int] = ()) -> bool:
+    """Whether these are the C++ kernels, which skip padding and have `draw_tokens`.
+
+    They leave heads of some sizes to XLA.
+    """
+    return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
+
+
+def is_pallas(implementation: Implementation) -> bool:
+    return implementation in ("pallas", "interpret")
 
 
 def branches_are_cheap(implementation: Implementation) -> bool:
     """Whether to skip work with `lax.cond` and `lax.while_loop`. On a GPU each stalls the host."""
-    return implementation in build.VARIANTS or (
-        implementation == "xla" and _default_platform() == "cpu"
-    )
+    return is_native(implementation) or (implementation == "xla" and _default_platform() == "cpu")
 
 
 def is_shape_invariant(implementation: Implementation, head_sizes: Iterable[int]) -> bool:
     """Whether a token's results are the same to the bit in passes of any shape."""
-    return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
+    return is_native(implementation, head_sizes)
 
 
 def _default_platform() -> str:

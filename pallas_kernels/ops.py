@@ -13,13 +13,10 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import chunked, reference
 from pallas_kernels.cpu import calls, packing
-from pallas_kernels.cpu.build import VARIANTS
 from pallas_kernels.cuts import by_rows
-from pallas_kernels.implementations import Implementation, branches_are_cheap
+from pallas_kernels.implementations import Implementation, branches_are_cheap, is_native, is_pallas
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.records import KeyValues, Norm, Visibility
-
-_PALLAS = ("pallas", "interpret")
 
 
 def linear(
@@ -45,14 +42,14 @@ def linear(
     if matrix.cut:
         y = matrix.cut.total(reference.linear(x, matrix.data, None, None, False, None))
         return sum((term for term in (bias, residual) if term is not None), y)
-    if matrix.implementation in VARIANTS:
+    if is_native(matrix.implementation):
         return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
     return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)
 
 
 def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:
     """Rows of a one-part matrix, in float32, so that a tied embedding is stored once."""
-    if matrix.implementation in VARIANTS:
+    if is_native(matrix.implementation):
         return packing.take_rows(matrix.data, ids, matrix.columns)
     return matrix.data.at[ids].get(mode="clip").astype(jnp.float32)
 
@@ -76,7 +73,7 @@ def rotary_heads(
     be no query heads, or only query heads.
     """
     arguments = (projected, cos, sin, query_norm, key_norm, value_norm, kv_heads, head_size, dtype)
-    if implementation in VARIANTS:
+    if is_native(implementation):
         return calls.rotary_heads(*arguments, implementation)
     return reference.rotary_heads(*arguments)
 
@@ -100,9 +97,9 @@ def tree_attention(
     place. The cache is read, never written. Its rows past the length must be finite.
     """
     arguments = (queries, new, cache, visibility, scale, window)
-    if implementation in VARIANTS and queries.shape[-1] % packing.PANEL == 0:
+    if is_native(implementation, queries.shape[-1:]):
         return calls.tree_attention(*arguments, implementation)
-    if implementation in _PALLAS:
+    if is_pallas(implementation):
         from pallas_kernels.gpu import attention  # Importing Pallas takes time a CPU can save.
 
         return attention.tree_attention(*arguments, interpret=implementation == "interpret")
@@ -126,7 +123,7 @@ def append_rows(
     Nothing else changes. Rows that would land past the cache's end are dropped; in a `ring` they go
     on from its start, and of two for one slot the later stays.
     """
-    if implementation in VARIANTS:
+    if is_native(implementation):
         return calls.append_rows(cache, new, start, rows, count, ring, implementation)
     return reference.append_rows(cache, new, start, rows, count, ring)
 
@@ -144,9 +141,9 @@ def score_cutoff(
     keeps a score if the better ones hold less than `p` of what top-k left. Equal scores stay or
     go together, and the best always stays. With both filters off this costs next to nothing.
     """
-    if implementation in VARIANTS:
+    if is_native(implementation):
         return calls.score_cutoff(scores, top_k, top_p, implementation)
-    if implementation in _PALLAS:
+    if is_pallas(implementation):
         from pallas_kernels.gpu import cutoff
 
         kernel = functools.partial(cutoff.score_cutoff, interpret=implementation == "interpret")

@@ -3,6 +3,8 @@
 The contracts are in `ops`.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -144,11 +146,13 @@ def score_cutoff(
 
 
 def einsum(equation: str, left: Array, right: Array) -> Array:
-    """A product summed in float32. Float32 operands stay float32 on a GPU, never TF32."""
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
-    return jnp.einsum(
-        equation, left, right, precision=precision, preferred_element_type=jnp.float32
-    )
+    return jnp.einsum(equation, left, right, **product_options(left.dtype))
+
+
+def product_options(dtype: DTypeLike) -> dict[str, Any]:
+    """For a product summed in float32. Float32 operands stay float32 on a GPU, never TF32."""
+    precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
+    return {"precision": precision, "preferred_element_type": jnp.float32}
 
 
 def _product(x: Array, weight: Array) -> Array:

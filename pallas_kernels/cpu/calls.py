@@ -1,15 +1,13 @@
 """The calls from JAX into the C++ handlers. The contracts are in `ops`."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt32
 
-from pallas_kernels.cpu import build, packing
+from pallas_kernels.cpu import packing
+from pallas_kernels.cpu.ffi import floats, handler, integers
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.records import KeyValues, Norm, Visibility
@@ -28,13 +26,13 @@ def linear(
 ) -> Float[Array, "batch nodes outputs"]:
     parts = matrix.parts[first_part:]
     result = jax.ShapeDtypeStruct((*x.shape[:2], parts[0] if gated else sum(parts)), jnp.float32)
-    return _handler("linear", matrix.implementation, result)(
-        _floats(x),
+    return handler("linear", matrix.implementation, result)(
+        floats(x),
         matrix.data,
-        _integers(jnp.full(len(x), x.shape[1]) if size is None else size),
-        _floats(norm and norm.weight),
-        _floats(bias),
-        _floats(residual),
+        integers(jnp.full(len(x), x.shape[1]) if size is None else size),
+        floats(norm and norm.weight),
+        floats(bias),
+        floats(residual),
         parts=np.array(parts, np.int64),
         first_panel=sum(map(packing.panels, matrix.parts[:first_part])),
         eps=np.float32(norm.eps if norm else 0),
@@ -48,13 +46,13 @@ def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
     routing, result = mixture.routing, jax.ShapeDtypeStruct(x.shape, jnp.float32)
-    return _handler("mix_experts", mixture.down.implementation, result)(
-        _floats(x),
+    return handler("mix_experts", mixture.down.implementation, result)(
+        floats(x),
         linear(x, mixture.router, size, mixture.norm_for_router(norm), None, False, None, 0),
-        _integers(size),
-        _floats(norm.weight),
-        _floats(mixture.bias),
-        _floats(mixture.scales),
+        integers(size),
+        floats(norm.weight),
+        floats(mixture.bias),
+        floats(mixture.scales),
         mixture.gate_up.data,
         mixture.down.data,
         width=mixture.down.columns,
@@ -91,13 +89,13 @@ def rotary_heads(
     heads = width // head_size - 2 * kv_heads
     queries = jax.ShapeDtypeStruct((batch, nodes, heads, head_size), dtype)
     rows = jax.ShapeDtypeStruct((batch, kv_heads, nodes, head_size), dtype)
-    queries, keys, values = _handler("rotary_heads", variant, (queries, rows, rows))(
-        _floats(projected),
-        _floats(cos),
-        _floats(sin),
-        _floats(query_norm and query_norm.weight),
-        _floats(key_norm and key_norm.weight),
-        _floats(value_norm and value_norm.weight),
+    queries, keys, values = handler("rotary_heads", variant, (queries, rows, rows))(
+        floats(projected),
+        floats(cos),
+        floats(sin),
+        floats(query_norm and query_norm.weight),
+        floats(key_norm and key_norm.weight),
+        floats(value_norm and value_norm.weight),
         query_eps=np.float32(query_norm.eps if query_norm else 0),
         key_eps=np.float32(key_norm.eps if key_norm else 0),
         value_eps=np.float32(value_norm.eps if value_norm else 0),
@@ -114,14 +112,14 @@ def tree_attention(
     window: int | None,
     variant: str,
 ) -> Float[Array, "batch asked heads head_size"]:
-    return _handler("tree_attention", variant, jax.ShapeDtypeStruct(queries.shape, jnp.float32))(
+    return handler("tree_attention", variant, jax.ShapeDtypeStruct(queries.shape, jnp.float32))(
         queries,
         *new,
         *cache,
         visibility.mask,
-        _integers(visibility.depths),
-        _integers(visibility.size),
-        _integers(visibility.length),
+        integers(visibility.depths),
+        integers(visibility.size),
+        integers(visibility.length),
         scale=np.float32(scale),
         window=window or 0,
     )
@@ -137,8 +135,8 @@ def append_rows(
     variant: str,
 ) -> KeyValues:
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
-    call = _handler("append_rows", variant, results, input_output_aliases={0: 0, 1: 1})
-    return KeyValues(*call(*cache, *new, *map(_integers, (start, rows, count)), ring=ring))
+    call = handler("append_rows", variant, results, input_output_aliases={0: 0, 1: 1})
+    return KeyValues(*call(*cache, *new, *map(integers, (start, rows, count)), ring=ring))
 
 
 def score_cutoff(
@@ -147,8 +145,8 @@ def score_cutoff(
     top_p: Float[Array, " rows"],
     variant: str,
 ) -> Float[Array, " rows"]:
-    call = _handler("score_cutoff", variant, jax.ShapeDtypeStruct((len(scores),), jnp.float32))
-    return call(_floats(scores), _integers(top_k), _floats(top_p))
+    call = handler("score_cutoff", variant, jax.ShapeDtypeStruct((len(scores),), jnp.float32))
+    return call(floats(scores), integers(top_k), floats(top_p))
 
 
 def draw_tokens(
@@ -162,21 +160,6 @@ def draw_tokens(
     variant: str,
 ) -> Int[Array, "batch rows"]:
     """A token for each row of scores. Its specification and slow twin is `specjax.sampling`."""
-    call = _handler("draw_tokens", variant, jax.ShapeDtypeStruct(positions.shape, jnp.int32))
-    options = _floats(temperature), _integers(top_k), _floats(top_p), _floats(min_p)
-    return call(_floats(scores), seed, _integers(positions), *options)
-
-
-def _handler(name: str, variant: Any, results: Any, **options: Any) -> Callable[..., Any]:
-    build.load(variant)
-    target = f"specjax_{variant}_{name}"
-    return jax.ffi.ffi_call(target, results, vmap_method="sequential", **options)
-
-
-def _floats(array: Array | None) -> Array | np.ndarray:
-    """An empty array stands for an operand that is left out."""
-    return np.zeros(0, np.float32) if array is None else array.astype(jnp.float32)
-
-
-def _integers(array: Array) -> Array:
-    return array.astype(jnp.int32)
+    call = handler("draw_tokens", variant, jax.ShapeDtypeStruct(positions.shape, jnp.int32))
+    options = floats(temperature), integers(top_k), floats(top_p), floats(min_p)
+    return call(floats(scores), seed, integers(positions), *options)

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.cpu import build, packing
-from pallas_kernels.cpu.calls import _handler, _integers
+from pallas_kernels.cpu.ffi import handler, integers
 from pallas_kernels.delta.records import (
     DeltaPending,
     DeltaRule,
@@ -14,12 +13,12 @@ from pallas_kernels.delta.records import (
     DeltaWeights,
     Snapshots,
 )
+from pallas_kernels.implementations import Implementation, is_native
 from pallas_kernels.records import Visibility
 
 
-def can_run(implementation: str, state: DeltaState) -> bool:
-    sizes = state.recurrent.shape[2:]
-    return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in sizes)
+def can_run(implementation: Implementation, state: DeltaState) -> bool:
+    return is_native(implementation, state.recurrent.shape[2:])
 
 
 def verify(
@@ -42,12 +41,12 @@ def verify(
         state.recurrent.shape[1:] if take_snapshots else (0,),
     ]
     results = [jax.ShapeDtypeStruct((*projected.shape[:2], *x), jnp.float32) for x in per_node]
-    mixed, *pending, states = _handler("delta_verify", variant, results)(
+    mixed, *pending, states = handler("delta_verify", variant, results)(
         projected,
         *weights,
         *state,
         visibility.mask,
-        _integers(visibility.size),
+        integers(visibility.size),
         decay_floor=np.float32(rule.decay_floor or 0),
         silu_gate=rule.gate == "silu",
         eps=np.float32(rule.eps),
@@ -64,5 +63,5 @@ def commit(
 ) -> DeltaState:
     name = "delta_restore" if isinstance(pending, Snapshots) else "delta_commit"
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in state]
-    call = _handler(name, variant, results, input_output_aliases={0: 0, 1: 1})
-    return DeltaState(*call(*state, *pending, _integers(path), _integers(count)))
+    call = handler(name, variant, results, input_output_aliases={0: 0, 1: 1})
+    return DeltaState(*call(*state, *pending, integers(path), integers(count)))

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.cpu import delta as cpu
 from pallas_kernels.delta import xla
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
-from pallas_kernels.implementations import Implementation
+from pallas_kernels.implementations import Implementation, is_pallas
 from pallas_kernels.records import Visibility
 
 # Above this key or value size a tile outgrows a program's registers, and XLA takes over.
@@ -76,7 +76,7 @@ def delta_commit(
 
 def _runs_on_pallas(implementation: Implementation, state: DeltaState) -> bool:
     fits = max(state.recurrent.shape[2:]) <= _LARGEST_GPU_HEAD
-    return implementation in ("pallas", "interpret") and fits
+    return is_pallas(implementation) and fits
 
 
 def _check(projected: Array, weights: DeltaWeights, state: DeltaState, rule: DeltaRule) -> None:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.cpu import delta as cpu
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
-from pallas_kernels.implementations import Implementation
+from pallas_kernels.implementations import Implementation, is_pallas
 from pallas_kernels.indexing import pick
 from pallas_kernels.records import Visibility
 
@@ -43,7 +43,7 @@ def verify(
         arguments = (projected, weights, state, visibility, rule, implementation)
         mixed, pending, states = cpu.verify(*arguments, take_snapshots=True)
         return mixed, Snapshots(pending.inputs, states)
-    if implementation in ("pallas", "interpret"):
+    if is_pallas(implementation):
         from pallas_kernels.gpu import delta_snapshots as kernel
 
         interpret = implementation == "interpret"

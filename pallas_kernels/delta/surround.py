@@ -54,8 +54,7 @@ def terms_of(
     queries, keys, values = jnp.split(jax.nn.silu(mixed), starts_of(rule)[1:3], axis=-1)
 
     def unit(x: Array) -> Array:
-        x = x.reshape(batch, nodes, rule.key_heads, rule.key_size)
-        return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)
+        return unit_length(x.reshape(batch, nodes, rule.key_heads, rule.key_size))
 
     _, decay, beta = jnp.split(projected, starts_of(rule)[4:], axis=-1)
     decay = decay.reshape(batch, nodes, rule.heads, rule.decays) + weights.decay_bias
@@ -66,6 +65,10 @@ def terms_of(
         log_decay_of(decay, weights.decay_rate[:, None], rule),
         jax.nn.sigmoid(beta),
     )
+
+
+def unit_length(x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)
 
 
 def log_decay_of(biased: Array, rate: Array, rule: DeltaRule) -> Array:

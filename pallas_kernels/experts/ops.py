@@ -5,9 +5,9 @@ import dataclasses
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.cpu import calls
-from pallas_kernels.cpu.build import VARIANTS
 from pallas_kernels.experts import xla
 from pallas_kernels.experts.records import Mixture
+from pallas_kernels.implementations import is_native, is_pallas
 from pallas_kernels.records import Norm
 
 
@@ -33,9 +33,9 @@ def _mix(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
     implementation = mixture.gate_up.implementation
-    if implementation in VARIANTS:
+    if is_native(implementation):
         return calls.mix_experts(x, mixture, size, norm)
-    if implementation in ("pallas", "interpret"):
+    if is_pallas(implementation):
         from pallas_kernels.gpu import experts  # Importing Pallas takes time a CPU can save.
 
         return experts.mix_experts(x, mixture, size, norm, interpret=implementation == "interpret")

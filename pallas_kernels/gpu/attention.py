@@ -19,9 +19,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import reference
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.cards import current_card
 from pallas_kernels.gpu.memory import Ref
 from pallas_kernels.gpu.merge import EMPTY, merge_splits
-from pallas_kernels.gpu.tiles import LARGEST_HEAD_BYTES, Tiles, choose_tiles, current_card
+from pallas_kernels.gpu.tiles import LARGEST_HEAD_BYTES, Tiles, choose_tiles
 from pallas_kernels.records import KeyValues, Visibility
 
 _WORD = 32
@@ -224,11 +225,7 @@ def _absorb(
     scale: float,
 ) -> _Softmax:
     """Take one more tile of keys into the softmax."""
-    # Anything below HIGHEST would round float32 operands to TF32.
-    precision = lax.Precision.HIGHEST if queries.dtype == jnp.float32 else None
-    product = functools.partial(
-        lax.dot_general, precision=precision, preferred_element_type=jnp.float32
-    )
+    product = functools.partial(lax.dot_general, **reference.product_options(queries.dtype))
     scores = product(queries, keys, (((1,), (1,)), ((), ()))) * (scale * math.log2(math.e))
     scores = jnp.where(visible, scores, jnp.float32(-jnp.inf))
     peak = jnp.maximum(softmax.peak, jnp.max(scores, axis=1))

@@ -11,7 +11,8 @@ from jaxtyping import Array, Int
 
 from pallas_kernels.delta.records import DeltaPending, DeltaState
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats, padded
+from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats
 from pallas_kernels.gpu.memory import Ref
 
 

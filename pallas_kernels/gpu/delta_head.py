@@ -12,9 +12,10 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from pallas_kernels.delta import surround
-from pallas_kernels.delta.records import UNIT_EPS, DeltaRule, DeltaState, DeltaWeights
+from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.delta_tiles import floats, padded
+from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.delta_tiles import floats
 from pallas_kernels.gpu.memory import Ref
 from pallas_kernels.records import Visibility
 
@@ -60,10 +61,7 @@ class Head:
         """Queries, keys, values and log-decays. Also stores what of them a commit needs."""
         refs, rule = self.refs, self.rule
         queries, keys = (self._convolved(node, part, rule.key_size) for part in (0, 1))
-        queries, keys = (
-            x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)
-            for x in (queries, keys)
-        )
+        queries, keys = map(surround.unit_length, (queries, keys))
         values = self._convolved(node, 2, rule.value_size)
         log_decay = self.log_decay(node)
         # The heads of a group store the same keys, so each can read back its own.

@@ -14,8 +14,9 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.delta import xla
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.cards import padded
 from pallas_kernels.gpu.delta_head import Head, tile_of
-from pallas_kernels.gpu.delta_tiles import Launcher, padded
+from pallas_kernels.gpu.delta_tiles import Launcher
 
 
 class Pairs(NamedTuple):

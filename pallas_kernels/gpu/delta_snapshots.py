@@ -16,8 +16,9 @@ from jaxtyping import Array, Float
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
 from pallas_kernels.gpu import delta_head, memory
+from pallas_kernels.gpu.cards import padded
 from pallas_kernels.gpu.delta_head import TERMS_TILE, TERMS_WARPS, Head, tile_of
-from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats, padded
+from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats
 from pallas_kernels.records import Visibility
 
 TILES = DeltaTiles(nodes=1, span=32, warps=4, precision="float32")

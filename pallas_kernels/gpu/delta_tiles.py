@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.delta.records import DeltaRule
+from pallas_kernels.gpu.cards import padded
 
 PRECISIONS = {
     "tf32": lax.DotAlgorithmPreset.TF32_TF32_F32,
@@ -49,11 +50,6 @@ def verify_tiles(rule: DeltaRule, nodes: int, dtype: DTypeLike) -> DeltaTiles:
 def commit_tiles(key_size: int, steps: int) -> DeltaTiles:
     """An error in the state would stay for all later tokens, so commits keep all of float32."""
     return DeltaTiles(1 if steps == 1 else 16, min(padded(key_size), 32), 4, "bf16x6")
-
-
-def padded(size: int) -> int:
-    """The side of a tile that holds `size` elements and suits the tensor cores."""
-    return max(16, pl.next_power_of_2(size))
 
 
 class Launcher(NamedTuple):

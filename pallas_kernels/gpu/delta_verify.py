@@ -24,8 +24,9 @@ from jaxtyping import Array, Float
 from pallas_kernels.delta import surround, xla
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.gpu import delta_head, delta_pairs
+from pallas_kernels.gpu.cards import padded
 from pallas_kernels.gpu.delta_head import TERMS_TILE, TERMS_WARPS, Head, channels, tile_of
-from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats, padded
+from pallas_kernels.gpu.delta_tiles import DeltaTiles, Launcher, floats
 from pallas_kernels.gpu.memory import Ref
 from pallas_kernels.records import Visibility
 

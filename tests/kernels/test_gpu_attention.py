@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from pallas_kernels import KeyValues, reference, tree_attention
 from pallas_kernels.gpu.attention import attend_in_tiles
-from pallas_kernels.gpu.tiles import Tiles, choose_tiles, identify_card
+from pallas_kernels.gpu.cards import identify_card
+from pallas_kernels.gpu.tiles import Tiles, choose_tiles
 from tests.kernels.gpu_cases import attention_inputs, watch_memory
 
 SCALE = 0.3

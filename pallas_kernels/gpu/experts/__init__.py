@@ -6,9 +6,9 @@ import jax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.experts.records import Mixture
+from pallas_kernels.gpu.cards import current_card
 from pallas_kernels.gpu.experts import grouped, one_row
 from pallas_kernels.gpu.experts.tiles import Tiling, choose_tiling
-from pallas_kernels.gpu.tiles import current_card
 from pallas_kernels.records import Norm
 
 

@@ -111,12 +111,10 @@ def _kernel(
     index = lax.div(pl.program_id(0), across)
     output = lax.rem(pl.program_id(0), across) * tile.outputs + jnp.arange(tile.outputs)
     expert = memory.load(tile_experts, (index,), None)
-    # Anything below HIGHEST would round float32 operands to TF32.
     product = functools.partial(
         lax.dot_general,
         dimension_numbers=(((1,), (1,)), ((), ())),
-        precision=lax.Precision.HIGHEST if stack.dtype == jnp.float32 else None,
-        preferred_element_type=jnp.float32,
+        **reference.product_options(stack.dtype),
     )
 
     @pl.when(expert >= 0)

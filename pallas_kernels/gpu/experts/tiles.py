@@ -5,11 +5,10 @@ The sizes come from the compiler's reports of shared memory and spills, not from
 
 from typing import NamedTuple
 
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
 from pallas_kernels.experts.records import Routing
-from pallas_kernels.gpu.tiles import Card
+from pallas_kernels.gpu.cards import Card, padded
 
 
 class Product(NamedTuple):
@@ -22,7 +21,7 @@ class Product(NamedTuple):
 
     def fitted(self, outputs: int, inputs: int) -> "Product":
         """No larger than a matrix of this size needs."""
-        outputs, inputs = (max(16, pl.next_power_of_2(count)) for count in (outputs, inputs))
+        outputs, inputs = padded(outputs), padded(inputs)
         return self._replace(outputs=min(self.outputs, outputs), inputs=min(self.inputs, inputs))
 
     @property
