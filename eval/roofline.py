@@ -67,7 +67,7 @@ class Timing(NamedTuple):
 def work(engine: specjax.Engine, rows: int, cached: float, batch: int = 1) -> tuple[float, float]:
     """The bytes that a step must read, and its multiplications and additions."""
     target, config = engine.target, engine.target.config
-    table = target.embed_tokens.weight.get_value().data
+    (table,) = jax.tree.leaves(target.embed_tokens)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(target))
     size += batch * config.cache_bytes(round(cached), engine.dtype)
     products, keys = config.active_parameter_count(), cached + (rows + 1) / 2
@@ -82,8 +82,7 @@ def work(engine: specjax.Engine, rows: int, cached: float, batch: int = 1) -> tu
         else:
             products += 2 * attention.heads * attention.head_size * keys
         if isinstance(mlp, ExpertsConfig):  # At best, all rows pick the same experts.
-            idle = 3 * config.hidden_size * mlp.width * (mlp.count - mlp.active)
-            size -= idle * jnp.dtype(engine.dtype).itemsize
+            size -= mlp.idle_parameter_count(config.hidden_size) * jnp.dtype(engine.dtype).itemsize
     return size, 2.0 * batch * rows * products
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from specjax.errors import SpecjaxError
@@ -28,12 +28,16 @@ class Settings:
     def error(self, problem: str) -> SpecjaxError:
         return SpecjaxError(f"{self.source}: {problem}")
 
-    def integer(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+    def integer(
+        self, key: str, default: int | None = None, *, least: int = 1, limit: int | None = None
+    ) -> int:
         value = self._present(key, default)
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not least <= value < 2**31:
             raise self._wrong(key, f"a whole number, at least {least}")
+        if limit is not None and value > limit:
+            raise self.error(f"{key} is {value}; the limit is {limit}.")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -62,6 +66,14 @@ class Settings:
             raise self._wrong(key, "an object")
         return Settings(value, self.source)
 
+    def others(self, known: Collection[str]) -> str:
+        """The keys that are present and not `known`, listed for a message."""
+        return ", ".join(sorted(key for key in self.values if key in self and key not in known))
+
+    def with_values(self, values: Mapping[str, Any]) -> "Settings":
+        """These take the place of its own."""
+        return Settings({**self.values, **values}, self.source)
+
     def merged(self, other: "Settings") -> "Settings":
         """The keys of both. Two copies of a key must agree."""
         present = {key: value for key, value in other.values.items() if value is not None}
@@ -70,7 +82,7 @@ class Settings:
                 raise self.error(
                     f"{key} is given twice, as {self.values[key]!r} and {value!r}. Remove one."
                 )
-        return Settings({**self.values, **present}, self.source)
+        return self.with_values(present)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Settings":
         present = {key: value for key, value in self.values.items() if value is not None}

@@ -56,8 +56,8 @@ def read_block_fields(
             f"{found} is not a supported drafter. Use a DFlash, DFlash 2, DSpark, UBTree, MFD "
             "or MTP checkpoint, a Gemma 4 assistant, or lookup."
         )
-    if unknown := {key for key in draft.values if key in draft} - {*_DRAFT_KEYS, *_NEUTRAL, *keys}:
-        raise config.error(f"dflash_config has unsupported settings: {', '.join(sorted(unknown))}.")
+    if unknown := draft.others({*_DRAFT_KEYS, *_NEUTRAL, *keys}):
+        raise config.error(f"dflash_config has unsupported settings: {unknown}.")
     config = flattened(config)
     hidden_size, vocab_size, target_layers, _ = target
     for key in (key for key in _NEUTRAL if key not in keys):
@@ -111,8 +111,7 @@ def _read_layers(config: Settings) -> tuple[tuple[BlockConfig, ...], tuple[bool,
     if config.flag("use_swa", False) and SLIDING not in stated:
         layer_types = (SLIDING,) * len(stated)
     if "swa_window_size" in config:
-        window = config.integer("swa_window_size")
-        config = Settings({**config.values, "sliding_window": window}, config.source)
+        config = config.with_values({"sliding_window": config.integer("swa_window_size")})
     config = config.merged(Settings({"causal": config.get("is_causal")}, config.source))
     blocks = read_blocks(config, layer_types, head_size=128, max_positions=32768, head_norms=True)
 

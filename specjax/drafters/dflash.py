@@ -15,15 +15,16 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
-from specjax.drafters.block_config import DFlashConfig, TargetSizes, read_block_fields
+from specjax.drafters.block_config import DFlashConfig, read_block_fields
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
-from specjax.drafters.noise import Noise, read_noise
+from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
-from specjax.drafters.trained import Trained
+from specjax.drafters.trained import TargetSizes, Trained
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.layers.basic import Linear, RMSNorm
-from specjax.layers.block import Block
+from specjax.layers.layer import Block
+from specjax.layers.rope import Rotation
 from specjax.sampling import Sampler
 from specjax.settings import Settings
 from specjax.tree import Path, Tree, pick
@@ -144,7 +145,7 @@ class DFlash(Trained):
         x: Float[Array, "batch nodes hidden"],
         context: KeyValues,
         visibility: Visibility,
-        rotation: Any,
+        rotation: Rotation,
     ) -> Float[Array, "batch nodes hidden"]:
         """Hook."""
         return self.layers[index](x, context, visibility, rotation)[0]
@@ -165,7 +166,7 @@ class DFlash(Trained):
         noise: Noise | None,
     ) -> Candidates:
         """Hook: each block's best prefixes, in columns. `hidden` is before the final norm."""
-        return independent(noise.gain * logits + noise.bonus if noise else logits, self.width)
+        return independent(with_noise(logits, noise), self.width)
 
     def _mix(
         self, found: Candidates, states: Float[Array, "batch modes slots hidden"]

@@ -12,16 +12,16 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
-from specjax.drafters.block_config import DFlashConfig, TargetSizes, flattened
+from specjax.drafters.block_config import DFlashConfig, flattened
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.noise import Noise
 from specjax.drafters.search import Candidates, Search, chained
-from specjax.drafters.selector import Codebook, Selector
-from specjax.drafters.ubtree import MAX_CANDIDATES
+from specjax.drafters.selector import MAX_CANDIDATES, Codebook, Selector
+from specjax.drafters.trained import TargetSizes
 from specjax.interfaces import Target
-from specjax.layers.basic import Linear
-from specjax.layers.block import Block
+from specjax.layers.basic import Linear, soft_cap
+from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
 from specjax.settings import Settings
 from specjax.weights import Weights
@@ -79,14 +79,12 @@ class DFlash2(DFlash):
             raise config.error(
                 f"conv_group_size {group} must divide {target.hidden_size} channels."
             )
-        if (candidates := config.integer("selector_top_k")) > MAX_CANDIDATES:
-            raise config.error(f"selector_top_k is {candidates}; the limit is {MAX_CANDIDATES}.")
         cap = "final_logit_softcapping"
         return fields | {
             "kernel_size": size,
             "group_size": group,
             "rank": config.integer("selector_rank"),
-            "candidates": candidates,
+            "candidates": config.integer("selector_top_k", limit=MAX_CANDIDATES),
             "embedding_scale": config.number("input_embedding_scale", 1.0),
             "logit_scale": config.number("output_multiplier", 1.0),
             "logit_cap": config.number(cap) if config.get(cap) else None,
@@ -126,7 +124,7 @@ class DFlash2(DFlash):
         x: Float[Array, "batch nodes hidden"],
         context: KeyValues,
         visibility: Visibility,
-        rotation: Any,
+        rotation: Rotation,
     ) -> Float[Array, "batch nodes hidden"]:
         parts = self.layers[index], self.attention_conv[index], self.mlp_conv[index]
         return _run_layer(*parts, x, context, visibility, rotation)
@@ -134,8 +132,7 @@ class DFlash2(DFlash):
     def _logits(
         self, target: Target, hidden: Float[Array, "blocks depth hidden"]
     ) -> Float[Array, "blocks depth columns"]:
-        logits, cap = self.logit_scale * super()._logits(target, hidden), self.logit_cap
-        return cap * jnp.tanh(logits / cap) if cap else logits
+        return soft_cap(self.logit_scale * super()._logits(target, hidden), self.logit_cap)
 
     def _grow(
         self,

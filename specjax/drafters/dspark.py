@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.drafters.block_config import DFlashConfig, TargetSizes, flattened
+from specjax.drafters.block_config import DFlashConfig, flattened
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.noise import Noise
 from specjax.drafters.search import Candidates, Search, grow, top_tokens
+from specjax.drafters.trained import TargetSizes
 from specjax.interfaces import Target
 from specjax.layers.basic import Linear
 from specjax.settings import Settings

@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Norm, linear, prepare_matrix
-from specjax.layers.basic import RMSNorm
+from specjax.layers.basic import RMSNorm, soft_cap
 from specjax.weights import Precision
 
 
@@ -38,7 +38,7 @@ class DraftHead(nnx.Module):
         """After a drafter's `norm`; without one, the target's own logits."""
         norm = norm or self.target_norm.operand
         logits = linear(hidden, self.weight.get_value(), size, norm=norm)
-        return self.cap * jnp.tanh(logits / self.cap) if self.cap else logits
+        return soft_cap(logits, self.cap)
 
     def token(self, column: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return self.tokens.get_value()[column]

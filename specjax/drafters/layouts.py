@@ -85,12 +85,11 @@ def _from_speculators(config: Settings) -> Settings:
     # Its full layers see the whole block whatever this says.
     if config.flag("sliding_window_non_causal", algorithm == "dflash2"):
         draft["causal"] = False
-    known = {*_SPECULATORS_KEYS, *_LAYER_KEYS, *draft}
-    if unknown := sorted(key for key in config.values if key in config and key not in known):
+    if unknown := config.others({*_SPECULATORS_KEYS, *_LAYER_KEYS, *draft}):
         logger.warning(
             "%s has settings that specjax does not know: %s. If they change the drafter's "
             "arithmetic, fewer drafts will be accepted.",
-            *(config.source, ", ".join(unknown)),
+            *(config.source, unknown),
         )
     outer = Settings({key: config.get(key) for key in _LAYER_KEYS}, config.source)
     return _renamed(config.section("transformer_layer_config").merged(outer), algorithm, draft)
@@ -133,7 +132,7 @@ def _renamed(layers: Settings, algorithm: str, draft: dict[str, Any]) -> Setting
     """A drafter's layers are Qwen3's, whichever family's settings they were copied from."""
     names = {"architectures": [_ARCHITECTURES[algorithm]], "model_type": "qwen3"}
     own = {key: value for key, value in draft.items() if value is not None}
-    return Settings({**layers.values, **names, "dflash_config": own}, layers.source)
+    return layers.with_values({**names, "dflash_config": own})
 
 
 def _without(config: Settings, *keys: str) -> Settings:

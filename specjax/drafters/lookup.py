@@ -1,7 +1,5 @@
 """Drafting without training: a tree of what followed earlier occurrences of the text's ending."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -9,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.drafters.noise import copy_odds
-from specjax.drafters.search import Candidates, select_tree
+from specjax.drafters.search import Candidates, Search, select_tree
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.sampling import Sampler
 from specjax.tree import Tree, pick, write
@@ -37,7 +35,7 @@ class Lookup(nnx.Module):
         self.width = min(width or nodes, nodes, MAX_MATCHES)
         self.depth = min(nodes, MAX_DEPTH)
         self.nodes = min(nodes, self.width * self.depth)
-        self.floor = math.log(min_probability) if min_probability else -math.inf
+        self.floor = Search(nodes, min_probability=min_probability).floor
 
     def init_state(self, batch: int, capacity: int) -> Int[Array, "batch capacity"]:
         return jnp.zeros((batch, capacity), jnp.int32)

@@ -15,11 +15,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from specjax.drafters.block_config import DFlashConfig, TargetSizes
+from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Objective, Shares
 from specjax.drafters.search import Candidates, Search, all_sources, best_source, merge
+from specjax.drafters.trained import TargetSizes
 from specjax.interfaces import Target
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
@@ -50,9 +51,8 @@ class MFD(DFlash):
     def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
         fields, draft = super().read_fields(config, target), config.section("dflash_config")
         draft.require("mode_type", "input")
-        modes, layer = draft.integer("num_modes"), draft.integer("mode_layer", 0, least=0)
-        if modes > MAX_MODES:
-            raise config.error(f"num_modes is {modes}; the limit is {MAX_MODES}.")
+        modes = draft.integer("num_modes", limit=MAX_MODES)
+        layer = draft.integer("mode_layer", 0, least=0)
         if layer >= (layers := len(fields["blocks"])):
             raise config.error(f"mode_layer is {layer}, but the layers are 0 to {layers - 1}.")
         switch = draft.integer("mode_switch") if "mode_switch" in draft else None

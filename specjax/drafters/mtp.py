@@ -23,8 +23,9 @@ from specjax.drafters.trained import TargetSizes, check_target
 from specjax.interfaces import Accepted, Target
 from specjax.layers.attention import Attention
 from specjax.layers.basic import Linear, RMSNorm
-from specjax.layers.block import FULL, Layer, read_attention, read_layer, read_mlp
+from specjax.layers.block import FULL, read_attention, read_layer, read_mlp
 from specjax.layers.experts import ExpertsConfig
+from specjax.layers.layer import Layer
 from specjax.settings import Settings
 from specjax.tree import Path, Tree, pick
 from specjax.weights import Weights

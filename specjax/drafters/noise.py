@@ -51,6 +51,12 @@ def read_noise(
     return Noise(gain, lax.cond(jnp.any(temperature > 0), bonus, lambda: nothing))
 
 
+def with_noise(
+    logits: Float[Array, "batch depth columns"], noise: Noise | None
+) -> Float[Array, "batch depth columns"]:
+    return noise.gain * logits + noise.bonus if noise else logits
+
+
 def copy_odds(
     sampler: Sampler, length: Int[Array, " batch"], tokens: Int[Array, "batch depth matches"]
 ) -> Float[Array, "batch depth matches"]:

@@ -7,12 +7,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Norm
-from specjax.drafters.noise import Noise
+from specjax.drafters.noise import Noise, with_noise
 from specjax.drafters.search import top_tokens
 from specjax.interfaces import Target
 from specjax.layers.basic import Linear
 from specjax.weights import Weights
 
+MAX_CANDIDATES = 1024
 _TABLE_ROWS = 8192  # tabulated at once
 
 
@@ -102,7 +103,7 @@ class Selector(nnx.Module):
         """
         assert self.predecessors is not None and self.successors is not None, "not tabulated"
         context, count = self.context(hidden, norm), min(count, logits.shape[-1])
-        _, columns = top_tokens(noise.gain * logits + noise.bonus if noise else logits, count)
+        _, columns = top_tokens(with_noise(logits, noise), count)
         before = self.predecessors[columns[:, :-1]]
         first = self.phi(target, anchor[:, None])[:, None]
         before = jnp.concatenate([jnp.repeat(first, count, axis=2), before], axis=1)

@@ -15,20 +15,20 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Implementation, score_cutoff
-from specjax.drafters.block_config import DFlashConfig, TargetSizes
+from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Labels, Objective, Terms, cross_entropy
 from specjax.drafters.noise import Noise
 from specjax.drafters.search import Candidates, Search, chained
-from specjax.drafters.selector import Codebook, EmbeddingMLP, Selector
+from specjax.drafters.selector import MAX_CANDIDATES, Codebook, EmbeddingMLP, Selector
+from specjax.drafters.trained import TargetSizes
 from specjax.interfaces import Target
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
 from specjax.tree import pick
 from specjax.weights import Weights
 
-MAX_CANDIDATES = 1024
 _PREFIX, _SIDES = "ubtree_selector", ("predecessor", "successor")
 _PROPOSER_WEIGHT = 0.1
 _WRITTEN = {"hidden_projection_type": "shared", "adds_unary_logits": True, "tree_builder": "pruned"}
@@ -81,10 +81,8 @@ class UBTree(DFlash):
     @classmethod
     def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
         fields, own = super().read_fields(config, target), config.section("ubtree_config")
-        if unknown := {key for key in own.values if key in own} - _KEYS:
-            raise config.error(
-                f"ubtree_config has unsupported settings: {', '.join(sorted(unknown))}."
-            )
+        if unknown := own.others(_KEYS):
+            raise config.error(f"ubtree_config has unsupported settings: {unknown}.")
         for key, value in _FIXED.items():
             own.require(key, value)
         own.require("token_factorizer", "target_embedding_mlp", "lookup")
@@ -93,13 +91,11 @@ class UBTree(DFlash):
         bonus = own.get("tree_depth_bonus", 0.0)
         if type(bonus) not in (int, float) or not -1e6 <= bonus <= 0:
             raise config.error(f"tree_depth_bonus must be a number, at most 0, not {bonus!r}.")
-        if (candidates := own.integer("candidate_k", 64)) > MAX_CANDIDATES:
-            raise config.error(f"candidate_k is {candidates}; the limit is {MAX_CANDIDATES}.")
         has_mlps = own.get("token_factorizer") != "lookup"
         return fields | {
             "rank": own.integer("rank"),
             "factor_width": own.integer("factorizer_hidden_width") if has_mlps else None,
-            "candidates": candidates,
+            "candidates": own.integer("candidate_k", 64, limit=MAX_CANDIDATES),
             "depth_bonus": float(bonus),
             "width": own.integer("tree_supertree_width", 12),
             "most_nodes": own.integer("tree_budget", 64),

@@ -1,4 +1,4 @@
-"""Projections, norms and the gated MLP."""
+"""Projections, norms, the gated MLP and the soft cap."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -104,3 +104,7 @@ class MLP(nnx.Module):
         """`residual + mlp(norm(x))`."""
         inner = self.gate_up_proj(x, size, norm=norm, gated=True, gelu=self.gelu)
         return self.down_proj(inner, size, residual=residual)
+
+
+def soft_cap(logits: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    return cap * jnp.tanh(logits / cap) if cap else logits

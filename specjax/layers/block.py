@@ -1,34 +1,19 @@
-"""The pre-norm residual layer of targets and drafters, and how a configuration describes it."""
+"""What describes a layer, and how to read that from the keys that families share."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, Generic, TypeVar
 
-import jax
-from flax import nnx
-from jaxtyping import Array, Float
-
-from pallas_kernels import KeyValues, Visibility
-from specjax.layers.attention import Attention, AttentionConfig
-from specjax.layers.basic import MLP, MLPConfig, RMSNorm
-from specjax.layers.delta import DeltaAttention, DeltaConfig
-from specjax.layers.experts import Experts, ExpertsConfig
-from specjax.layers.latent import LatentAttention, LatentConfig
-from specjax.layers.rope import Rotation, read_rope, read_rotated_share
-from specjax.layers.spread import spread
+from specjax.layers.attention import AttentionConfig
+from specjax.layers.basic import MLPConfig
+from specjax.layers.delta import DeltaConfig
+from specjax.layers.experts import ExpertsConfig
+from specjax.layers.latent import LatentConfig
+from specjax.layers.rope import read_rope, read_rotated_share
 from specjax.settings import Settings
-from specjax.weights import Weights
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 _MAX_LAYERS = 1024
-_MODULES: dict[type, Any] = {
-    AttentionConfig: Attention,
-    LatentConfig: LatentAttention,
-    DeltaConfig: DeltaAttention,
-    MLPConfig: MLP,
-    ExpertsConfig: Experts,
-}
-
 _Attention = TypeVar("_Attention", covariant=True)
 _MLP = TypeVar("_MLP", covariant=True)
 
@@ -45,73 +30,14 @@ class LayerConfig(Generic[_Attention, _MLP]):
     norms_from_one: bool = False
 
 
-class Layer(nnx.Module, Generic[_Attention, _MLP]):
-    """Attention of any kind, which owns the layer's cache, and then an MLP or experts."""
-
-    def __init__(self, weights: Weights, config: LayerConfig) -> None:
-        hidden, eps, attention = config.hidden_size, config.eps, config.attention
-        self.input_layernorm, self.post_attention_layernorm = (
-            RMSNorm(weights.at(name), hidden, eps, from_one=config.norms_from_one)
-            for name in ("input_layernorm", "post_attention_layernorm")
-        )
-        own = weights.at(config.attention_name)
-        self.self_attn: _Attention = build_attention(own, attention, hidden, eps)
-        self.mlp: _MLP = build_mlp(weights.at("mlp"), hidden, config.mlp)
-
-    def __call__(
-        self,
-        x: Float[Array, "batch nodes hidden"],
-        cache: Any,
-        visibility: Visibility,
-        rotation: Rotation | None,
-        earlier: KeyValues | None = None,
-    ) -> tuple[Float[Array, "batch nodes hidden"], Any]:
-        """The stream after the layer, and what its attention needs in order to commit a path.
-
-        Only `Attention` takes `earlier`.
-        """
-        return _run_layer(self, x, cache, visibility, rotation, earlier)
-
-
 AnyLayerConfig = LayerConfig[
     AttentionConfig | LatentConfig | DeltaConfig, MLPConfig | ExpertsConfig
 ]
 BlockConfig = LayerConfig[AttentionConfig, MLPConfig]
 
 
-class Block(Layer[Attention, MLP]):
-    """The classic layer, of which drafters consist."""
-
-
-def build_attention(weights: Weights, config: Any, hidden: int, eps: float) -> Any:
-    return spread(lambda own, part: _MODULES[type(part)](own, part, hidden, eps), weights, config)
-
-
-def build_mlp(weights: Weights, hidden: int, config: Any) -> Any:
-    return spread(lambda own, part: _MODULES[type(part)](own, hidden, part), weights, config)
-
-
-@jax.jit  # Equal layers are then traced once.
-def _run_layer(
-    layer: Layer,
-    x: Float[Array, "batch nodes hidden"],
-    cache: Any,
-    visibility: Visibility,
-    rotation: Rotation | None,
-    earlier: KeyValues | None,
-) -> tuple[Float[Array, "batch nodes hidden"], Any]:
-    norm, rest = layer.input_layernorm.operand, () if earlier is None else (earlier,)
-    with jax.named_scope("attention"):
-        x, pending = layer.self_attn(x, norm, cache, visibility, rotation, *rest)
-    with jax.named_scope("mlp"):
-        return layer.mlp(x, layer.post_attention_layernorm.operand, visibility.size), pending
-
-
 def read_layer_count(config: Settings) -> int:
-    count = config.integer("num_hidden_layers")
-    if count > _MAX_LAYERS:
-        raise config.error(f"num_hidden_layers is {count}; the limit is {_MAX_LAYERS}.")
-    return count
+    return config.integer("num_hidden_layers", limit=_MAX_LAYERS)
 
 
 def read_kinds(
@@ -177,6 +103,16 @@ def read_attention(
         head_norms=head_norms,
         bias=config.flag("attention_bias", False),
     )
+
+
+def read_gated_attention(config: Settings, *, has_experts: bool) -> AttentionConfig:
+    """Qwen3.5's full attention, which its drafting head has too."""
+    config = config.with_defaults({"num_key_value_heads": 2 if has_experts else 4})
+    config.require("attn_output_gate", True)
+    attention = read_attention(
+        config, FULL, head_size=256, max_positions=32768, head_norms=True, rotated_share=0.25
+    )
+    return dataclasses.replace(attention, gated=True, norms_from_one=True)
 
 
 def read_mlp(config: Settings) -> MLPConfig:

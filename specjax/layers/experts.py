@@ -17,64 +17,56 @@ _Stack = Float[np.ndarray, "_ _ _"] | Float[Array, "_ _ _"]
 
 @dataclasses.dataclass(frozen=True)
 class ExpertsConfig:
-    """A node passes through `active` of `count` gated MLPs, each `width` wide.
+    """Gated MLPs, each `width` wide, among which `router` picks.
 
-    `pallas_kernels.Routing` says how they are picked. With `sigmoid`, the router has a bias for
-    picking (`gate.expert_bias`) and works in float32. A shared expert, stored under `shared_name`,
-    is there if `shared_width` is not 0; `shared_gate` weighs it by a sigmoid. A limit caps the
-    activated gate and clips its partner. A device's share has `held` of the experts, and routes to
-    all.
+    With sigmoid scores, the router has a bias for picking (`gate.expert_bias`) and works in
+    float32. A shared expert, stored under `shared_name`, is there if `shared_width` is not 0. A
+    limit caps the activated gate and clips its partner. A device's share has `held` of the experts,
+    and routes to all.
     """
 
-    count: int
-    active: int
+    router: Routing
     width: int
-    renormalize: bool = True
-    sigmoid: bool = False
-    scale: float = 1.0
-    groups: int = 1
-    groups_kept: int = 1
     limit: float | None = None
     shared_width: int = 0
     shared_name: str = "shared_expert"
-    shared_gate: bool = False
     shared_limit: float | None = None
     held: int | None = None
 
     def __post_init__(self) -> None:
-        per_group, rest = divmod(self.count, self.groups)
-        if rest or self.groups_kept > self.groups or (self.groups > 1 and per_group < 2):
+        groups, kept = self.router.groups, self.router.groups_kept
+        per_group, rest = divmod(self.count, groups)
+        if rest or kept > groups or (groups > 1 and per_group < 2):
             raise SpecjaxError(
-                f"{self.count} experts cannot form {self.groups} equal groups of two or more, of "
-                f"which {self.groups_kept} are kept. Check n_group and topk_group in config.json."
+                f"{self.count} experts cannot form {groups} equal groups of two or more, of "
+                f"which {kept} are kept. Check n_group and topk_group in config.json."
             )
-        if self.active > per_group * self.groups_kept:
+        if self.router.active > per_group * kept:
             raise SpecjaxError(
-                f"A token cannot pick {self.active} of {per_group * self.groups_kept} eligible "
+                f"A token cannot pick {self.router.active} of {per_group * kept} eligible "
                 "experts. Check num_experts_per_tok in config.json."
             )
 
     @property
+    def count(self) -> int:
+        return self.router.experts
+
+    @property
     def routing(self) -> Routing:
-        return Routing(
-            experts=self.count,
-            active=self.active,
-            sigmoid=self.sigmoid,
-            renormalize=self.renormalize,
-            scale=self.scale,
-            groups=self.groups,
-            groups_kept=self.groups_kept,
-            shared=-(-self.shared_width // self.width),
-            shared_gate=self.shared_gate,
-        )
+        """With the shared expert counted in pieces of the others' width."""
+        return dataclasses.replace(self.router, shared=-(-self.shared_width // self.width))
+
+    def idle_parameter_count(self, hidden: int) -> int:
+        """Of the experts that a token does not pick."""
+        return 3 * hidden * self.width * (self.count - self.router.active)
 
 
 class Experts(nnx.Module):
     """The shared expert is cut to the others' width and stacked behind them, to run with them."""
 
     def __init__(self, weights: Weights, hidden: int, config: ExpertsConfig) -> None:
-        logits = {"gate.weight": config.count}
-        if config.shared_gate:
+        logits, sigmoid = {"gate.weight": config.count}, config.router.sigmoid
+        if config.router.shared_gate:
             logits[f"{config.shared_name}_gate.weight"] = 1
         gate_up, down = read_routed(weights.at("experts"), hidden, config)
         if config.shared_width:
@@ -82,8 +74,8 @@ class Experts(nnx.Module):
             gate_up.append(shared[0])
             down.append(shared[1])
         mixture = Mixture(
-            router=weights.matrix(logits, hidden, "float32" if config.sigmoid else None),
-            bias=weights.vector("gate.expert_bias", config.count) if config.sigmoid else None,
+            router=weights.matrix(logits, hidden, "float32" if sigmoid else None),
+            bias=weights.vector("gate.expert_bias", config.count) if sigmoid else None,
             gate_up=weights.stack(gate_up, (config.width, config.width)),
             down=weights.stack(down, (hidden,)),
             routing=config.routing,

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from pallas_kernels import Routing
 from specjax.layers.attention import AttentionConfig
 from specjax.layers.basic import MLPConfig
 from specjax.layers.block import FULL, SLIDING, read_attention, read_kinds, read_layer_count
@@ -36,7 +37,7 @@ def read_layers(config: Settings) -> list[SandwichConfig]:
     return [
         SandwichConfig(
             hidden_size=config.integer("hidden_size"),
-            attention=_read_attention(Settings({**config.values, **own}, config.source), kind),
+            attention=_read_attention(config.with_values(own), kind),
             mlp=MLPConfig(config.integer("intermediate_size"), gelu=True),
             eps=config.number("rms_norm_eps", 1e-6),
             experts=_read_experts(config) if config.flag("enable_moe_block", False) else None,
@@ -99,4 +100,4 @@ def _read_experts(config: Settings) -> ExpertsConfig:
     count, active = config.integer("num_experts"), config.integer("top_k_experts")
     if active > count:
         raise config.error(f"top_k_experts is {active}, and there are only {count} experts.")
-    return ExpertsConfig(count, active, config.integer("moe_intermediate_size"))
+    return ExpertsConfig(Routing(count, active), config.integer("moe_intermediate_size"))

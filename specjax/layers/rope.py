@@ -74,9 +74,8 @@ def read_rope(
     if kind != "proportional" or share != 1:
         settings.require("partial_rotary_factor", share)
     config.require("rope_interleaved", False)
-    present = {key for key in settings.values if key in settings}
-    if unknown := present - _COMMON_KEYS - _IMAGE_KEYS - _KEYS[kind]:
-        raise config.error(f"rope type {kind!r} has no setting {', '.join(sorted(unknown))}.")
+    if unknown := settings.others(_COMMON_KEYS | _IMAGE_KEYS | _KEYS[kind]):
+        raise config.error(f"rope type {kind!r} has no setting {unknown}.")
 
     # Checkpoints were trained with frequencies computed in float32, and far positions feel it.
     theta = settings.number("rope_theta", theta)
@@ -122,7 +121,7 @@ def _gather(config: Settings, layer_type: str) -> Settings:
     sections = [config.section("rope_parameters"), config.section("rope_scaling")]
     if sections[1].values and sections[0].get("rope_type") == "default":
         # Model cards tell users to add `rope_scaling` to a configuration that has none.
-        sections[0] = Settings({**sections[0].values, "rope_type": None}, config.source)
+        sections[0] = sections[0].with_values({"rope_type": None})
     for section in sections:
         if any(isinstance(value, dict) for value in section.values.values()):
             if layer_type not in section:

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import KeyValues, Mixture, Visibility, mix_experts
 from specjax.layers.attention import AttentionConfig, Borrowed
 from specjax.layers.basic import Linear, MLPConfig, RMSNorm
-from specjax.layers.block import LayerConfig, build_attention, build_mlp
+from specjax.layers.block import LayerConfig
 from specjax.layers.experts import ExpertsConfig, read_routed
+from specjax.layers.layer import build_attention, build_mlp
 from specjax.layers.rope import Rotation
 from specjax.layers.spread import spread, table
 from specjax.weights import Weights

@@ -15,11 +15,12 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import Norm, Visibility, is_shape_invariant
 from specjax.interfaces import Cache, Features
 from specjax.layers.attention import AttentionConfig, Borrowed
-from specjax.layers.basic import MLPConfig, RMSNorm
-from specjax.layers.block import AnyLayerConfig, Layer
+from specjax.layers.basic import MLPConfig, RMSNorm, soft_cap
+from specjax.layers.block import AnyLayerConfig
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.latent import LatentConfig
+from specjax.layers.layer import Layer
 from specjax.layers.sandwich import LayerInputs, SandwichConfig, SandwichLayer, rounded
 from specjax.layers.spread import table
 from specjax.tree import Path, Tree
@@ -44,7 +45,7 @@ class DecoderConfig:
     skipped: tuple[str, ...] = ()
     names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
     tokenizer_class: str | None = None  # where the releases declare a wrong one
-    logit_cap: float | None = None  # logits are `cap * tanh(logits / cap)`
+    logit_cap: float | None = None
     embedding_scale: float = 1.0
 
     @property
@@ -76,7 +77,7 @@ class DecoderConfig:
 
     def active_parameter_count(self) -> int:
         """Without the experts that a token does not pick, and the tables of the layers' inputs."""
-        idle = sum(3 * self.hidden_size * m.width * (m.count - m.active) for m in self.mixtures)
+        idle = sum(mixture.idle_parameter_count(self.hidden_size) for mixture in self.mixtures)
         tables = self.vocab_size * len(self.blocks) * self.layer_input_size
         return self.parameter_count() - idle - tables
 
@@ -188,9 +189,9 @@ class Decoder(nnx.Module):
         norm: Norm | None = None,
     ) -> Float[Array, "batch nodes vocabulary"]:
         with jax.named_scope("head"):
-            head, cap = self.lm_head or self.embed_tokens, self.config.logit_cap
+            head = self.lm_head or self.embed_tokens
             logits = head(hidden, size, norm=norm or self.norm.operand)
-            return cap * jnp.tanh(logits / cap) if cap else logits
+            return soft_cap(logits, self.config.logit_cap)
 
 
 def _build_layer(weights: Weights, config: AnyLayerConfig) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 
+from pallas_kernels import Routing
 from specjax.layers.basic import MLPConfig
 from specjax.layers.block import FULL, read_hybrid_types, read_kinds, read_layer, read_mlp
 from specjax.layers.delta import DeltaConfig
@@ -107,15 +108,18 @@ def _read_mlps(config: Settings, count: int) -> list[MLPConfig | ExpertsConfig]:
     def experts(index: int) -> ExpertsConfig:
         width = config.integer("moe_intermediate_size")
         shared_width = config.integer("moe_shared_expert_intermediate_size", width)
-        return ExpertsConfig(
-            count=config.integer("num_experts"),
+        router = Routing(
+            experts=config.integer("num_experts"),
             active=config.integer("num_experts_per_tok", 8),
-            width=width,
             renormalize=config.flag("norm_topk_prob", True),
             sigmoid=True,
             scale=config.number("routed_scaling_factor", 2.5),
             groups=config.integer("n_group", 8),
             groups_kept=config.integer("topk_group", 4),
+        )
+        return ExpertsConfig(
+            router=router,
+            width=width,
             limit=limits[index],
             shared_width=shared_width * config.integer("num_shared_experts", 1),
             shared_name="shared_experts",

@@ -1,12 +1,11 @@
 """Qwen3.5 and the later models of its architecture: Gated DeltaNet layers, and gated attention."""
 
-import dataclasses
-
+from pallas_kernels import Routing
 from specjax.layers.basic import MLPConfig
 from specjax.layers.block import (
     FULL,
     LINEAR,
-    read_attention,
+    read_gated_attention,
     read_hybrid_types,
     read_layer,
     read_mlp,
@@ -20,7 +19,7 @@ _SKIPPED = ("mtp.", "model.visual.")  # the built-in drafter, and the vision tow
 
 
 def read_dense_config(config: Settings) -> DecoderConfig:
-    return _read(config.with_defaults({"num_key_value_heads": 4}), read_mlp(config))
+    return _read(config, read_mlp(config))
 
 
 def read_moe_config(config: Settings) -> DecoderConfig:
@@ -28,22 +27,20 @@ def read_moe_config(config: Settings) -> DecoderConfig:
     config.require("decoder_sparse_step", 1)
     config.require("norm_topk_prob", True)
     experts = ExpertsConfig(
-        count=config.integer("num_experts"),
-        active=config.integer("num_experts_per_tok", 8),
+        router=Routing(
+            config.integer("num_experts"),
+            config.integer("num_experts_per_tok", 8),
+            shared_gate=True,
+        ),
         width=config.integer("moe_intermediate_size"),
         shared_width=config.integer("shared_expert_intermediate_size"),
-        shared_gate=True,
     )
-    return _read(config.with_defaults({"num_key_value_heads": 2}), experts)
+    return _read(config, experts)
 
 
 def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
-    config.require("attn_output_gate", True)
     config.require("output_gate_type", "silu", "swish")
-    full = read_attention(
-        config, FULL, head_size=256, max_positions=32768, head_norms=True, rotated_share=0.25
-    )
-    full = dataclasses.replace(full, gated=True, norms_from_one=True)
+    full = read_gated_attention(config, has_experts=isinstance(mlp, ExpertsConfig))
     key_heads = config.integer("linear_num_key_heads", 16)
     heads = config.integer("linear_num_value_heads", 32)
     if heads % key_heads:

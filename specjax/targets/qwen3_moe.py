@@ -1,5 +1,6 @@
 """Qwen3-MoE: Qwen3's attention, with experts in most layers or all."""
 
+from pallas_kernels import Routing
 from specjax.layers.basic import MLPConfig
 from specjax.layers.block import (
     FULL,
@@ -37,12 +38,12 @@ def read_config(config: Settings) -> DecoderConfig:
     def mlp(index: int) -> MLPConfig | ExpertsConfig:
         if index in dense or (index + 1) % period:
             return read_mlp(config)
-        return ExpertsConfig(
-            count=config.integer("num_experts"),
+        router = Routing(
+            experts=config.integer("num_experts"),
             active=config.integer("num_experts_per_tok", 8),
-            width=config.integer("moe_intermediate_size"),
             renormalize=config.flag("norm_topk_prob", False),
         )
+        return ExpertsConfig(router, config.integer("moe_intermediate_size"))
 
     blocks = tuple(read_layer(config, attention, mlp(index)) for index in range(count))
     tied = config.flag("tie_word_embeddings", False)

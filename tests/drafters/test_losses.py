@@ -16,8 +16,9 @@ from specjax import core
 from specjax.checkpoint import StoredWeights
 from specjax.drafter_files import DrafterFiles, draft_head
 from specjax.drafters import DFlash
+from specjax.drafters.chunks import chunked_sum
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Criterion, Objective, block_loss, chunked_sum
+from specjax.drafters.losses import Batch, Criterion, Objective, block_loss
 from specjax.drafters.search import Search
 from specjax.interfaces import Features
 from specjax.runner import padded

@@ -6,20 +6,21 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Norm
+from pallas_kernels import Norm, Routing
 from specjax.layers.experts import Experts, ExpertsConfig
 from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
 
-LING = {"sigmoid": True, "scale": 2.5, "groups": 8, "groups_kept": 4, "limit": 4.0}
+QWEN = {"shared_gate": True}
+LING = {"sigmoid": True, "scale": 2.5, "groups": 8, "groups_kept": 4}
 MODELS = {
-    "qwen3.5-35b": (2048, ExpertsConfig(256, 8, 512, shared_width=512, shared_gate=True)),
-    "qwen3.5-397b": (4096, ExpertsConfig(512, 10, 1024, shared_width=1024, shared_gate=True)),
-    "qwen3-30b": (2048, ExpertsConfig(128, 8, 768)),
-    "ling-flash": (2560, ExpertsConfig(512, 8, 768, shared_width=768, **LING)),
-    "odd": (200, ExpertsConfig(6, 3, 72, shared_width=100)),
+    "qwen3.5-35b": (2048, ExpertsConfig(Routing(256, 8, **QWEN), 512, shared_width=512)),
+    "qwen3.5-397b": (4096, ExpertsConfig(Routing(512, 10, **QWEN), 1024, shared_width=1024)),
+    "qwen3-30b": (2048, ExpertsConfig(Routing(128, 8), 768)),
+    "ling-flash": (2560, ExpertsConfig(Routing(512, 8, **LING), 768, limit=4.0, shared_width=768)),
+    "odd": (200, ExpertsConfig(Routing(6, 3), 72, shared_width=100)),
 }
 CASES = [
     *(("qwen3.5-35b", rows, "bfloat16", card) for rows in (1, 64, 512, 4096) for card in CARDS),

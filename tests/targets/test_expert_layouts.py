@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import specjax
-from pallas_kernels import Norm, default_implementation
+from pallas_kernels import Norm, Routing, default_implementation
 from specjax.checkpoint import Checkpoint, StoredWeights, check_tensors
 from specjax.errors import SpecjaxError
 from specjax.layers.experts import Experts, ExpertsConfig
@@ -27,12 +27,16 @@ from tests.targets.test_layouts import MEASURE
 
 HIDDEN, FP8, BLOCK = 24, ml_dtypes.float8_e4m3fn, (8, 16)
 QUANTIZATION = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": list(BLOCK)}
-QWEN = ExpertsConfig(4, 2, 20, shared_width=50, shared_gate=True)
+QWEN = ExpertsConfig(Routing(4, 2, shared_gate=True), 20, shared_width=50)
 LING = ExpertsConfig(
-    8, 3, 20, sigmoid=True, scale=2.5, groups=4, groups_kept=2, limit=0.3,
+    Routing(8, 3, sigmoid=True, scale=2.5, groups=4, groups_kept=2), 20, limit=0.3,
     shared_width=20, shared_name="shared_experts", shared_limit=0.6,
 )  # fmt: skip
 run = jax.jit(lambda layer, x: layer(x, Norm(jax.numpy.ones(HIDDEN), 0.0), jax.numpy.array([9])))
+
+
+def rerouted(config, **changes):
+    return dataclasses.replace(config, router=dataclasses.replace(config.router, **changes))
 
 
 def separate_tensors(config, hidden=HIDDEN):
@@ -43,9 +47,9 @@ def separate_tensors(config, hidden=HIDDEN):
     for name, width in widths.items():
         shapes |= {f"{name}.{part}_proj.weight": (width, hidden) for part in ("gate", "up")}
         shapes[f"{name}.down_proj.weight"] = (hidden, width)
-    if config.shared_gate:
+    if config.router.shared_gate:
         shapes["shared_expert_gate.weight"] = (1, hidden)
-    if config.sigmoid:
+    if config.router.sigmoid:
         shapes["gate.expert_bias"] = (config.count,)
     random = np.random.default_rng(0)
     return {name: random.standard_normal(shape, "f4") / 4 for name, shape in shapes.items()}
@@ -74,13 +78,15 @@ def mix_by_hand(tensors, config, x):
 
     row = x / np.sqrt(np.mean(x * x))
     logits = tensors["gate.weight"] @ row
-    scores = sigmoid(logits) if config.sigmoid else np.exp(logits) / np.exp(logits).sum()
-    merit = (scores + tensors.get("gate.expert_bias", 0)).reshape(config.groups, -1)
-    merit[np.argsort(np.sort(merit)[:, -2:].sum(axis=1))[: -config.groups_kept]] = -np.inf
-    picked = np.argsort(merit.ravel())[-config.active :]
-    weights = config.scale * scores / (scores[picked].sum() if config.renormalize else 1)
+    scores = sigmoid(logits) if config.router.sigmoid else np.exp(logits) / np.exp(logits).sum()
+    merit = (scores + tensors.get("gate.expert_bias", 0)).reshape(config.router.groups, -1)
+    merit[np.argsort(np.sort(merit)[:, -2:].sum(axis=1))[: -config.router.groups_kept]] = -np.inf
+    picked = np.argsort(merit.ravel())[-config.router.active :]
+    weights = (
+        config.router.scale * scores / (scores[picked].sum() if config.router.renormalize else 1)
+    )
     shared = mlp(config.shared_name, config.shared_limit)
-    if config.shared_gate:
+    if config.router.shared_gate:
         shared *= sigmoid(tensors["shared_expert_gate.weight"] @ row)
     return x + shared + sum(weights[e] * mlp(f"experts.{e}", config.limit) for e in picked)
 
@@ -91,7 +97,7 @@ def check_layer(layer, tensors, config):
     np.testing.assert_allclose(run(layer, x)[0], expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("config", [QWEN, dataclasses.replace(QWEN, renormalize=False), LING])
+@pytest.mark.parametrize("config", [QWEN, rerouted(QWEN, renormalize=False), LING])
 @pytest.mark.parametrize("fused", [False, True])
 def test_both_layouts_ask_for_their_tensors_and_mix_alike(config, fused):
     tensors = separate_tensors(config)
@@ -114,7 +120,7 @@ def test_both_layouts_ask_for_their_tensors_and_mix_alike(config, fused):
 )
 def test_routing_that_cannot_be(changes, cause):
     with pytest.raises(SpecjaxError, match=cause):
-        dataclasses.replace(LING, **changes)
+        rerouted(LING, **changes)
 
 
 def save(folder, tensors):
@@ -258,7 +264,7 @@ def test_loading_never_holds_two_copies_of_the_experts(tiny_folder, tmp_path):
     names = {"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]}
     write_target(tmp_path, num_hidden_layers=24, **sizes, **names)
     tensors = {k: v for k, v in load_file(tmp_path / "model.safetensors").items() if "mlp" not in k}
-    layer = separate_tensors(ExpertsConfig(32, 8, 128), 512)
+    layer = separate_tensors(ExpertsConfig(Routing(32, 8), 128), 512)
     layer = {name: tensor.astype(ml_dtypes.bfloat16) for name, tensor in layer.items()}
     for index, layout in enumerate([layer, fuse(layer, 32)] * 12):
         tensors |= {f"model.layers.{index}.mlp.{name}": one for name, one in layout.items()}
