@@ -12,10 +12,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import specjax
+from eval import shapes
 from specjax.loading import TargetFiles
 from specjax.settings import Settings
 from specjax.targets import read_target_config
-from tests.support import shapes
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_json, write_tokenizer
 from tests.support.hybrids import MODELS, QWEN3_5, torch, transformers, write_hybrid
 
