@@ -12,8 +12,9 @@ demo: $(VENV)/.installed  ## Answer a question speculatively, with plain decodin
 test: $(VENV)/.test  ## PYTEST_ARGS='-m "not hub and not install"' needs no network
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
 
-test-sharding: $(VENV)/.test  ## Every check on simulated devices; the suite has only some
-	JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q tests/sharding/eight_*.py $(PYTEST_ARGS)
+test-sharding: $(VENV)/.test  ## Every check on simulated devices and in two processes; the suite has only some
+	JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q \
+		tests/sharding/eight_*.py tests/sharding/slow_hosts.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -133,6 +133,8 @@ def draft_head(
     """With the target's own rows, unless others are given."""
     ids = jnp.asarray(tokens, jnp.int32)
     table = target.head_rows(ids) if rows is None else jnp.asarray(rows)
+    if target.precision.mesh and target.precision.mesh.is_multi_process:
+        table = table.addressable_data(0)  # Every device has all of it.
     return DraftHead(ids, table, target.norm, precision, target.config.logit_cap)
 
 

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +22,8 @@ GROUP = (EXPERT, MODEL)
 """The axes of the devices that hold one copy of the model between them."""
 
 Value = TypeVar("Value")
+
+_MESSAGE = 1024  # bytes; most fit, and then take one exchange
 
 
 def make_mesh(given: Any) -> Mesh | None:
@@ -99,10 +101,12 @@ def gathered(value: Value, mesh: Mesh | None) -> list[Value]:
     if mesh is None or not mesh.is_multi_process:
         return [value]
     text = json.dumps(value).encode()
-    longest = int(np.max(multihost_utils.process_allgather(np.int32(len(text)))))
-    padded = text.ljust(max(1024, 1 << longest.bit_length()))  # Few shapes are then compiled.
-    texts = multihost_utils.process_allgather(np.frombuffer(padded, np.uint8))
-    return [json.loads(one.tobytes()) for one in texts]
+    heads = _exchanged(len(text).to_bytes(8) + text[:_MESSAGE].ljust(_MESSAGE))
+    longest = max(int.from_bytes(head[:8]) for head in heads)
+    if longest <= _MESSAGE:
+        return [json.loads(head[8:]) for head in heads]
+    # A power of two, so that few shapes are compiled.
+    return list(map(json.loads, _exchanged(text.ljust(1 << longest.bit_length()))))
 
 
 def check_same(values: Iterable[Any], what: str, mesh: Mesh | None) -> None:
@@ -129,9 +133,21 @@ def together(mesh: Mesh | None) -> Iterator[None]:
             raise SpecjaxError(f"Process {process} failed: {problem}")
 
 
+def once(action: Callable[[], Any], mesh: Mesh | None) -> None:
+    """The first process does it, and the others wait for it and share its failure."""
+    with together(mesh):
+        if leads(mesh):
+            action()
+
+
 def leads(mesh: Mesh | None) -> bool:
     """Whether this is the process that writes what only one should."""
     return mesh is None or not mesh.is_multi_process or jax.process_index() == 0
+
+
+def _exchanged(message: bytes) -> list[bytes]:
+    messages = multihost_utils.process_allgather(np.frombuffer(message, np.uint8))
+    return [one.tobytes() for one in messages]
 
 
 @functools.cache

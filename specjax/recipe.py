@@ -17,6 +17,7 @@ from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.drafters.mfd import MAX_MODES
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
+from specjax.mesh import read_sizes
 from specjax.options import check_options, is_whole
 
 Value = TypeVar("Value")
@@ -46,6 +47,8 @@ class Recipe:
     """Decides the first weights and the order of the batches (default: 0)."""
     dtype: Setting[str] = None
     """The target's type: float32, bfloat16, or auto for the checkpoint's (the default)."""
+    mesh: Setting[str] = None
+    """The devices to train on, as in data=8 or data=2,model=4. A run can resume on others."""
 
     keep_answers: Setting[bool] = None
     """Train on the data's own answers. The target's, which are the default, draft better."""
@@ -194,6 +197,7 @@ _RULES: dict[str, Rule] = {
     "data": _list_of(_is_name, "one or more files, folders or hub data sets"),
     "kind": (lambda v: isinstance(v, str) and v in TRAINABLE, " or ".join(TRAINABLE)),
     "dtype": _one_of("auto", "float32", "bfloat16"),
+    "mesh": (lambda v: bool(read_sizes(v)), "a mesh"),
     "max_new_tokens": _whole(2, 2**20),
     "layers": _whole(1, 64),
     "block_size": _whole(2, 256),

@@ -26,6 +26,7 @@ from specjax.layers import gemma
 from specjax.layers.attention import Borrowed
 from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.sandwich import SandwichConfig, SandwichLayer
+from specjax.layers.spread import table
 from specjax.settings import Settings
 from specjax.weights import Weights
 
@@ -81,10 +82,10 @@ class Assistant(Stepwise):
         super().__init__(weights, config, search, head)
         self.precision = weights.precision
         hidden, outer, vocabulary = config.hidden_size, config.target_size, config.vocab_size
-        self.output = (
+        self.output: Any = (
             ClusteredHead(weights, f"{_TABLE}.weight", (vocabulary, hidden), config.clusters)
             if config.clusters
-            else Linear(weights, {_TABLE: vocabulary}, hidden)
+            else table(weights, _TABLE, vocabulary, hidden)
         )
         self.pre_projection = Linear(weights, {"pre_projection": hidden}, 2 * outer)
         self.layers = nnx.List(

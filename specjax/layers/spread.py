@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -80,12 +81,38 @@ class Spread(nnx.Module):
         return self._map("init_cache", rows, (batch // self.mesh.shape.get(rows, 1), capacity), {})
 
     def _call(self, method: str, *arguments: Any, **named: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            return self._call_for_one_device(method, _Sorted.of((arguments, named)))
         parts = jax.tree.leaves((arguments, named), is_leaf=lambda node: isinstance(node, Norm))
         arrays = list(filter(_is_array, parts))
         # Outside a program the result is for the host, and every process must be able to read it.
         is_traced = any(isinstance(array, Tracer) for array in arrays)
         rows = _row_axis(self.mesh, {len(array) for array in arrays}) if is_traced else None
         return self._map(method, rows, arguments, named)
+
+    def _call_for_one_device(self, method: str, given: "_Sorted") -> Any:
+        """Under training's `shard_map`, where each device has rows of its own and no cache.
+
+        The group pools its rows, and a device gets the results for its own, with every head.
+        """
+        size = lax.axis_size(GROUP)
+
+        def own_rows(array: Array) -> Array:
+            return array.reshape(size, -1, *array.shape[1:])[lax.axis_index(GROUP)]
+
+        def every_head(array: Array) -> Array:
+            parts = jnp.split(lax.all_to_all(array, GROUP, 0, 1, tiled=True), size, axis=1)
+            copies = size * array.shape[1] // self.config.kv_heads
+            return jnp.concatenate(parts[::copies], axis=1)
+
+        pooled = given.arrays | {"rows": lax.all_gather(given.arrays["rows"], GROUP, tiled=True)}
+        arguments, named = dataclasses.replace(given, arrays=pooled).tree()
+        found = _Sorted.of(getattr(self.shares, method)(*arguments, **named))
+        own = {
+            "rows": list(map(own_rows, found.arrays["rows"])),
+            "heads": list(map(every_head, found.arrays["heads"])),
+        }
+        return dataclasses.replace(found, arrays=found.arrays | own).tree()
 
     def _map(self, method: str, rows: str | None, arguments: Any, named: Any) -> Any:
         given = _Sorted.of((arguments, named))
@@ -211,7 +238,7 @@ def _shardings(tree: Any, mesh: Mesh, kinds: tuple[type, ...], spec: Callable[..
 def _placed(tree: Tree, shardings: Any) -> Tree:
     def place(array: Any, sharding: Any) -> Array:
         if isinstance(array, Tracer):
-            return jax.lax.with_sharding_constraint(array, sharding)
+            return lax.with_sharding_constraint(array, sharding)
         return distribute(array, sharding.mesh, sharding.spec)
 
     return jax.tree.map(place, tree, shardings)

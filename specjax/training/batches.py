@@ -58,15 +58,17 @@ class Batches:
         )
 
     def __getitem__(self, number: int) -> Pass:
-        first = number * self._batch
-        numbers, rows, anchors = zip(
-            *map(self._visit, range(first, first + self._batch)), strict=True
-        )
+        return self.take(range(number * self._batch, (number + 1) * self._batch), self._batch)
+
+    def take(self, visits: range, batch: int) -> Pass:
+        """These visits, counted from the run's first. Rows without anchors fill up the batch."""
+        numbers, rows, anchors = map(list, zip(*map(self._visit, visits), strict=True))
+        numbers, rows = (some + some[:1] * (batch - len(visits)) for some in (numbers, rows))
         capacity = bucket(max(len(row.tokens) for row in rows), self._longest)
         return Pass(
-            *padded([row.tokens for row in rows], self._batch, capacity),
-            self._source(list(numbers), list(rows), capacity),
-            *padded(anchors, self._batch, self._anchors),
+            *padded([row.tokens for row in rows], batch, capacity),
+            self._source(numbers, rows, capacity),
+            *padded(anchors, batch, self._anchors),
         )
 
     def _visit(self, count: int) -> tuple[int, Row, Int[np.ndarray, " anchors"]]:

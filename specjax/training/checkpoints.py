@@ -9,8 +9,10 @@ from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
+from specjax.training.parallel import state_shardings
 from specjax.training.step import TrainState
 
 
@@ -57,11 +59,12 @@ class Checkpoints:
             cause = os.strerror(int(code[1])) if code else str(error)
             raise OSError(errno.EIO, cause, str(self._folder)) from error
 
-    def restore(self, like: TrainState) -> tuple[TrainState, Position]:
-        """`like` has the shapes. The arrays go to the default device, wherever they came from."""
-        sharding = jax.device_put(0).sharding
+    def restore(self, like: TrainState, mesh: Mesh | None = None) -> tuple[TrainState, Position]:
+        """`like` has the shapes. Each device reads its own slices, whichever devices wrote them."""
+        default = jax.device_put(0).sharding
+        layout = state_shardings(like, mesh) if mesh else jax.tree.map(lambda _: default, like)
         shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), like
+            lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), like, layout
         )
         wanted = _named(shapes)
         items = ocp.args.Composite(

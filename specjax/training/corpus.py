@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from specjax.data import Tally
 from specjax.errors import SpecjaxError
+from specjax.mesh import agreed, leads, once, to_host, together
 from specjax.options import Options
 from specjax.recipe import Recipe
 from specjax.targets import Decoder
@@ -24,9 +26,10 @@ from specjax.training import store as stores
 from specjax.training.batches import Batches, bucket
 from specjax.training.examples import read_examples
 from specjax.training.initial import SAMPLE
+from specjax.training.parallel import own_rows
 from specjax.training.plan import Plan
 from specjax.training.rollout import Rollout
-from specjax.training.store import Row, Store
+from specjax.training.store import FeatureFile, Row, Store, Table
 
 logger = logging.getLogger(__name__)
 
@@ -80,9 +83,11 @@ def split(store: Store, plan: Plan) -> tuple[int, list[list[int]]]:
 
 
 class Corpus:
+    """On a mesh of several processes, all compute, the first writes the store, and all read it."""
+
     def __init__(self, store: Store, target: Decoder, plan: Plan, options: Options) -> None:
         self._store, self._target, self._plan, self._options = store, target, plan, options
-        taps = plan.drafter(target.config).taps
+        self._mesh, taps = target.precision.mesh, plan.drafter(target.config).taps
         self._rollout = Rollout(target, taps)
         # Features come for nothing while answering. But a resumed run may have to make them by
         # prefill, so they are taken only where the two agree to the bit.
@@ -95,7 +100,9 @@ class Corpus:
 
     def ready(self) -> int:
         """The examples that have all that training reads."""
-        return len(self._cache if self._plan.feature_cache else self._store.answers)
+        return agreed(
+            len(self._cache if self._plan.feature_cache else self._store.answers), self._mesh
+        )
 
     def fill(self, wanted: int, seconds: float | None, report: Callable[[float], None]) -> int:
         """Make `wanted` examples ready, or as many as take `seconds`, and return their number.
@@ -110,20 +117,20 @@ class Corpus:
 
         def is_late() -> bool:
             """The answers that are under way take about half a batch's time to finish."""
-            return bool(seconds and spent() + pace * batch / 2 > seconds)
+            return bool(seconds and agreed(spent() + pace * batch / 2 > seconds, self._mesh))
 
         def announce() -> None:
             report(min(max(self.ready() / wanted, spent() / seconds if seconds else 0), 1))
 
         while self.ready() < wanted:
-            try:
-                with self._store.lock.acquire(timeout=1):
+            with self._turn() as is_ours:
+                if is_ours:
                     now, ready = time.monotonic(), self.ready()
                     for _ in self._extend(ready, wanted, is_late):
                         took = (time.monotonic() - now) / max(self.ready() - ready, batch)
                         pace = min(pace or took, took)  # The first batch has to compile.
                         announce()
-            except filelock.Timeout:
+            if not is_ours:
                 if not waited:
                     logger.info("Another run is writing these answers, and this one shares them")
                 waited = True
@@ -138,10 +145,8 @@ class Corpus:
         return next(self._answerer.answer(prompts, self._options, 1, self._capacity))[0]
 
     def batches(self, rows: int) -> Batches:
-        plan = self._plan
-        return Batches(
-            self._store.answers, rows, plan.batch, plan.anchors, plan.seed, self._features
-        )
+        plan, source = self._plan, functools.partial(self._features, dealt=True)
+        return Batches(self._store.answers, rows, plan.batch, plan.anchors, plan.seed, source)
 
     def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
         """In rising order, and their share of the answers. Prompts break ties, then low ids."""
@@ -166,14 +171,26 @@ class Corpus:
             raise SpecjaxError("The target's features are not finite. Check its weights.")
         return np.concatenate(samples)
 
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Whether this run got the store's lock within a second."""
+        with contextlib.ExitStack() as stack:
+            with together(self._mesh), contextlib.suppress(filelock.Timeout):
+                if leads(self._mesh):
+                    stack.enter_context(self._store.lock.acquire(timeout=1))
+            yield agreed(self._store.lock.is_locked, self._mesh)
+
+    def _append(self, file: Table | FeatureFile, rows: Sequence[Any]) -> None:
+        once(lambda: file.append(rows), self._mesh)
+
     def _first_features(self, count: int) -> Iterator[tuple[Row, np.ndarray]]:
         """In the shapes of training's passes, so that the target is compiled for no others."""
-        batch = self._plan.batch
+        batch = self._plan.at_once(self._mesh.size if self._mesh else 1)
         for first in range(0, count, batch):
             numbers = [number % count for number in range(first, first + batch)]
             rows = [self._store.answers[number] for number in numbers]
             capacity = bucket(max(len(row.tokens) for row in rows), self._capacity)
-            bits = np.asarray(self._features(numbers, rows, capacity))
+            bits = to_host(self._features(numbers, rows, capacity))
             yield from zip(rows[: count - first], bits, strict=False)
 
     def _extend(self, first: int, wanted: int, is_late: Callable[[], bool]) -> Iterator[None]:
@@ -181,10 +198,11 @@ class Corpus:
         store, batch = self._store, self._plan.answer_batch
         if first >= wanted:
             return
-        example, answered = store.examples[first], len(store.answers)
+        example, answered = store.examples[first], agreed(len(store.answers), self._mesh)
         if first < answered or example.prompt_length < len(example.tokens):  # Answers are given.
             if first == answered:
-                store.answers.append([store.examples[i] for i in range(first, wanted)[:batch]])
+                given = [store.examples[i] for i in range(first, wanted)[:batch]]
+                self._append(store.answers, given)
             self._cache_features(range(first, min(wanted, len(store.answers)))[:batch])
             yield
             return
@@ -196,9 +214,9 @@ class Corpus:
         with contextlib.closing(answers):
             while some := list(itertools.islice(answers, batch)):
                 rows, features = zip(*some, strict=True)
-                store.answers.append(rows)
+                self._append(store.answers, rows)
                 if self._answerer is self._rollout:
-                    self._cache.append(features)
+                    self._append(self._cache, features)
                 else:
                     self._cache_features(range(len(store.answers))[-len(rows) :])
                 yield
@@ -206,14 +224,17 @@ class Corpus:
     def _cache_features(self, numbers: range) -> None:
         if self._plan.feature_cache:
             rows = [self._store.answers[number] for number in numbers]
-            bits = np.asarray(self._rollout.features(rows, self._plan.answer_batch, self._capacity))
-            self._cache.append([bits[index, : len(row.tokens)] for index, row in enumerate(rows)])
+            bits = to_host(self._rollout.features(rows, self._plan.answer_batch, self._capacity))
+            self._append(self._cache, [bits[i, : len(row.tokens)] for i, row in enumerate(rows)])
 
-    def _features(self, numbers: list[int], rows: list[Row], capacity: int) -> np.ndarray | Array:
+    def _features(
+        self, numbers: list[int], rows: list[Row], capacity: int, *, dealt: bool = False
+    ) -> np.ndarray | Array:
+        """If they are to be `dealt` to the devices, those of other processes are not read."""
         if not self._plan.feature_cache:
             return self._rollout.features(rows, len(rows), capacity)
         recorder = self._rollout.recorder
         bits = np.zeros((len(rows), capacity, recorder.width), recorder.word)
-        for place, (number, row) in enumerate(zip(numbers, rows, strict=True)):
-            bits[place, : len(row.tokens)] = self._cache[number]
+        for place in own_rows(len(rows), self._mesh if dealt else None):
+            bits[place, : len(rows[place].tokens)] = self._cache[numbers[place]]
         return bits

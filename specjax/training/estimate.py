@@ -5,6 +5,7 @@ import logging
 import math
 import shutil
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ import psutil
 from specjax.drafters.kinds import tensor_shapes
 from specjax.errors import SpecjaxError
 from specjax.memory import shown
+from specjax.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
 from specjax.training.plan import Plan
 
@@ -28,12 +30,15 @@ def feature_bytes(plan: Plan, target: DecoderConfig, dtype: str) -> int:
     return (len(plan.drafter(target).taps) + 1) * target.hidden_size * jnp.dtype(dtype).itemsize
 
 
-def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int]:
-    """Bytes on the device, for the longest sequences. Answers are written before training."""
+def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None) -> dict[str, int]:
+    """Bytes on a device, for the longest sequences. Answers are written before training."""
+    axes = read_sizes(mesh or {DATA: 1})
+    devices, replicas = math.prod(axes.values()), axes[DATA]
+    group, batch = devices // replicas, plan.at_once(devices) // devices
     drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
     block, length = drafter.blocks[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
-    slots = plan.batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
+    slots = batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
     # Attention scores and the MLP, each with its gradient and a copy in passing.
     layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp.width + target.hidden_size)
     cached = target.cache_bytes(length, dtype)
@@ -41,16 +46,16 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str) -> dict[str, int
     # A selector's table for every draft token: itself, a pass's gradient, and their sum.
     tables = 12 * vocabulary * getattr(drafter, "rank", 0)
     return {
-        "target": target.parameter_count() * word,
-        # The parameters, two moments or one, the summed gradient, a pass's, and the working copy.
-        "drafter and optimiser": drafter_size(plan, target)
-        * (20 if plan.optimizer == "muon" else 24)
+        "target": target.parameter_count() * word // group,
+        # The summed gradient, a pass's, the working copy; and a slice of the checkpoint's arrays.
+        "drafter and optimiser": 12 * drafter_size(plan, target)
+        + _state_bytes(plan, target) // devices
         + tables
         + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
         "a training pass": layer * (1 if plan.remat else len(drafter.blocks))
         + 12 * min(plan.chunk_logits, slots * vocabulary)
-        + plan.batch * (3 * length * features + cached),
-        "writing answers": plan.answer_batch
+        + batch * ((2 + group) * length * features + cached),
+        "writing answers": math.ceil(plan.answer_batch / replicas)
         * (
             cached
             + 2 * length * features * (plan.feature_cache is not False)
@@ -64,10 +69,10 @@ def memory_total(needs: dict[str, int]) -> int:
     return target + max(drafter + training, answering)
 
 
-def check_memory(plan: Plan, target: DecoderConfig, dtype: str) -> None:
-    needs = memory_needs(plan, target, dtype)
+def check_memory(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None) -> None:
+    needs = memory_needs(plan, target, dtype, mesh)
     total = memory_total(needs)
-    statistics = jax.devices()[0].memory_stats() or {}
+    statistics = jax.local_devices()[0].memory_stats() or {}
     limit = statistics.get("bytes_limit") or psutil.virtual_memory().total
     parts = ", ".join(f"{name} {shown(size)}" for name, size in needs.items())
     logger.info("Memory: about %s of %s (%s)", shown(total), shown(limit), parts)
@@ -89,7 +94,7 @@ def check_disk(
     if plan.feature_cache is None:
         plan = dataclasses.replace(plan, feature_cache=features - held <= free / 2)
     # Two checkpoints while one is replaced, and the drafter twice over likewise.
-    run = drafter_size(plan, target) * (2 * (8 if plan.optimizer == "muon" else 12) + 4)
+    run = 2 * _state_bytes(plan, target) + 4 * drafter_size(plan, target)
     cache = f"at most {shown(features)}" if plan.feature_cache else f"off ({shown(features)} if on)"
     logger.info(
         "Disk: %s in %s; in %s, answers at most %s, feature cache %s; %s free",
@@ -105,6 +110,11 @@ def check_disk(
             f"The run needs {shown(run)} in {out}, which has {shown(_free(out))} free."
         )
     return plan
+
+
+def _state_bytes(plan: Plan, target: DecoderConfig) -> int:
+    """The parameters, and one moment or two."""
+    return drafter_size(plan, target) * (8 if plan.optimizer == "muon" else 12)
 
 
 def _free(path: Path) -> int:

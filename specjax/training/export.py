@@ -9,31 +9,42 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
+from jax.sharding import Mesh
 
 from specjax import sidecars
 from specjax.atomic import replacing
 from specjax.drafters.kinds import KINDS, kind_of
+from specjax.mesh import once, to_host
 from specjax.settings import Settings
 from specjax.training.files import write_json, write_text
 from specjax.training.step import TrainState, scaled
 
 
 def write_drafter(
-    folder: Path, config: Mapping[str, Any], state: TrainState, vocab_size: int
+    folder: Path,
+    config: Mapping[str, Any],
+    state: TrainState,
+    vocab_size: int,
+    mesh: Mesh | None = None,
 ) -> None:
     weights = scaled(state.parameters, state.scales)
     # What is not trained is an index, which PyTorch keeps in 64 bits.
     tensors = {
-        name: np.asarray(x.astype(jnp.bfloat16))
-        if name in state.parameters
-        else np.asarray(x, "i8")
+        name: to_host(x.astype(jnp.bfloat16)) if name in state.parameters else np.asarray(x, "i8")
         for name, x in weights.items()
     }
+    tokens = state.vocabulary.tolist() if len(state.vocabulary) < vocab_size else None
+    once(lambda: _write_files(folder, config, tensors, tokens), mesh)
+
+
+def _write_files(
+    folder: Path, config: Mapping[str, Any], tensors: dict[str, Any], tokens: list[int] | None
+) -> None:
     tensors = kind_of(Settings(config, "config.json")).stored(config, tensors)
     with replacing(folder / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
-    if len(state.vocabulary) < vocab_size:
-        vocabulary = {"format": sidecars.FORMAT, "token_ids": state.vocabulary.tolist()}
+    if tokens is not None:
+        vocabulary = {"format": sidecars.FORMAT, "token_ids": tokens}
         write_text(folder / sidecars.VOCABULARY, json.dumps(vocabulary) + "\n")
     write_json(folder / "config.json", config)  # Last, as it is what makes the folder load.
 

@@ -12,14 +12,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
+from specjax.mesh import agreed, gathered
 from specjax.runner import Flat
+from specjax.training import parallel
 from specjax.training.batches import Batches
 from specjax.training.checkpoints import Position
 from specjax.training.plan import Plan
 from specjax.training.schedule import Phase, phase_at
-from specjax.training.step import Setup, TrainState, programs
+from specjax.training.step import Setup, TrainState
 
 logger = logging.getLogger(__name__)
 
@@ -48,31 +51,34 @@ class Trainer:
     setup: Setup
     frozen: Flat
     batches: Batches
+    mesh: Mesh | None = None
 
     @property
     def steps(self) -> int | None:
         """None when the clock decides."""
         plan = self.plan
         if plan.epochs:
-            return math.ceil(plan.epochs * self.batches.rows / (plan.batch * plan.accumulate))
+            return math.ceil(plan.epochs * self.batches.rows / plan.sequences)
         return plan.steps
 
     def step(
         self, state: TrainState, number: int, phase: Phase
     ) -> tuple[TrainState, dict[str, Any]]:
         """Step `number`, counted from 0, and its figures. The old state is used up."""
-        begin, add, update = programs()
+        begin, add, update = parallel.programs(self.mesh)
         drafter, sums = begin(self.setup, self.frozen, state.parameters, state.scales)
         anchors = context = positions = 0
-        for index in range(number * self.plan.accumulate, (number + 1) * self.plan.accumulate):
-            given = self.batches[index]
+        visits = range(number * self.plan.sequences, (number + 1) * self.plan.sequences)
+        batch = self.plan.at_once(self.mesh.size if self.mesh else 1)
+        for first in range(0, len(visits), batch):
+            given = self.batches.take(visits[first : first + batch], batch)
             anchors += int(given.anchor_count.sum())
-            context += int(given.length.sum())
+            context += int(given.length[given.anchor_count > 0].sum())
             positions += int(given.anchors.sum())
             jax.block_until_ready(sums.skipped)  # One pass is made ready ahead, and no more.
-            sums = add(phase.objective, self.frozen, drafter, sums, given)
+            sums = add(phase.objective, self.frozen, drafter, sums, parallel.deal(given, self.mesh))
         state, norm = update(self.setup, self.frozen, state, sums, np.array(phase.rates, "f4"))
-        loss, skipped, norm = jax.device_get((sums.loss, sums.skipped, norm))
+        loss, skipped = parallel.totals((sums.loss, sums.skipped), self.mesh)
         accuracy = loss.hits / np.maximum(loss.labels, 1)
         return state, {
             "loss": float(loss.total / loss.weight) if loss.weight else math.nan,
@@ -87,14 +93,18 @@ class Trainer:
         }
 
     def fit(self, state: TrainState, position: Position, hooks: Hooks) -> TrainState:
-        """Train until `position`, which is updated, is at the end. Ctrl-C saves first."""
+        """Train until `position`, which is updated, is at the end. Ctrl-C saves first.
+
+        Of several processes, the first one's clock decides, and a signal to any stops them all.
+        """
         origin = time.monotonic() - position.seconds
         reserve, measuring, saving, saved = hooks.measure_seconds, 0.0, 0.0, time.monotonic()
         durations, empty = [0.0], 0
         with _deferred_interrupt() as interrupted:
             while position.progress < 1:
                 began, before = time.monotonic(), position.progress
-                position.progress = self._advance(position, min(durations), reserve + saving)
+                progress = self._advance(position, min(durations), reserve + saving)
+                position.progress = agreed(progress, self.mesh)
                 phase = phase_at((before + position.progress) / 2, self.plan, self.setup.objective)
                 state, figures = self.step(state, position.step, phase)
                 # The shortest of three recent steps, since a step may have had to compile.
@@ -113,7 +123,7 @@ class Trainer:
                         f"The last {empty} steps had no finite loss. Train in a new folder with a "
                         "lower learning_rate, or with float32 as dtype and precision."
                     )
-                if position.progress >= 1 or interrupted.is_set():
+                if position.progress >= 1 or any(gathered(interrupted.is_set(), self.mesh)):
                     break
 
                 if hooks.eval_every:
@@ -121,7 +131,7 @@ class Trainer:
                 else:
                     marks = (int(_MEASUREMENTS * x) for x in (before, position.progress))
                     due = len(set(marks)) > 1 and measuring <= _MEASURING_SHARE * position.seconds
-                if due:
+                if agreed(due, self.mesh):
                     took = _timed(hooks.measure, state, position)
                     reserve, measuring = min(took, reserve) if measuring else took, measuring + took
                 if hooks.save_every:
@@ -129,10 +139,10 @@ class Trainer:
                 else:
                     due = time.monotonic() - saved > max(_SAVE_SECONDS, saving / _SAVING_SHARE)
                 position.seconds = time.monotonic() - origin
-                if due and not empty:
+                if agreed(due, self.mesh) and not empty:
                     saving, saved = _timed(hooks.save, state, position), time.monotonic()
             hooks.save(state, position)
-        if interrupted.is_set():
+        if any(gathered(interrupted.is_set(), self.mesh)):
             logger.info("Saved at step %d. The same command resumes.", position.step)
             raise KeyboardInterrupt
         return state

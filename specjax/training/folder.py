@@ -8,18 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
+from specjax.mesh import once
 from specjax.recipe import Recipe
-from specjax.training.files import read_versioned, write_json
+from specjax.training.files import PROBE, check_shared, read_versioned, write_json
 from specjax.training.plan import Plan
 
 FORMAT = 1
 _RECORD, _LOCK = "run.json", ".run.lock"
 # These may change between attempts at a run: they are names of what is compared by its contents,
 # or they alter at most the rounding.
-_FREE = ("target", "data", "init", "out", "store", "eval_every", "save_every")
-_RESIZABLE = ("feature_cache", "answer_batch", "remat", "nodes")
+_FREE = ("target", "data", "init", "out", "store", "mesh", "eval_every", "save_every")
+RESIZABLE = ("feature_cache", "answer_batch", "remat", "nodes")
 
 
 @dataclasses.dataclass
@@ -35,14 +37,16 @@ class Record:
 
 def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:
     """What two attempts must share to be one run. `contents` has their kind, and digests."""
-    given = {k: v for k, v in recipe.given().items() if k not in (*_FREE, *_RESIZABLE)}
+    given = {k: v for k, v in recipe.given().items() if k not in (*_FREE, *RESIZABLE)}
     defaults = {"seed": 0, "keep_answers": False, "chat_template_kwargs": {}}
     return json.loads(json.dumps({**defaults, **given, **contents}))
 
 
 class RunFolder:
-    def __init__(self, path: Path, store: Path | None = None) -> None:
-        self.path = path
+    """Of a mesh's processes, the first claims and writes it, while the others wait."""
+
+    def __init__(self, path: Path, store: Path | None = None, mesh: Mesh | None = None) -> None:
+        self.path, self._mesh = path, mesh
         if path.exists() and not path.is_dir():
             raise SpecjaxError(f"{path} is a file. Name a new folder as out.")
         if not str(path.absolute()).isprintable():
@@ -52,7 +56,7 @@ class RunFolder:
         if path.exists() and not (path / _RECORD).exists():
             for entry in sorted(path.iterdir()):
                 is_store = store and store.resolve().is_relative_to(entry.resolve())
-                if not is_store and entry.name not in (_LOCK, f".{_RECORD}.partial"):
+                if not is_store and entry.name not in (_LOCK, PROBE, f".{_RECORD}.partial"):
                     raise SpecjaxError(
                         f"{path} holds {entry.name} and is not a run of specjax's. Nothing is "
                         "overwritten: name a new or empty folder as out."
@@ -84,24 +88,29 @@ class RunFolder:
                     f"{self.path} belongs to another run: {name} {change}. Repeat that run's "
                     f"command to resume it, or name a new folder as out{hint}."
                 )
-        resized = {k: v for k, v in recipe.given().items() if k in _RESIZABLE}
+        resized = {k: v for k, v in recipe.given().items() if k in RESIZABLE}
         record.plan = dataclasses.replace(record.plan, **resized)
         return record
 
     def write(self, record: Record) -> None:
-        write_json(self.path / _RECORD, {"format": FORMAT, **dataclasses.asdict(record)})
+        values = {"format": FORMAT, **dataclasses.asdict(record)}
+        once(lambda: write_json(self.path / _RECORD, values), self._mesh)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            once(lambda: stack.enter_context(self._claim()), self._mesh)
+            check_shared(self.path, "out", self._mesh)
+            yield
+
+    def _claim(self) -> Any:
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            claim = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+            return filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise SpecjaxError(
                 f"Another process is training in {self.path}. Wait for it, or name another folder."
             ) from None
-        with claim:
-            yield
 
 
 def _shown(value: Any) -> str:

@@ -7,7 +7,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from pallas_kernels import cache_folder
 from specjax import sidecars
@@ -16,16 +18,17 @@ from specjax.drafters import Plain
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
+from specjax.mesh import DATA, agreed, check_same, make_mesh, together
 from specjax.options import resolve_options
 from specjax.recipe import Recipe
 from specjax.step_files import AnyFiles, declares_head, open_drafter
 from specjax.text import tokenizer
 from specjax.training import estimate
 from specjax.training.corpus import Corpus, open_store, split
-from specjax.training.files import digest, read_versioned, size_of
-from specjax.training.folder import Record, RunFolder, identify
+from specjax.training.files import check_shared, digest, read_versioned, size_of
+from specjax.training.folder import RESIZABLE, Record, RunFolder, identify
 from specjax.training.initial import choose_mask_token
-from specjax.training.plan import Plan, make_plan
+from specjax.training.plan import Plan, make_plan, round_up
 from specjax.training.store import Row, Store
 
 logger = logging.getLogger(__name__)
@@ -35,38 +38,44 @@ _SAMPLING = ("temperature", "top_k", "top_p")
 
 class Job:
     def __init__(self, recipe: Recipe, *, states_needs: bool = True) -> None:
-        self.recipe = recipe
+        self.recipe, self.mesh = recipe, (mesh := _training_mesh(recipe))
         out = Path(recipe.out or "").expanduser()
         self._root = Path(recipe.store).expanduser() if recipe.store else cache_folder("store")
-        self.folder = RunFolder(out, self._root)
-        for source in recipe.data or ():
-            _check_source(Path(source).expanduser(), {"out": out, "store": self._root})
-        self._files = files = TargetFiles(recipe.target)
-        self.init = None
-        if recipe.init:
-            self.init = open_drafter(recipe.init, files.config, files.checkpoint)
-        elif recipe.kind == "mtp" and declares_head(files.checkpoint):
-            logger.info("This trains a new head. --init mtp fine-tunes the target's own.")
-        plan = make_plan(recipe, files.config, self.init)
-        if states_needs:  # Before the weights and the data, which may have to be downloaded.
-            self._state_memory(plan)
-        data = [path for source in recipe.data or () for path in data_files(source)]
-        self._read_target = files.plan(recipe.dtype or "auto")
-        self.tokenizer = files.tokenizer()
+        with together(mesh):
+            self.folder = RunFolder(out, self._root, mesh)
+            for source in recipe.data or ():
+                _check_source(Path(source).expanduser(), {"out": out, "store": self._root})
+            self._files = files = TargetFiles(recipe.target)
+            self.init = None
+            if recipe.init:
+                self.init = open_drafter(recipe.init, files.config, files.checkpoint)
+            elif recipe.kind == "mtp" and declares_head(files.checkpoint):
+                logger.info("This trains a new head. --init mtp fine-tunes the target's own.")
+            plan = make_plan(recipe, files.config, self.init)
+            if states_needs:  # Before the weights and the data, which may have to be downloaded.
+                self._state_memory(plan)
+            data = [path for source in recipe.data or () for path in data_files(source)]
+            self._read_target = files.plan(recipe.dtype or "auto", mesh)
+            self.tokenizer = files.tokenizer()
+            self._dtype = files.resolve_dtype(recipe.dtype or "auto")
+            data_digest, recorded = digest(data), self.folder.target_digest()
 
-        self._dtype = files.resolve_dtype(recipe.dtype or "auto")
         self._sources = {
-            "target": _target_digest(files, self.folder.target_digest()),
+            "target": _target_digest(files, agreed(recorded, mesh), mesh),
             "dtype": self._dtype,
             # A file's ending says how it is read.
-            "data": [digest(data), *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
+            "data": [data_digest, *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
         }
-        init = {"init": _digest_of(self.init, ())} if self.init else {}
+        init = {"init": _digest_of(self.init, (), mesh)} if self.init else {}
         self._identity = identify(
             recipe, self._sources | init | {"kind": plan.drafter(files.config).kind}
         )
-        found = self.folder.read(self._identity, recipe)
+        free = [getattr(recipe, name) for name in ("eval_every", "save_every", *RESIZABLE)]
+        check_same([sorted(self._identity.items()), free], "settings or data", mesh)
+        with together(mesh):
+            found = self.folder.read(self._identity, recipe)
         self._is_new, self.record = found is None, found or Record(self._identity, plan)
+        self._settle(self.record.plan)
 
         given = {name: getattr(recipe, name) for name in (*_SAMPLING, "chat_template_kwargs")}
         if self.record.plan.temperature is not None:
@@ -78,9 +87,11 @@ class Job:
     @functools.cached_property
     def store(self) -> Store:
         plan = self.record.plan
-        store = open_store(
-            self._root, self.recipe, plan, self.options, self.tokenizer, self._sources
-        )
+        check_shared(self._root, "store", self.mesh)
+        with together(self.mesh):
+            store = open_store(
+                self._root, self.recipe, plan, self.options, self.tokenizer, self._sources
+            )
         for line in store.report:
             logger.info("%s", line)
         return store
@@ -103,23 +114,27 @@ class Job:
         unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
         tokens = int(np.sum(entries["length"] + unwritten))
         held = size_of(self.store.features_path(drafter.taps))
-        self.record.plan = estimate.check_disk(
-            plan, config, self._dtype, tokens, held, self.store.folder, self.folder.path
-        )
+        with together(self.mesh):
+            plan = estimate.check_disk(
+                plan, config, self._dtype, tokens, held, self.store.folder, self.folder.path
+            )
+        self._settle(plan)
 
     def check_unchanged(self) -> None:
         """Once the folder is claimed: another process may have had it meanwhile."""
-        if self._is_new and self.folder.read(self._identity, self.recipe):
-            raise SpecjaxError(
-                f"Another process has trained in {self.folder.path}. Run this again."
-            )
+        with together(self.mesh):
+            if self._is_new and self.folder.read(self._identity, self.recipe):
+                raise SpecjaxError(
+                    f"Another process has trained in {self.folder.path}. Run this again."
+                )
 
     def load(self) -> Engine:
         """Read the target, for plain decoding, and settle what depends on its weights."""
-        target = self._read_target()
+        with together(self.mesh):
+            target = self._read_target()
         draft = self.record.plan.config.get("dflash_config")
         if draft and self._is_new and not self.init and self.recipe.mask_token_id is None:
-            draft["mask_token_id"] = choose_mask_token(target)
+            draft["mask_token_id"] = agreed(choose_mask_token(target), self.mesh)
         return Engine(Model(target, self.tokenizer, self._files.defaults, None), Plain())
 
     def example(self, number: int) -> Row:
@@ -148,6 +163,13 @@ class Job:
             "init": recipe.init and _public(recipe.init),
         }
 
+    def _settle(self, plan: Plan) -> None:
+        """All take the first process's plan, with a batch of answers that the mesh divides."""
+        values = agreed(dataclasses.asdict(plan), self.mesh)
+        replicas = self.mesh.shape[DATA] if self.mesh else 1
+        values["answer_batch"] = round_up(values["answer_batch"], replicas)
+        self.record.plan = Plan(**values)
+
     def _state_memory(self, plan: Plan) -> None:
         config, stated = self._files.config, self._files.checkpoint.config
         drafter, dtype = plan.drafter(config), self.recipe.dtype or "auto"
@@ -163,7 +185,21 @@ class Job:
         if dtype == "auto":
             is_narrow = stated.get("dtype", stated.get("torch_dtype", "bfloat16")) == "bfloat16"
             dtype = "bfloat16" if is_narrow else "float32"
-        estimate.check_memory(plan, config, dtype)
+        estimate.check_memory(plan, config, dtype, self.mesh)
+
+
+def _training_mesh(recipe: Recipe) -> Mesh | None:
+    mesh = make_mesh(recipe.mesh)
+    if mesh is None and jax.process_count() > 1:
+        raise SpecjaxError(
+            f"{jax.process_count()} processes are joined, and would all train alone in one folder. "
+            f"Give them a mesh, such as {DATA}={jax.device_count()}."
+        )
+    if mesh and (recipe.answer_batch or 0) % mesh.shape[DATA]:
+        raise SpecjaxError(
+            f"answer_batch must be a multiple of {mesh.shape[DATA]}, the mesh's data axis."
+        )
+    return mesh
 
 
 def _check_source(source: Path, written: dict[str, Path]) -> None:
@@ -178,7 +214,7 @@ def _check_source(source: Path, written: dict[str, Path]) -> None:
             )
 
 
-def _target_digest(files: TargetFiles, recorded: str | None) -> str:
+def _target_digest(files: TargetFiles, recorded: str | None, mesh: Mesh | None = None) -> str:
     """Other programs add files to the hub's cache, so there only those count that are read.
 
     A run whose `recorded` digest has counted them all keeps it.
@@ -186,18 +222,18 @@ def _target_digest(files: TargetFiles, recorded: str | None) -> str:
     read = ("generation_config.json", *tokenizer.FILES)
     every, checkpoint = (*read, *tokenizer.OLDER_FILES), files.checkpoint
     if not (checkpoint.revision and checkpoint.find("tokenizer.json")):
-        return _digest_of(files, every)
-    found = _digest_of(files, read)
-    if recorded and recorded != found and recorded == _digest_of(files, every):
+        return _digest_of(files, every, mesh)
+    found = _digest_of(files, read, mesh)
+    if recorded and recorded != found and recorded == _digest_of(files, every, mesh):
         return recorded
     return found
 
 
-def _digest_of(files: TargetFiles | AnyFiles, more: tuple[str, ...]) -> str:
+def _digest_of(files: TargetFiles | AnyFiles, more: tuple[str, ...], mesh: Mesh | None) -> str:
     checkpoint = files.checkpoint
     weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
     others = [checkpoint.folder / name for name in ("config.json", *more)]
-    return digest([*weights, *filter(Path.is_file, others)])
+    return digest([*weights, *filter(Path.is_file, others)], mesh)
 
 
 def _data_names(source: str) -> list[str]:

@@ -16,6 +16,7 @@ from specjax.drafters.losses import Objective
 from specjax.drafters.stepwise import Stepwise
 from specjax.drafters.trained import DrafterConfig
 from specjax.errors import SpecjaxError
+from specjax.mesh import DATA, read_sizes
 from specjax.recipe import Recipe
 from specjax.settings import Settings
 from specjax.step_files import AnyFiles
@@ -71,6 +72,16 @@ class Plan:
     proposer_learning_rate: float | None = None
     unroll: int | None = None  # None for a block drafter
 
+    @property
+    def sequences(self) -> int:
+        """Of a step."""
+        return self.batch * self.accumulate
+
+    def at_once(self, devices: int) -> int:
+        """The sequences that these devices take in one pass. None takes more than `batch`."""
+        passes = math.ceil(self.sequences / (devices * self.batch))
+        return devices * math.ceil(self.sequences / (devices * passes))
+
     def drafter(self, target: DecoderConfig) -> DrafterConfig:
         return drafter_config(Settings(self.config, "The drafter's settings"), target)
 
@@ -89,7 +100,10 @@ def make_plan(
     size, kind = target.parameter_count(), choose_kind(recipe, init)
     tiny, small_machine = size < _TINY_TARGET, on_cpu and size >= _TINY_TARGET
     minutes = recipe.minutes or (None if recipe.steps or recipe.epochs else _DEFAULT_MINUTES)
-    speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED
+    # Only a budget of time is sized for the mesh, so that steps give one result on any.
+    axes = read_sizes(recipe.mesh if recipe.mesh and minutes else {DATA: 1})
+    devices = math.prod(axes.values())
+    speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED * devices
     operations = 60 * minutes * speed if minutes else math.inf
 
     max_prompt, max_new = _lengths(recipe, target, (512, 192) if on_cpu else (2048, 1024))
@@ -141,7 +155,7 @@ def make_plan(
 
     sequence_cost = 2 * target.active_parameter_count() * (max_new + max_prompt / 4)
     examples = ANSWER_SHARE * operations / sequence_cost
-    accumulate = recipe.accumulate or accumulate
+    accumulate = recipe.accumulate or round_up(accumulate, devices // math.gcd(devices, batch))
     if recipe.steps:  # Enough that each token is an anchor once or twice, if answers are long.
         visits = recipe.steps * accumulate * batch
         share = 1 if recipe.keep_answers or tiny else min(anchors / max_new, 0.5)
@@ -149,7 +163,7 @@ def make_plan(
     muon = recipe.optimizer != "adamw"
     row_bytes = target.cache_bytes(max_prompt + max_new, "bfloat16")
     widest = min(48, 4e9 // row_bytes) if on_cpu else min(256, 24e9 // row_bytes)
-    answer_batch = _clamp(examples / 8, 4, max(int(widest), 1))
+    answer_batch = _clamp(examples / 8, 4, max(int(widest), 1) * axes[DATA])
     # A fast machine may write more than the nominal one; the clock then decides.
     most = examples * (4 if minutes else 1)
     rate = 0.015 if muon else 1.5e-3 if on_cpu else 6e-4
@@ -197,6 +211,10 @@ def make_plan(
     if "temperature" not in kind.defaults or recipe.keep_answers:
         given["temperature"] = None
     return dataclasses.replace(defaults, **{**kind.defaults, **given})
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
 
 def _lengths(recipe: Recipe, target: DecoderConfig, defaults: tuple[int, int]) -> tuple[int, int]:

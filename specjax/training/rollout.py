@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterable, Sequence
 import numpy as np
 from jaxtyping import Array, UInt
 
+from specjax.layers.spread import place_rows
 from specjax.options import Options
 from specjax.rollout import Recorder, batch_chunk, record, recording_scheduler
 from specjax.runner import Flat, padded, prefill_program
@@ -51,4 +52,5 @@ class Rollout:
         tokens, lengths = padded([row.tokens[:-1] for row in rows], batch, capacity)
         sampler, stop = Sampler.create([0] * batch), Stop.create(self._vocabulary, 1, batch=batch)
         chunk = batch_chunk(self._target, batch, capacity)
-        return prefill_program(self._models, sampler, stop, tokens, lengths, chunk).draft
+        inputs = place_rows((sampler, stop, tokens, lengths), self._target.precision.mesh)
+        return prefill_program(self._models, *inputs, chunk).draft

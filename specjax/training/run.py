@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import logging
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,9 @@ from specjax import sidecars
 from specjax.drafter_files import draft_head
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
+from specjax.layers.spread import place_modules
 from specjax.machine import device_name
+from specjax.mesh import agreed, once
 from specjax.recipe import check_recipe
 from specjax.runner import Flat
 from specjax.training import acceptance, export
@@ -54,7 +57,7 @@ def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[
     """`began` is the moment, on the monotonic clock, from which `minutes` count."""
     with _explained():
         job = Job(check_recipe(settings))
-        if job.is_complete():
+        if agreed(job.is_complete(), job.mesh):
             logger.info("The run in %s is finished already.", job.folder.path)
         else:
             job.prepare()
@@ -96,17 +99,24 @@ def _explained() -> Iterator[None]:
             "mend the path. What was saved is intact, and the same command resumes."
         ) from None
     except jax.errors.JaxRuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        if jax.process_count() > 1 and re.search("gloo|nccl", cause, re.IGNORECASE):
+            raise SpecjaxError(
+                f"The processes have lost each other ({cause}). What was saved is intact, and the "
+                "same command resumes, on this mesh or another."
+            ) from None
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise SpecjaxError(
-            f"The device ran out of memory ({str(error).partition(chr(10))[0]}). Resume with remat "
-            "or a lower answer_batch, or begin in a new folder with fewer anchors or a lower batch."
+            f"The device ran out of memory ({cause}). Resume with remat or a lower answer_batch, "
+            "or begin in a new folder with fewer anchors or a lower batch."
         ) from None
 
 
 class _Run:
     def __init__(self, job: Job, progress: Progress, began: float) -> None:
         self.job, self.progress, self.out = job, progress, job.folder.path
+        self.mesh = job.mesh
         self.origin = began - job.record.seconds
         self.plotted = time.monotonic()
         self.engine: Engine = job.load()
@@ -131,25 +141,32 @@ class _Run:
             logger.warning("With under ten examples, acceptance is measured on training prompts.")
         elif len(self.held_out) < (self.job.recipe.held_out or 0):
             logger.warning("Only %d prompts are held out: a tenth of the data.", len(self.held_out))
+        if self.mesh and plan.sequences % plan.at_once(self.mesh.size):
+            logger.warning(
+                "A step's %d sequences leave some of the %d devices idle at times. In a new run, "
+                "make accumulate a multiple of that.",
+                *(plan.sequences, self.mesh.size),
+            )
         with contextlib.ExitStack() as stack:
             checkpoints = stack.enter_context(
                 contextlib.closing(Checkpoints(self.out / "checkpoints"))
             )
             beginning = Beginning(plan, self.target, self.job.init, self.corpus, self.examples)
             if checkpoints.exist():
-                state, position = checkpoints.restore(beginning.shapes())
+                state, position = checkpoints.restore(beginning.shapes(), self.mesh)
                 logger.info("Resuming from step %d", position.step)
                 position.seconds += self._clock() - self.record.seconds
             else:
                 state, position = beginning.state(), Position()
                 position.seconds = self._clock()
-            self.metrics = stack.enter_context(contextlib.closing(Metrics(self.out, position.step)))
+            once(lambda: self._open_metrics(stack, position.step), self.mesh)
             if self.job.init and position.step == 0:  # What training has to beat.
                 self._measure(state, position)
                 position.seconds = self._clock()
             precision = Precision(plan.precision, "xla")
             head = draft_head(self.target, np.asarray(state.vocabulary), precision)
-            trainer = Trainer(plan, self.setup, Flat.of((self.target, head)), batches)
+            frozen = Flat.of((self.target, place_modules(head, self.mesh)))
+            trainer = Trainer(plan, self.setup, frozen, batches, self.mesh)
             recipe, reserve = self.job.recipe, min(2 * (plan.minutes or 0), 60)
             hooks = Hooks(
                 self._log,
@@ -166,6 +183,9 @@ class _Run:
             logger.warning("There was time for only %d steps. Raise minutes.", position.step)
         self.record.finished = True
         self.job.folder.write(self.record)
+
+    def _open_metrics(self, stack: contextlib.ExitStack, step: int) -> None:
+        self.metrics = stack.enter_context(contextlib.closing(Metrics(self.out, step)))
 
     def _clock(self) -> float:
         return time.monotonic() - self.origin
@@ -188,21 +208,26 @@ class _Run:
         return record.examples
 
     def _log(self, position: Position, figures: dict[str, Any]) -> None:
-        self.metrics.write(
-            {"step": position.step, "seconds": round(position.seconds, 2), **figures}
-        )
+        line = {"step": position.step, "seconds": round(position.seconds, 2), **figures}
+        once(lambda: self.metrics.write(line), self.mesh)
         self.progress(
             "Training", position.progress, f"step {position.step}, loss {figures['loss']:.3f}"
         )
 
     def _measure(self, state: TrainState, position: Position) -> None:
         job, plan, config = self.job, self.plan, self.target.config
-        export.write_drafter(self.out, plan.config, state, config.vocab_size)
+        export.write_drafter(self.out, plan.config, state, config.vocab_size, self.mesh)
         rows = (job.store.examples[index] for index in range(min(self.examples, plan.held_out)))
         prompts = self.held_out or [row.tokens[: row.prompt_length].tolist() for row in rows]
         depth = self.setup.config.depth
         found = acceptance.measure(self.engine, self.out, prompts, job.options, plan.nodes, depth)
         logger.info("Step %d: %s", position.step, found)
+        once(lambda: self._report(state, position, found, len(prompts)), self.mesh)
+
+    def _report(
+        self, state: TrainState, position: Position, found: acceptance.Acceptance, prompts: int
+    ) -> None:
+        job, plan, config = self.job, self.plan, self.target.config
         usage = mode_usage(self.metrics.recent("mode_wins", _USAGE_STEPS))
         self.metrics.write({"step": position.step, **found._asdict(), **usage})
         record = {
@@ -217,10 +242,10 @@ class _Run:
             "anchors": position.anchors,
             "skipped_passes": position.skipped,
             "seconds": round(position.seconds),
-            "device": device_name(),
+            "device": f"{self.mesh.size} x {device_name()}" if self.mesh else device_name(),
             "finished": position.progress >= 1,
             "nodes": plan.nodes,
-            "prompts": len(prompts),
+            "prompts": prompts,
             "held_out": bool(self.held_out),
             **found._asdict(),
             **usage,
@@ -228,7 +253,7 @@ class _Run:
         }
         export.write_record(self.out, record)
         if position.progress >= 1 or time.monotonic() - self.plotted > _PLOT_SECONDS:
-            title = f"Measured on {len(prompts)} {'held-out' if self.held_out else 'training'}"
+            title = f"Measured on {prompts} {'held-out' if self.held_out else 'training'}"
             title += f" prompts, at {plan.nodes} nodes"
             plot_curves(self.metrics.path, self.out / "curves.png", title)
             self.plotted = time.monotonic()

@@ -1,8 +1,10 @@
 """The state that a run begins with, and its shapes for a run that resumes."""
 
 import logging
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
@@ -19,6 +21,7 @@ from specjax.training.initial import (
     scale_shapes,
     warm_start,
 )
+from specjax.training.parallel import place_state
 from specjax.training.plan import Plan
 from specjax.training.step import TrainState
 
@@ -52,7 +55,9 @@ class Beginning:
             start = fresh_head(config, self._shapes, self._target, vocabulary, taps, seed)
         added = added_start(config, missing, self._target, seed)
         start = Start(start.parameters | added.parameters, start.scales | added.scales | fixed)
-        return self._with_optimizer(start, vocabulary)
+        mesh = self._target.precision.mesh
+        placed = place_state(TrainState(*start, None, jnp.asarray(vocabulary)), mesh)
+        return place_state(self._with_optimizer(placed), mesh)
 
     def shapes(self) -> TrainState:
         parts = self._shapes, scale_shapes(self._setup.config, self._shapes, warm=bool(self._init))
@@ -61,7 +66,7 @@ class Beginning:
             for part in parts
         )
         scales |= {name: jax.ShapeDtypeStruct(s, np.int32) for name, s in self._fixed.items()}
-        return jax.eval_shape(self._with_optimizer, (parameters, scales), self._vocabulary())
+        return jax.eval_shape(self._with_optimizer, (parameters, scales, None, self._vocabulary()))
 
     def _vocabulary(self) -> Int[np.ndarray, " draft"]:
         count, init = self._plan.draft_vocabulary, self._init
@@ -73,7 +78,8 @@ class Beginning:
         logger.info("The %d draft tokens make %.1f%% of the answers", count, 100 * share)
         return tokens
 
-    def _with_optimizer(self, start: Start, vocabulary: np.ndarray) -> TrainState:
-        parameters, scales, tokens = jax.device_put((*start, vocabulary))
+    def _with_optimizer(self, state: tuple[Any, ...]) -> TrainState:
+        """The moments are made where their parameters lie."""
+        parameters, scales, _, tokens = state
         moments = self._setup.optimizer.build().init(parameters)
         return TrainState(parameters, scales, moments, tokens)

@@ -172,6 +172,10 @@ def update(
 @functools.cache
 def programs() -> tuple[Any, Any, Any]:
     """`begin_step`, `add_pass` and `update`, jitted."""
+    return jitted(begin_step, add_pass, update)
+
+
+def jitted(begin_step: Any, add_pass: Any, update: Any) -> tuple[Any, Any, Any]:
     options = _CPU_OPTIONS if jax.default_backend() == "cpu" else {}
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()

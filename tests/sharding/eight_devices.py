@@ -15,7 +15,7 @@ from pallas_kernels import score_cutoff
 from specjax import SpecjaxError, core
 from specjax.mesh import make_mesh
 from tests.drafters.test_published import REDUCED_MARKOV, tree_of
-from tests.sharding.models import write_family
+from tests.sharding.models import STEP_DRAFTERS, write_family, write_step_drafter
 from tests.support import kinds, published
 from tests.support.oracle import Library, oracle
 
@@ -50,10 +50,10 @@ def two_passes(target):
 @pytest.mark.parametrize(
     ("family", "mesh"),
     [
-        ("llama", "model=8"),
+        pytest.param("llama", "model=8", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", "expert=8", marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", "expert=2,model=4", marks=pytest.mark.slow),
-        ("ling", "expert=4,model=2"),
+        pytest.param("ling", "expert=4,model=2", marks=pytest.mark.slow),
         ("gemma4", EVERY_AXIS),
     ],
 )
@@ -135,6 +135,21 @@ def test_each_block_drafter_has_the_same_tree(kind, tiny_folder, tmp_path):
         for mesh in (None, "data=2,model=4")
     )
     jax.tree.map(np.testing.assert_array_equal, *(tree_of(e.drafter, e.target) for e in pair))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", STEP_DRAFTERS)
+def test_each_token_by_token_drafter_has_the_same_tree(family, engine, tmp_path):
+    @jax.jit
+    def tree(target, drafter):
+        state = core.start(target, drafter, jnp.arange(32).reshape(2, 16), jnp.array([9, 3]), 16)
+        request = core.Sampler.create([0, 1]), core.Stop.create(264, 4, batch=2)
+        state = core.prefill(target, drafter, *request, state, 8)
+        return drafter.propose(state.draft, target, state.cache, jnp.array([5, 6]))
+
+    drafter = write_step_drafter(tmp_path, family)
+    pair = (engine(family, mesh).with_drafter(drafter, nodes=9) for mesh in (None, EVERY_AXIS))
+    jax.tree.map(np.testing.assert_array_equal, *(tree(e.target, e.drafter) for e in pair))
 
 
 def test_a_mesh_of_the_users_keeps_its_devices_in_their_places():

@@ -3,6 +3,8 @@
 import numpy as np
 from safetensors.numpy import save_file
 
+from specjax.drafter_files import drafter_config
+from specjax.drafters.kinds import tensor_shapes
 from specjax.settings import Settings
 from specjax.targets import Decoder, read_target_config
 from specjax.weights import Inventory
@@ -40,20 +42,44 @@ CONFIGS = {
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
     | {"moe_intermediate_size": 24},
 }
+STEP_DRAFTERS = {
+    "qwen3_5_moe": CONFIGS["qwen3_5_moe"] | {"model_type": "qwen3_5_mtp"},
+    "gemma4": {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": SIZES["hidden_size"],
+        # With fewer heads than the target, it is cut into fewer pieces than the cache it reads.
+        "text_config": CONFIGS["gemma4"]
+        | {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 2}
+        | {"layer_types": ["sliding_attention", "full_attention"], "num_kv_shared_layers": 0}
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": False},
+    },
+}
 SEPARATE_EXPERTS = {"ling": ["model.layers.1.mlp.experts.0.up_proj.weight"]}
 
 
 def write_family(folder, name):
     wanted = Inventory(SEPARATE_EXPERTS.get(name, ()))
     Decoder(wanted, read_target_config(Settings(CONFIGS[name], name)))
+    _write(folder, CONFIGS[name], wanted.shapes)
+    write_json(folder / "generation_config.json", {"eos_token_id": []})
+    write_tokenizer(folder)
+    return folder
+
+
+def write_step_drafter(folder, family):
+    """The family's token-by-token drafter."""
+    target = read_target_config(Settings(CONFIGS[family], family))
+    config = drafter_config(Settings(STEP_DRAFTERS[family], "drafter"), target)
+    _write(folder, STEP_DRAFTERS[family], tensor_shapes(config))
+    return folder
+
+
+def _write(folder, config, shapes):
     random, tensors = np.random.default_rng(0), {}
-    for key, shape in wanted.shapes.items():
+    for key, shape in shapes.items():
         noise = random.standard_normal(shape)
         values = 0.3 * noise + ("norm" in key) if len(shape) == 1 else noise * shape[-1] ** -0.5
         tensors[key] = values.astype(np.float32)
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "model.safetensors")
-    write_json(folder / "config.json", CONFIGS[name])
-    write_json(folder / "generation_config.json", {"eos_token_id": []})
-    write_tokenizer(folder)
-    return folder
+    write_json(folder / "config.json", config)

@@ -7,11 +7,10 @@ from pathlib import Path
 
 
 def test_on_eight_devices(tmp_path):
-    files = sorted(map(str, Path(__file__).parent.glob("eight_*.py")))
     options = ["-q", "-m", "not slow", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner"]
     inherited = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", *options, *files],
+        [sys.executable, "-m", "pytest", *options, Path(__file__).with_name("eight_devices.py")],
         env=inherited | {"JAX_NUM_CPU_DEVICES": "8", "JAX_PLATFORMS": "cpu"},
         cwd=Path(__file__).parents[2],
         capture_output=True,

@@ -90,6 +90,19 @@ def test_fault_35_what_cannot_fit_is_refused_first(tmp_path):
     assert estimate.check_disk(small, QWEN, "bfloat16", 10, *arguments[3:]).feature_cache is True
 
 
+def test_only_a_budget_of_time_is_sized_for_the_mesh():
+    assert planned(steps=9, mesh="data=16") == planned(steps=9)
+    one, many = planned(minutes=60), planned(minutes=60, mesh={"data": 5, "model": 2})
+    assert many.sequences % 10 == 0 and many.examples == pytest.approx(10 * one.examples, abs=10)
+    with pytest.raises(SpecjaxError, match="as in 'data=2,model=4'"):
+        planned(mesh="rows=2")
+
+
+@pytest.mark.parametrize(("devices", "at_once"), [(1, 4), (2, 6), (3, 12), (8, 16), (16, 16)])
+def test_devices_share_a_steps_sequences_evenly(devices, at_once):
+    assert planned(batch=4, accumulate=3).at_once(devices) == at_once
+
+
 def test_the_schedule_anneals_within_the_minutes_when_the_machine_slows(monkeypatch):
     now, rates = [0.0], []
     monkeypatch.setattr(fit.time, "monotonic", lambda: now[0])

@@ -8,6 +8,7 @@ import signal
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,7 @@ from specjax.training.folder import RunFolder
 from specjax.training.job import Job, _target_digest
 from specjax.training.rollout import Rollout
 from specjax.training.store import Row, Table
+from tests.sharding.hosts import DIES_IN_SECOND_SAVE, in_two_processes
 from tests.support import slow
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_drafter, write_target
 from tests.support.core import padded, prefilled
@@ -67,12 +69,13 @@ def lines(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
+def losses(folder):
+    return [(line["step"], line["loss"]) for line in lines(folder) if "loss" in line]
+
+
 def assert_same_run(folder, unbroken):
     assert weights(folder) == weights(unbroken)
-    found, expected = (
-        [(x["step"], x["loss"]) for x in lines(f) if "loss" in x] for f in (folder, unbroken)
-    )
-    assert found == expected
+    assert losses(folder) == losses(unbroken)
 
 
 def flags(settings):
@@ -132,13 +135,13 @@ def test_metrics_and_card_hold_what_was_measured(unbroken):
     assert "`p.jsonl`" in card and str(unbroken.parent) not in card
     assert (unbroken / "curves.png").read_bytes().startswith(b"\x89PNG")
 
-    data, losses = next((unbroken / "tensorboard").iterdir()).read_bytes(), []
+    data, logged = next((unbroken / "tensorboard").iterdir()).read_bytes(), []
     while data:
         (size,) = struct.unpack("<Q", data[:8])
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
-        losses += [value.simple_value for value in event.summary.value if value.tag == "loss"]
-    assert losses == pytest.approx([line["loss"] for line in lines(unbroken) if "loss" in line])
-    assert len(losses) == 20 and losses[-1] < losses[0]
+        logged += [value.simple_value for value in event.summary.value if value.tag == "loss"]
+    assert logged == pytest.approx([loss for _, loss in losses(unbroken)])
+    assert len(logged) == 20 and logged[-1] < logged[0]
 
 
 @pytest.mark.parametrize("temperature", [None, 0.9])
@@ -245,6 +248,25 @@ def test_fault_33_kill_9_while_saving(settings, unbroken, tmp_path, capsys):
     assert "Resuming from step" in err and json.loads(out)["steps"] == 20
     assert err.index("Memory: about") < err.index("Disk: ") < err.index("Loading")
     assert_same_run(tmp_path, unbroken)
+
+
+def test_two_processes_train_as_one_device_which_resumes_when_one_is_killed(
+    settings, unbroken, tmp_path
+):
+    out, store = tmp_path / "out", tmp_path / "store"
+    own = settings | {"save_every": 4, "out": out, "store": store}
+    arguments = flags(own | {"mesh": "data=2,model=2"})
+    first, second = in_two_processes(DIES_IN_SECOND_SAVE.format(rank=1), *arguments, devices=2)
+    assert second.status == -9 and "have lost each other" in first.err, first.err + second.err
+    (answers,) = store.glob("*/answers.tokens")
+    assert answers.read_bytes() == Path(settings["store"], *answers.parts[-2:]).read_bytes()
+    np.testing.assert_allclose(losses(out), losses(unbroken)[:8], rtol=1e-4)
+
+    assert list(out.glob("checkpoints/8*tmp*"))
+    steps = []
+    train(**own, progress=lambda stage, share, note: steps.append(note))
+    assert steps[0].startswith("step 5,")
+    np.testing.assert_allclose(losses(out), losses(unbroken), rtol=1e-3)
 
 
 def test_no_other_run_is_overwritten(settings, unbroken, tmp_path):
