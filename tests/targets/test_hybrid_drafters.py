@@ -6,6 +6,7 @@ import math
 import pytest
 
 import specjax
+from eval import shapes
 from specjax import core
 from specjax.drafter_files import drafter_config
 from specjax.drafters.kinds import tensor_shapes
@@ -14,7 +15,6 @@ from specjax.settings import Settings
 from specjax.targets import read_target_config
 from specjax.training import estimate
 from specjax.training.plan import make_plan
-from tests.support import shapes
 from tests.support.core import generate, new_tokens, padded, prefilled, rounds_of
 
 NEEDED = {"target": "t", "data": "d", "out": "o"}
