@@ -34,6 +34,16 @@ QWEN3_5_35B = QWEN3_5 | {
     "moe_intermediate_size": 512,
     "shared_expert_intermediate_size": 512,
 }
+QWEN3_5_397B = QWEN3_5_35B | {
+    "num_hidden_layers": 60,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "linear_num_value_heads": 64,
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "moe_intermediate_size": 1024,
+    "shared_expert_intermediate_size": 1024,
+}
 QWEN3_30B = {
     "model_type": "qwen3_moe",
     "vocab_size": 151936,

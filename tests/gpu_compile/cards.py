@@ -28,8 +28,13 @@ CARDS = {
 }
 
 
-@functools.cache
 def compile_only_device(card: Card) -> jax.Device:
+    return compile_only_devices(card, 1)[0]
+
+
+@functools.cache
+def compile_only_devices(card: Card, count: int) -> list[jax.Device]:
+    """In hosts of up to eight."""
     major, minor = card.capability
     device = {
         "name": card.name,
@@ -67,10 +72,11 @@ def compile_only_device(card: Card) -> jax.Device:
         "gpu_device_info": device,
         "dnn_version_info": {"major": 9, "minor": 12},
     }
+    hosts = -(-count // 8)
     topology = topologies.get_topology_desc(
-        platform="cuda", topology="1x1x1", target_config=_text_proto(target)
+        platform="cuda", topology=f"1x{hosts}x{count // hosts}", target_config=_text_proto(target)
     )
-    return topology.devices[0]
+    return topology.devices
 
 
 def _per_axis(field, *limits):

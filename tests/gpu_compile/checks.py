@@ -16,6 +16,7 @@ _HLO_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 # These name or pass on buffers and write none themselves.
 _FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call"}
 _TRANSFERS = {"infeed", "outfeed", "send", "recv"}
+_COLLECTIVE = re.compile(r"(all-\w+(?:-all)?|reduce-scatter|collective-\w+?)(?:-start)?")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(,.*)?$")
 
 
@@ -96,6 +97,31 @@ def host_waits(program: Program) -> list[str]:
     ]
 
 
+def collectives(program: Program) -> list[tuple[str, int]]:
+    """What cards exchange in one turn of the open loop, or else in the whole program.
+
+    Each comes with the bytes of its result on one card, as often as inner loops repeat it.
+    """
+    module = Module(program)
+
+    def within(computation):
+        for one in module.computations[computation]:
+            if kind := _COLLECTIVE.fullmatch(one.opcode):
+                # The start of any but a sum also lists its operands.
+                is_paired = one.opcode.endswith("-start") and kind[1] != "all-reduce"
+                arrays = [array for array in one.arrays if array[1] or not is_paired]
+                arrays = arrays[len(arrays) // 2 * is_paired :]
+                yield kind[1], sum(_bytes(*array) for array in arrays)
+            elif one.opcode in ("while", "conditional", "call", "async-start"):
+                turns = re.search(r"known_trip_count\W+n\W+(\d+)", one.attributes)
+                for callee in one.callees * (int(turns[1]) if turns else 1):
+                    yield from within(callee)
+
+    loops = [one for one in module.executed(module.entry) if one.is_open_loop]
+    roots = loops[0].callees if loops else [module.entry]
+    return [found for root in roots for found in within(root)]
+
+
 def copies(
     program: Program, arrays, *, in_loops_only: bool = False, by_shape: bool = False
 ) -> list[str]:
@@ -158,6 +184,10 @@ def tf32_products(program: Program) -> list[str]:
             if is_product and is_float32[one.operands[0]] and not exact:
                 found.append(str(one))
     return found
+
+
+def _bytes(kind, shape):
+    return math.prod(shape) * int(re.sub(r"\D", "", kind) or 8) // 8
 
 
 def _without(buffers, removed):

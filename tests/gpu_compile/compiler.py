@@ -29,6 +29,7 @@ class Program(NamedTuple):
     ptx: dict[str, str]
     aliased_bytes: int
     temporary_bytes: int
+    argument_bytes: int
 
     def launches(self, kernel: str = r"\w+") -> int:
         """How often a kernel, or any kernel, appears in the launch sequence."""
@@ -63,12 +64,17 @@ def cuda_folder() -> Path:
     return folder
 
 
-def compile_for(card: Card, jitted, *arguments, **static) -> Program:
-    """Compile a jitted function for arguments of these shapes. Nothing is allocated or run."""
-    mesh = Mesh(np.array([compile_only_device(card)]), ("device",))
-    on_card = NamedSharding(mesh, PartitionSpec())
+def compile_for(card: Card, jitted, *arguments, shardings=None, **static) -> Program:
+    """Compile a jitted function for arguments of these shapes. Nothing is allocated or run.
+
+    With `shardings`, one for each array, it is for a mesh of such cards, and sizes are one card's.
+    """
+    if shardings is None:
+        one = Mesh(np.array([compile_only_device(card)]), ("device",))
+        shardings = jax.tree.map(lambda _: NamedSharding(one, PartitionSpec()), arguments)
+    mesh = jax.tree.leaves(shardings)[0].mesh
     shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), arguments
+        lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), arguments, shardings
     )
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -84,9 +90,8 @@ def compile_for(card: Card, jitted, *arguments, **static) -> Program:
         modules = [path.read_text() for path in Path(folder).glob("*.ptx")]
     ptx = {name: module for module in modules for name in re.findall(r"\.entry (\w+)", module)}
     sizes = compiled.memory_analysis()
-    return Program(
-        card, compiled.as_text(), thunks, ptx, sizes.alias_size_in_bytes, sizes.temp_size_in_bytes
-    )
+    counts = sizes.alias_size_in_bytes, sizes.temp_size_in_bytes, sizes.argument_size_in_bytes
+    return Program(card, compiled.as_text(), thunks, ptx, *counts)
 
 
 def _first(pattern, text):

@@ -161,7 +161,7 @@ def count_in_transformers(config):
 def test_real_configurations_have_transformers_parameters(shared, name):
     config = json.loads((shared / f"model-configs/Qwen3.5-{name}.json").read_text())
     assert read(config).parameter_count() == count_in_transformers(config)
-    if known := {"4B": shapes.QWEN3_5_4B, "35B-A3B": shapes.QWEN3_5_35B}.get(name):
+    if known := getattr(shapes, f"QWEN3_5_{name.partition('-')[0]}", None):
         assert read(known) == read(config)
 
 
