@@ -41,7 +41,7 @@ struct TreeAttention {
         const Index count = asking(b) * (heads / kv_heads);
         for (Index head = 0; head < kv_heads; ++head, start += count) {
           const Index from = std::max(first, start), to = std::min(last, start + count);
-          if (from < to) attend(work_on(b, head, from - start, to - from));
+          if (from < to) attend(work_on(b, head, from - start, to - from), to < last);
         }
       }
     });
@@ -88,7 +88,7 @@ struct TreeAttention {
     return ((work.b * asked + (work.first + query) / group) * heads + head) * head_size;
   }
 
-  void attend(const Work& work) const {
+  void attend(const Work& work, bool has_successor) const {
     thread_local Scratch input_scratch, score_scratch, sum_scratch;
     const Inputs inputs{input_scratch.floats(Inputs::size(work.count, head_size)), work.count};
     for (Index query = 0; query < work.count; ++query) {
@@ -115,10 +115,14 @@ struct TreeAttention {
     const Index padded = ceil_div(head_size, kBlock) * kBlock;
     float* sums = sum_scratch.floats(work.count * padded);
     std::fill_n(sums, work.count * padded, 0.0f);
+    // Scoring fetched the values. To keep memory busy, mixing fetches the next head's keys.
+    const Index row_bytes = head_size * sizeof(Element);
     for (const Run& run : work.old) {
-      mix(scores_from(run.slot), old_values + old(run), run.count, sums, padded);
+      const Element *values = old_values + old(run), *keys = old_keys + old(run);
+      const Index later = (std::intptr_t(keys) - std::intptr_t(values)) + capacity * row_bytes;
+      mix(scores_from(run.slot), values, run.count, sums, padded, has_successor ? later : 0);
     }
-    mix(scores_from(work.fresh), new_values + fresh, work.live, sums, padded);
+    mix(scores_from(work.fresh), new_values + fresh, work.live, sums, padded, 0);
     for (Index query = 0; query < work.count; ++query) {
       float* __restrict to = out + offset_of(work, query);
       const float share = totals[query] == 0 ? 0 : 1 / totals[query];
@@ -126,7 +130,8 @@ struct TreeAttention {
     }
   }
 
-  // The products of the queries with `count` keys. Meanwhile, their values are fetched.
+  // The products of the queries with `count` keys. Meanwhile their values are fetched: half of
+  // a block while it is turned, and the rest while it is multiplied.
   void score(Inputs inputs, const Element* keys, const Element* values, Index count,
              Inputs scores) const {
     thread_local Scratch scratch;
@@ -135,6 +140,7 @@ struct TreeAttention {
     for (Index first = 0; first < count; first += kBlock) {
       Panels group{{}, ceil_div(std::min<Index>(kBlock, count - first), kPanel), words};
       for (Index p = 0; p < kGroup; ++p) group.start[p] = (const char*)(panels + p * stride);
+      const Word* later = (const Word*)values + first * words;
       for (Index p = 0; p < group.count; ++p) {
         const Index key = first + p * kPanel;
         const Word* from = (const Word*)keys + key * words;
@@ -142,8 +148,9 @@ struct TreeAttention {
           std::memcpy(panels + kGroup * stride, from, (count - key) * words * sizeof(Word));
           from = panels + kGroup * stride;
         }
-        transpose(from, words, panels + p * stride, (const Word*)values + key * words);
+        transpose(from, words, panels + p * stride, later + p * stride / 2);
       }
+      group.later = std::intptr_t(later) - std::intptr_t(panels);
       multiply(kKeyMode, inputs, group, scores.at(0, first), kBlock, false);
     }
   }
@@ -192,14 +199,16 @@ struct TreeAttention {
   }
 
   // sums[query] += weights[query] times `count` values, in runs that stay in the first cache.
-  void mix(Inputs weights, const Element* values, Index count, float* sums, Index padded) const {
+  void mix(Inputs weights, const Element* values, Index count, float* sums, Index padded,
+           Index later) const {
     constexpr Index run = 2 * kBlock;
     for (Index first = 0; first < count; first += run) {
       for (Index channel = 0; channel < head_size; channel += kBlock) {
         Panels group{{},
                      std::min<Index>(kBlock, head_size - channel) / kPanel,
                      std::min(run, count - first),
-                     head_size * Index(sizeof(Element))};
+                     head_size * Index(sizeof(Element)),
+                     later};
         for (Index p = 0; p < kGroup; ++p) {
           const Index start = channel + std::min(p, group.count - 1) * kPanel;
           group.start[p] = (const char*)(values + first * head_size + start);
@@ -210,12 +219,11 @@ struct TreeAttention {
     }
   }
 
-  // Sixteen keys to one panel, [word][key]. Fetches as many bytes at `later`.
+  // Sixteen keys to one panel, [word][key]. Fetches half as many bytes at `later`.
   static void transpose(const Word* keys, Index words, Word* panel, const Word* later) {
     for (int key = 0; key < kPanel; key += 8) {
-      for (Index word = 0; word < words; word += 4, later += 32) {
-        __builtin_prefetch(later);
-        __builtin_prefetch(later + 16);
+      for (Index word = 0; word < words; word += 4, later += 16) {
+        fetch_for_later(later);
         const Word* from = keys + key * words + word;
         Word* to = panel + word * kPanel + key;
 #if defined(__AVX2__)

@@ -1,7 +1,7 @@
 // The small steps around attention: splitting heads, and committing rows to the cache.
 #pragma once
 
-#include "vectors.h"
+#include "pool.h"
 
 namespace specjax {
 
@@ -20,10 +20,19 @@ struct RotaryHeads {
   Element *keys, *values;  // [batch][kv_heads][nodes][head_size]
 
   void run() const {
+    Pool::instance().run(ceil_div(batch * nodes, kRowsPerTask), [&](Index task) {
+      split(task * kRowsPerTask, std::min((task + 1) * kRowsPerTask, batch * nodes));
+    });
+  }
+
+ private:
+  static constexpr Index kRowsPerTask = 16;
+
+  void split(Index first, Index end) const {
     thread_local Scratch scratch;
     float* normed = scratch.floats(head_size);
-    const float* from = projected;
-    for (Index row = 0; row < batch * nodes; ++row) {
+    const float* from = projected + first * (heads + 2 * kv_heads) * head_size;
+    for (Index row = first; row < end; ++row) {
       const auto kv_offset = [&](Index head) {
         return ((row / nodes * kv_heads + head) * nodes + row % nodes) * head_size;
       };
@@ -42,7 +51,6 @@ struct RotaryHeads {
     }
   }
 
- private:
   const float* normalise(const float* x, HeadNorm norm, float* __restrict to) const {
     if (!norm.weight) return x;
     const float scale = rms_scale(x, head_size, norm.eps);

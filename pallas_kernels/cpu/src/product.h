@@ -59,6 +59,9 @@ struct Inputs {
   }
 };
 
+// Into the second cache, which keeps more requests under way than the first.
+INLINE void fetch_for_later(const void* line) { __builtin_prefetch(line, 0, 2); }
+
 struct Tile {
   const float* inputs;
   Index block_stride;
@@ -122,7 +125,8 @@ void multiply_tile(const Tile& tile) {
       }
 #pragma GCC unroll 4
       for (int p = 0; p < panels; ++p) {
-        if (mode != kRows || p % 2 == 0) __builtin_prefetch(weights[p] + ahead);
+        if (mode != kRows) __builtin_prefetch(weights[p] + ahead);
+        if (mode == kRows && p % 2 == 0) fetch_for_later(weights[p] + ahead);
         weights[p] += stride;
       }
       ahead += drift;
@@ -163,6 +167,7 @@ inline TileFunction tile_function(Mode mode, Index rows) {
 struct Panels {
   const char* start[kGroup];
   Index count, words, stride = sizeof(Word) * kPanel;
+  Index later = 0;  // if the panels are cached already, the bytes from them to what is read next
 };
 
 // out[row][0..64) = (or +=) inputs[row] times the panels.
@@ -174,7 +179,8 @@ inline void multiply(Mode mode, Inputs inputs, const Panels& panels, float* out,
                      bool accumulate) {
   const Index line = panels.stride;
   const Index passes = ceil_div(inputs.rows, kTileRows), step = ceil_div(line, passes);
-  const Index lead = line * (passes > 1 ? panels.words : 3 * inputs.rows > kTileRows ? 32 : 8);
+  const Index lines = passes > 1 ? panels.words : 3 * inputs.rows > kTileRows ? 32 : 8;
+  const Index lead = panels.later ? panels.later : line * lines;
   for (Index pass = 0, row = 0; pass < passes; ++pass) {
     const Index rows = ceil_div(inputs.rows - row, passes - pass);
     for (Index p = 0; p < panels.count; p += panels_at_once(rows)) {
