@@ -85,6 +85,10 @@ class Drafting:
     def is_automatic(self) -> bool:
         return isinstance(self.nodes, str) and self.nodes == "auto"
 
+    def adapts(self, name: Any) -> bool:
+        """Whether a controller cuts the trees. A width, or an object, settles their shape."""
+        return self.is_automatic and self.width is None and not isinstance(name, Drafter)
+
 
 def plan_drafter(
     name: Any, target: DecoderConfig, drafting: Drafting, checkpoint: Checkpoint | None = None

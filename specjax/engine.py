@@ -75,7 +75,8 @@ def load(
             copies from the context; a list of these, for one tree from all; None for plain
             decoding; "auto", the best that is known for this target; or your own `core.Drafter`.
         dtype: "float32", "bfloat16", or "auto" for the checkpoint's.
-        nodes: Draft nodes verified per round, the anchor not counted, or "auto".
+        nodes: Draft nodes verified per round, the anchor not counted. "auto" follows measured cost
+            and acceptance, down to no drafting, unless a `width` is given.
         width: Paths kept per depth. 1 gives a chain. None takes the drafter's own setting, or else
             the exact best-first tree.
         max_length: The most tokens that a request may hold. With None, the cache grows in buckets
@@ -104,7 +105,7 @@ def load(
         tokenizer = files.tokenizer()
         max_length = max_length and int(max_length)
         model = Model(read_target(), tokenizer, files.defaults, max_length, files.checkpoint)
-    return Engine(model, *build_drafter(model.target))
+    return Engine(model, *build_drafter(model.target), adapts=drafting.adapts(drafter))
 
 
 class Engine:
@@ -126,7 +127,14 @@ class Engine:
         mesh: The devices, or None for the default one.
     """
 
-    def __init__(self, model: Model, drafter: AnyDrafter, origin: Origin | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        drafter: AnyDrafter,
+        origin: Origin | None = None,
+        *,
+        adapts: bool = False,
+    ) -> None:
         self._model, self._origin = model, origin
         self.mesh = model.target.precision.mesh
         drafter = place_modules(drafter, self.mesh)
@@ -137,7 +145,7 @@ class Engine:
         self.dtype = model.target.precision.dtype
         self.kernels = model.target.precision.implementation
         self._runner = Runner(self.target, drafter, self.max_length, fixed=bool(model.max_length))
-        self._scheduler = Scheduler(self._runner, self.vocab_size, self.nodes)
+        self._scheduler = Scheduler(self._runner, self.vocab_size, self.nodes, adapts=adapts)
 
     def __repr__(self) -> str:
         drafter = type(self.drafter).__name__
@@ -158,7 +166,7 @@ class Engine:
         """Another engine over the same target weights. The arguments are those of `load`."""
         drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
         build_drafter = plan_drafter(drafter, self.target.config, drafting, self._model.checkpoint)
-        return Engine(self._model, *build_drafter(self.target))
+        return Engine(self._model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         return next(self._answer([self._job(prompt, options)]))

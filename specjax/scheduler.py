@@ -7,6 +7,7 @@ of one slot, which needs no copy.
 import collections
 import dataclasses
 import logging
+import operator
 import traceback
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ import numpy as np
 
 from pallas_kernels import branches_are_cheap
 from specjax import memory
+from specjax.controller import Controller, Live
 from specjax.errors import SpecjaxError
 from specjax.options import Options
 from specjax.runner import Runner, Seconds
@@ -71,9 +73,12 @@ Reports = Generator[Report, None, None]
 
 
 class Scheduler:
-    """Drives a runner whose drafter proposes at most `nodes` nodes."""
+    """Drives a runner whose drafter proposes at most `nodes` nodes. If it `adapts`, often fewer."""
 
-    def __init__(self, runner: Runner, vocab_size: int, nodes: int) -> None:
+    def __init__(
+        self, runner: Runner, vocab_size: int, nodes: int, *, adapts: bool = False
+    ) -> None:
+        self.controller = Controller(runner) if adapts and nodes else None
         self.runner, self.vocab_size, self.nodes = runner, vocab_size, nodes
         self.footprint = memory.Footprint(runner, nodes)
 
@@ -108,7 +113,8 @@ class Scheduler:
             for size, numbers in groups.items():
                 some, batch = [jobs[n] for n in numbers], min(size, self._holding(len(numbers)))
                 logger.info("Answering %d prompts, %d at a time", len(some), min(batch, len(some)))
-                yield from self._run(zip(numbers, some, strict=True), _Batch(self, batch))
+                queue = iter(list(zip(numbers, some, strict=True)))  # It knows how many are left.
+                yield from self._run(queue, _Batch(self, batch))
 
         return run_groups()
 
@@ -130,7 +136,7 @@ class Scheduler:
                         yield from batch.reports(slot)
                 if not batch.is_busy():
                     return
-                batch.decode(refills=is_open)
+                batch.decode(refills=is_open, is_last=not operator.length_hint(jobs, int(is_open)))
                 yield from batch.reports()
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the traceback, whose frames would keep the caches.
@@ -178,6 +184,7 @@ class _Batch:
         self._scheduler, self._runner, self._keeps_draft = scheduler, scheduler.runner, keeps_draft
         self._tenants: list[_Tenant | None] = [None] * size
         self._rows: Any = None
+        self._policy = scheduler.controller and scheduler.controller.policy(size)
         self._ends = np.zeros(size, int)  # the tokens in each slot, the anchor counted
 
     def free_slot(self) -> int | None:
@@ -207,9 +214,14 @@ class _Batch:
             self._grow(seconds, capacity)
             self._rows = runner.place(seconds, self._rows, row, slot)
         self._tenants[slot] = _Tenant(number, job, seconds)
+        if self._policy:
+            self._policy.admit(slot)
 
-    def decode(self, *, refills: bool) -> None:
-        """Some rounds. If a free slot would be refilled, they end when a row does."""
+    def decode(self, *, refills: bool, is_last: bool) -> None:
+        """Some rounds. If a free slot may be refilled, they end when a row does.
+
+        `is_last` if it is known that no job waits.
+        """
         seconds, longest_round = Seconds(float), self._scheduler.nodes + 1
         busy = [(int(self._ends[slot]), t.job) for slot, t in enumerate(self._tenants) if t]
         # The cache grows before a round could fill it, so that rounds do not depend on buckets.
@@ -217,7 +229,12 @@ class _Batch:
         capacity = self._rows.state.tokens.shape[1]
         safe = [(capacity - end) // longest_round for end, job in busy if job.most > capacity]
         rounds = min([1 if any(job.is_watched for _, job in busy) else ROUNDS_PER_CALL, *safe])
-        self._rows = self._runner.decode(seconds, self._rows, rounds, len(busy) if refills else 1)
+        if self._policy and (controller := self._scheduler.controller):
+            given = self._policy, seconds, self._rows, self._live(), rounds
+            self._rows = controller.decode(*given, is_last=is_last)
+        else:
+            min_active = len(busy) if refills else 1
+            self._rows = self._runner.decode(seconds, self._rows, rounds, min_active)
         for tenant in filter(None, self._tenants):
             for phase, spent in seconds.items():
                 tenant.seconds[phase] += spent
@@ -246,6 +263,13 @@ class _Batch:
             lists = tokens[new].tolist(), logprobs[new].tolist(), rounds[:count].tolist()
             found.append(Report(number, job, *lists, has_ended, seconds, draft))
         return found
+
+    def _live(self) -> list[Live]:
+        return [
+            Live(slot, end, tenant.job.most - end, tenant.job.options.temperature)
+            for slot, (tenant, end) in enumerate(zip(self._tenants, self._ends, strict=True))
+            if tenant
+        ]
 
     def _drop_cancelled(self) -> None:
         if any(tenant and tenant.job.cancelled for tenant in self._tenants):

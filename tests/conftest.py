@@ -30,6 +30,18 @@ else:
     hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def real_costs():
+    """`nodes="auto"` gets set costs, so that no test depends on a clock. Yields the real way."""
+    from specjax import costs
+    from tests.support.costs import set_costs
+
+    with pytest.MonkeyPatch.context() as patch:
+        find = costs.find
+        patch.setattr(costs, "find", set_costs())
+        yield find
+
+
 @pytest.fixture(scope="session")
 def shared():
     """Reference outputs, prompts and real configurations, which are kept beside the repository."""

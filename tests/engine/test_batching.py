@@ -48,12 +48,16 @@ def device_bytes():
     return sum(array.nbytes for array in jax.live_arrays())
 
 
-@pytest.mark.parametrize("kind", ["attention", "sliding", "hybrid"])
+@pytest.mark.parametrize("kind", ["attention", "sliding", "hybrid", "gemma"])
 def test_fault_15_each_request_of_a_mixed_batch_equals_its_solo_run(kind, tmp_path, compilations):
     if kind == "hybrid":
         from tests.support.hybrids import write_hybrid
 
         write_hybrid(tmp_path, "qwen3_5")
+    elif kind == "gemma":  # Rings, which some layers borrow.
+        from tests.support.gemma import write_gemma
+
+        write_gemma(tmp_path, "edge")
     else:
         write_target(tmp_path, num_hidden_layers=2, **(SLIDING if kind == "sliding" else {}))
     plain = specjax.load(tmp_path, None, dtype="float32", max_length=256)

@@ -38,7 +38,7 @@ def test_fault_18_after_one_request_nothing_compiles(tmp_path, compilations):
     engine = specjax.load(write_target(tmp_path, num_hidden_layers=2))
     assert not compilations
     assert engine.generate("warm", max_new_tokens=3).compile_seconds > 0
-    assert len(compilations) == 2
+    assert len(compilations) == 3  # prefill, and rounds with drafts and without
     for length in (1, 5, 60, 64, 65, 300):
         prompt = np.arange(length) % 256
         engine.generate(prompt, max_new_tokens=length, seed=length, temperature=length / 50)
@@ -47,7 +47,7 @@ def test_fault_18_after_one_request_nothing_compiles(tmp_path, compilations):
     reply = engine.generate("hi", repetition_penalty=2, presence_penalty=1, stop="x", **options)
     assert reply.compile_seconds == 0
     assert list(engine.stream("hi", max_new_tokens=9))
-    assert len(compilations) == 2
+    assert len(compilations) == 3
 
 
 def test_fault_16_drafts_need_no_room_within_max_length(plain, tiny_folder, drafter_folder):

@@ -1,0 +1,135 @@
+"""Rounds whose trees are cut to a budget: the programs that `nodes="auto"` chooses among.
+
+A drafter's tree is best first, so its first nodes are the best tree of their number. The number
+that a program has room for is static. Within it, each row verifies only the nodes above a floor.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import Implementation, branches_are_cheap, is_native, row_cost
+from specjax import loop
+from specjax.drafters import Lookup, Union
+from specjax.drafters.search import select_tree
+from specjax.layers.spread import place_rows
+from specjax.runner import Flat, Rows, Runner, Seconds
+from specjax.sampling import Sampler, Stop
+from specjax.tree import Tree
+
+LONGEST_STRETCH = 16
+"""The most rounds with drafts in one call."""
+
+# The rows of a pass beyond which it is bound by arithmetic. For the CPU kernels, that is where they
+# cost this many one-row passes.
+_GPU_ROWS, _XLA_ROWS, _NATIVE_PASSES = 512, 32, 1.6
+
+
+class Budget(NamedTuple):
+    """Room for `nodes` drafts. A row verifies those likelier than its floor, and `least` anyway."""
+
+    nodes: int
+    floors: Float[np.ndarray, " batch"]
+    least: int = 0
+
+
+class Seen(NamedTuple):
+    """What each row did in each of a call's `rounds`. Without drafts, only that count is kept.
+
+    `chances` are the drafter's, in falling order, and also of nodes that were not verified.
+    A row that was not active `emitted` nothing.
+    """
+
+    rounds: Any
+    chances: Any
+    verified: Any
+    emitted: Any
+
+
+def tree_sizes(nodes: int, batch: int, implementation: Implementation) -> tuple[int, ...]:
+    """The room of the programs with drafts, largest first. Where padding is skipped, one does."""
+    if is_native(implementation):
+        rows = round(_NATIVE_PASSES / row_cost(implementation))
+    else:
+        rows = _XLA_ROWS if branches_are_cheap(implementation) else _GPU_ROWS
+    wide = min(nodes, max(rows // batch - 1, 3 if batch > 1 else nodes))
+    return (wide,) if is_native(implementation) or wide < 7 else (wide, (wide + 1) // 4 - 1 or 1)
+
+
+def sizes_for(runner: Runner, batch: int) -> tuple[int, ...]:
+    drafter: Any = runner.drafter
+    per_device = -(-batch // (runner.mesh.shape["data"] if runner.mesh else 1))
+    return tree_sizes(drafter.nodes, per_device, runner.target.precision.implementation)
+
+
+def decode(
+    runner: Runner, seconds: Seconds, rows: Rows, budget: Budget, max_rounds: int, min_active: int
+) -> tuple[Rows, Seen]:
+    """`Runner.decode` within a budget. What was seen is on the host."""
+    shape = rows.state.tokens.shape
+    numbers = map(np.int32, (budget.least, max_rounds, min_active))
+    arguments = runner.models, *rows, *runner.put((budget.floors.astype(np.float32), *numbers))
+    sizes = {"nodes": budget.nodes, "ranked": sizes_for(runner, shape[0])[0]}
+    state, seen = runner.call(seconds, "decode", budget_program, shape, *arguments, **sizes)
+    return rows._replace(state=state), jax.tree.map(runner.get, seen)
+
+
+@functools.partial(jax.jit, donate_argnames="state", static_argnames=("nodes", "ranked"))
+def budget_program(
+    models: Flat,
+    sampler: Sampler,
+    stop: Stop,
+    state: loop.State,
+    floors: Float[Array, " batch"],
+    least: Int[Array, ""],
+    max_rounds: Int[Array, ""],
+    min_active: Int[Array, ""],
+    nodes: int,
+    ranked: int,
+) -> tuple[loop.State, Seen]:
+    """With no `nodes` the drafter only observes, so that it can draft again at any time."""
+    target, drafter = models.modules()
+
+    def one_round(carry: tuple[loop.State, Seen]) -> tuple[loop.State, Seen]:
+        state, seen = carry
+        tree, chances = Tree.chain(state.anchor[:, None]), None
+        if nodes:
+            with jax.named_scope("propose"):
+                tree, chances = _propose(target, drafter, sampler, state, nodes, ranked)
+            likely = jnp.sum(chances > floors[:, None], axis=1, dtype=jnp.int32)
+            tree = tree._replace(size=jnp.minimum(1 + jnp.maximum(likely, least), tree.size))
+        tree = tree._replace(size=tree.size * state.active)
+        state, path = loop.advance(target, drafter, sampler, stop, state, tree)
+        if nodes:
+            news = zip(seen[1:], (chances, jnp.maximum(tree.size - 1, 0), path.length), strict=True)
+            seen = Seen(seen.rounds, *(old.at[:, seen.rounds].set(new) for old, new in news))
+        return state, seen._replace(rounds=seen.rounds + 1)
+
+    counts = jnp.zeros((len(floors), LONGEST_STRETCH), jnp.int32)
+    records = jnp.zeros((*counts.shape, ranked), jnp.float32), counts, counts
+    found = lax.while_loop(
+        lambda carry: (carry[1].rounds < max_rounds) & (carry[0].active.sum() >= min_active),
+        one_round,
+        (state, Seen(jnp.int32(0), *(records if nodes else [None] * len(records)))),
+    )
+    return place_rows(found, target.precision.mesh)
+
+
+def _propose(
+    target: Any, drafter: Any, sampler: Sampler, state: loop.State, nodes: int, ranked: int
+) -> tuple[Tree, Float[Array, "batch ranked"]]:
+    """A tree with every node live, and the chances of the best. Below the drafter's floor, 0."""
+    shown = sampler if isinstance(drafter, Union) else None  # It knows whether to read the noise.
+    found = drafter.candidates(state.draft, target, state.cache, state.anchor, shown)
+    floor = drafter.floor if isinstance(drafter, Lookup) else drafter.search.floor
+    scores = found.scores.reshape(len(found.scores), -1)
+    best = lax.top_k(scores, min(ranked, scores.shape[1]))[0]
+    chances = jnp.where(best > floor, jnp.exp(best), 0)
+    tree = select_tree(state.anchor, found, nodes, floor)
+    whole = tree._replace(size=jnp.full_like(tree.size, tree.tokens.shape[1]))
+    return whole, jnp.pad(chances, ((0, 0), (0, ranked - chances.shape[1])))

@@ -1,0 +1,69 @@
+"""`nodes="auto"`: runs each stretch of rounds with the budget that a `Policy` chooses."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from specjax import budgets, costs
+from specjax.policy import Account, Policy, Situation
+from specjax.runner import Rows, Runner, Seconds
+
+_HOTTEST = 2.0
+
+
+class Live(NamedTuple):
+    """A request in its slot, with the tokens that it holds and those that it may still add."""
+
+    slot: int
+    length: int
+    left: int
+    temperature: float
+
+
+class Controller:
+    """What an engine remembers between requests: costs, and an account for each kind of work."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._costs: dict[tuple[int, ...], costs.Costs] = {}
+        self._accounts: dict[tuple[int, int], Account] = {}
+
+    def policy(self, batch: int) -> Policy:
+        return Policy(batch, budgets.sizes_for(self._runner, batch))
+
+    def decode(
+        self,
+        policy: Policy,
+        seconds: Seconds,
+        rows: Rows,
+        live: Sequence[Live],
+        max_rounds: int,
+        *,
+        is_last: bool,
+    ) -> Rows:
+        """Up to `max_rounds` rounds, which end when a row does. `is_last` if no request waits."""
+        slots, lengths, left, temperatures = map(np.array, zip(*live, strict=True))
+        shape = rows.state.tokens.shape
+        key = *shape, costs.context_of(lengths.mean(), shape[1])
+        with self._runner.lock:
+            if key not in self._costs:
+                rows = self._compile(seconds, rows)
+                rows, self._costs[key] = costs.find(self._runner, seconds, rows, key[-1])
+            kind = len(live).bit_length(), round(2 * np.minimum(temperatures, _HOTTEST).mean())
+            account = self._accounts.setdefault(kind, Account(len(live)))
+            now = Situation(slots, left if is_last else None, self._costs[key], account)
+            budget, rounds = policy.choose(now)
+            limits = min(rounds, max_rounds), len(live)
+            rows, seen = budgets.decode(self._runner, seconds, rows, budget, *limits)
+            policy.learn(seen)
+        return rows
+
+    def _compile(self, seconds: Seconds, rows: Rows) -> Rows:
+        """Every budget at once, so that no later request has to wait for one."""
+        batch, spent = len(rows.state.done), Seconds(float)
+        for nodes in (*budgets.sizes_for(self._runner, batch), 0):
+            budget = budgets.Budget(nodes, np.zeros(batch))
+            rows, _ = budgets.decode(self._runner, spent, rows, budget, 0, 1)
+        seconds["compile"] += spent["compile"]
+        return rows

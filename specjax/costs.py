@@ -1,0 +1,144 @@
+"""What a round costs on this device, for each budget: measured briefly, and then kept in a file."""
+
+import contextlib
+import hashlib
+import json
+import logging
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from pallas_kernels import cache_folder, is_native, thread_count
+from specjax import budgets
+from specjax.atomic import replacing
+from specjax.machine import device_name
+from specjax.mesh import agreed
+from specjax.runner import Rows, Runner, Seconds
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+"""It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
+
+_SHORTEST_CONTEXT = 256
+# Every point is timed once a pass, until the two best times of each are this close.
+_PASSES, _STEADY = 5, 1.1
+
+
+class Grid(NamedTuple):
+    """What is measured: numbers of live `rows`, by `trees` of some room with some live nodes."""
+
+    rows: tuple[int, ...]
+    trees: tuple[tuple[int, int], ...]
+
+    @staticmethod
+    def of(sizes: tuple[int, ...], batch: int, *, skips_padding: bool) -> "Grid":
+        if not skips_padding:
+            return Grid((batch,), tuple((size, size) for size in (0, *sizes)))
+        lives = ((n, live) for n in sizes for live in sorted({0, min(2, n), min(5, n), n}))
+        return Grid(tuple(sorted({1, max(batch // 4, 1), batch})), ((0, 0), *lives))
+
+
+class Costs(NamedTuple):
+    """The seconds of a round at each point of a grid. Between the points they are interpolated."""
+
+    grid: Grid
+    seconds: Float[np.ndarray, "rows trees"]
+
+    def of(self, rows: int, nodes: int, live: Any = 0) -> Any:
+        """With room for `nodes` drafts, of which a row verifies `live` on average."""
+        own = [index for index, (room, _) in enumerate(self.grid.trees) if room == nodes]
+        times = [np.interp(rows, self.grid.rows, self.seconds[:, index]) for index in own]
+        return np.interp(live, [self.grid.trees[index][1] for index in own], times)
+
+
+def context_of(length: float, capacity: int) -> int:
+    """The nearest of the context lengths that are measured: 256, 1,024, 4,096 and so on."""
+    context = _SHORTEST_CONTEXT
+    while length > 2 * context:
+        context *= 4
+    return max(min(context, capacity - 2), 0)
+
+
+def grid_for(runner: Runner, batch: int) -> Grid:
+    native = is_native(runner.target.precision.implementation)
+    return Grid.of(budgets.sizes_for(runner, batch), batch, skips_padding=native)
+
+
+def find(runner: Runner, seconds: Seconds, rows: Rows, context: int) -> tuple[Rows, Costs]:
+    """The costs for a batch of this shape, and the batch as it was. Processes agree on them."""
+    grid = grid_for(runner, len(rows.state.done))
+    path = _path(runner, rows.state.tokens.shape, context, grid)
+    times = agreed(_read(path, grid), runner.mesh)
+    if times is None:
+        logger.info("Measuring what rounds cost with %d tokens of context", context)
+        rows, times, is_steady = _measure(runner, seconds, rows, context, grid)
+        if is_steady:  # What a busy machine gave serves this engine alone.
+            with contextlib.suppress(OSError), replacing(path) as partial:
+                partial.write_text(json.dumps({"format": FORMAT, "seconds": times}))
+    return rows, Costs(grid, np.array(times))
+
+
+def _measure(
+    runner: Runner, seconds: Seconds, rows: Rows, context: int, grid: Grid
+) -> tuple[Rows, list[list[float]], bool]:
+    """Rounds of the batch itself that may emit nothing, so they need no cache of their own.
+
+    They write nothing but `done`. All their time counts as compilation.
+    """
+    batch, stop, samples = len(rows.state.done), rows.stop, []
+    own = runner.get(rows.state.done), runner.get(rows.state.cache.length)
+    rows = rows._replace(
+        stop=stop._replace(max_new_tokens=runner.put(np.full(batch, -(2**30), "i4")))
+    )
+
+    def with_rows(done: np.ndarray, lengths: np.ndarray) -> Rows:
+        cache = rows.state.cache._replace(length=runner.put(lengths))
+        return runner.with_done(rows._replace(state=rows.state._replace(cache=cache)), done)
+
+    best, is_steady = np.zeros(0), False
+    with runner.lock:
+        while not is_steady and len(samples) < _PASSES:
+            times = np.zeros((len(grid.rows), len(grid.trees)))
+            for row, tree in np.ndindex(times.shape):
+                (nodes, live), spent = grid.trees[tree], Seconds(float)
+                rows = with_rows(np.arange(batch) >= grid.rows[row], np.full(batch, context, "i4"))
+                budget = budgets.Budget(nodes, np.full(batch, np.inf), live)
+                rows, _ = budgets.decode(runner, spent, rows, budget, 1, 1)
+                times[row, tree] = spent["decode"]
+                seconds["compile"] += sum(spent.values())
+            samples.append(agreed(times.tolist(), runner.mesh))
+            best, *others = np.sort(samples, axis=0)
+            is_steady = len(others) > 1 and bool(np.all(others[0] <= _STEADY * best))
+    return with_rows(*own)._replace(stop=stop), best.tolist(), is_steady
+
+
+def _path(runner: Runner, shape: tuple[int, ...], context: int, grid: Grid) -> Path:
+    """Named after all that the times depend on. The values of weights are not among that."""
+    target: Any = runner.target
+    drafters = getattr(runner.drafter, "members", ())
+    facts = [
+        *(FORMAT, jax.__version__, device_name(), thread_count(), shape, context, grid),
+        *(target.precision.dtype, target.precision.implementation, target.config),
+        runner.mesh and dict(runner.mesh.shape),
+        [(x.shape, x.dtype.name) for x in runner.models.leaves],
+        [
+            (type(d).__name__, *(getattr(d, n, None) for n in ("config", "search", "noise_aware")))
+            for d in (runner.drafter, *drafters)
+        ],
+    ]
+    return cache_folder("costs") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.json"
+
+
+def _read(path: Path, grid: Grid) -> list[list[float]] | None:
+    """None if the file is missing, damaged or of another format. It is then measured anew."""
+    try:
+        stored = json.loads(path.read_bytes())
+        times = np.array(stored["seconds"], float)
+        is_whole = stored["format"] == FORMAT and times.shape == tuple(map(len, grid))
+    except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+    return times.tolist() if is_whole and np.all(np.isfinite(times) & (times > 0)) else None
