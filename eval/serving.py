@@ -1,0 +1,194 @@
+"""Serving under load, on the default device.
+
+python eval/serving.py auto --prompts FILE ...     # nodes="auto" against plain and fixed budgets
+python eval/serving.py context --prompts FILE ...  # short and long contexts
+python eval/serving.py many                        # memory over ten thousand requests
+"""
+
+import collections
+import gc
+import itertools
+import shutil
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import psutil
+import tyro
+from roofline import work
+from safetensors.numpy import load_file, save_file
+
+import specjax
+from specjax import scheduler
+from specjax.cli.prompt_sets import first_prompts, open_prompts
+from specjax.known_drafters import shipped_drafter
+from specjax.machine import device_name
+
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TURN = 8  # rounds, after which another engine runs, so that a drifting machine is fair to all
+
+
+def mixed_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:
+    """The first prompt of each file, then the second of each, and so on, round and round."""
+    sets = first_prompts(engine, open_prompts(files), {"max_new_tokens": 128}, count).values()
+    mixed = [ids for some in itertools.zip_longest(*sets) for ids in some if ids]
+    return list(itertools.islice(itertools.cycle(mixed), count))
+
+
+def with_useless_drafter(plain: specjax.Engine, drafter: Path) -> specjax.Engine:
+    """The same drafter with its logits negated: it costs as much, and is sure of wrong tokens."""
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copytree(drafter, folder, dirs_exist_ok=True)
+        tensors = load_file(path := Path(folder) / "model.safetensors")
+        save_file(tensors | {"norm.weight": -tensors["norm.weight"]}, path)
+        return plain.with_drafter(folder)
+
+
+def race(
+    engines: dict[str, specjax.Engine], prompts: Sequence[list[int]], seed: int, **options: Any
+) -> tuple[dict[str, float], dict[str, list[scheduler.Report]]]:
+    """Each engine decodes the prompts as one batch, and whichever is behind has the next turn.
+
+    The seconds are the wall clock's, with the host's share and without prefill.
+    """
+    batches = {name: scheduler._Batch(e._scheduler, len(prompts)) for name, e in engines.items()}
+    seconds, ended = dict.fromkeys(engines, 0.0), {name: [] for name in engines}
+    for (name, batch), (slot, prompt) in itertools.product(batches.items(), enumerate(prompts)):
+        batch.admit(slot, slot, engines[name]._job(prompt, {"seed": seed + slot, **options}))
+        ended[name] += [report for report in batch.reports(slot) if report.done]
+    with mock.patch.object(scheduler, "ROUNDS_PER_CALL", TURN):
+        while busy := [name for name, batch in batches.items() if batch.is_busy()]:
+            name, began = min(busy, key=lambda n: batches[n]._ends.sum()), time.perf_counter()
+            batches[name].decode(refills=False, is_last=True)
+            ended[name] += batches[name].reports()
+            seconds[name] += time.perf_counter() - began
+    return seconds, {name: sorted(own, key=lambda r: r.number) for name, own in ended.items()}
+
+
+def auto(
+    prompts: list[str],
+    target: str = TARGET,
+    drafter: Path | None = None,
+    batches: tuple[int, ...] = (1, 4, 8, 32),
+    temperatures: tuple[float, ...] = (0.0, 1.0, 2.0),
+    budgets: tuple[int, ...] = (1, 3, 7),
+    most_rows: int = 16,
+    requests: int = 6,
+    max_new_tokens: int = 64,
+) -> None:
+    """Speed against plain decoding, of "auto" with a good and a useless drafter and of budgets.
+
+    Args:
+        drafter: A block drafter's folder. By default, the package's.
+        most_rows: Of the budgets after the first, a batch runs those that fit in this many rows.
+        requests: The least number of prompts in a cell. They are decoded in whole batches.
+    """
+    plain = specjax.load(target, None, max_length=1024)
+    if drafter is None and (shipped := shipped_drafter(plain.target)):
+        drafter = shipped.checkpoint.folder
+    if drafter is None:
+        raise SystemExit("The package has no drafter for this target. Name one with --drafter.")
+    engines = {"plain": plain, "auto": plain.with_drafter(drafter)}
+    engines["useless"] = with_useless_drafter(plain, drafter)
+    fixed = {nodes: plain.with_drafter(drafter, nodes=nodes) for nodes in budgets}
+    ids = mixed_prompts(plain, prompts, requests + max(batches))
+    print(f"{device_name()}, {plain.kernels} kernels, {plain.dtype}, {max_new_tokens} new tokens")
+    print("batch  temperature  plain tokens/s  same text  speed-up (tokens per round)")
+    for batch in batches:
+        fitting = [n for n in budgets if n == budgets[0] or batch * (n + 1) <= most_rows]
+        arms = engines | {f"{nodes} nodes": fixed[nodes] for nodes in fitting}
+        race(arms, [ids[0][:4]] * batch, 0, max_new_tokens=2, eos_token_id=[])  # compiles
+        for temperature in temperatures:
+            seconds, reports = collections.Counter(), collections.defaultdict(list)
+            for first in range(0, requests, batch):
+                options = {"temperature": temperature, "max_new_tokens": max_new_tokens}
+                spent, ended = race(arms, ids[first : first + batch], first, **options)
+                seconds.update(spent)
+                for name in arms:
+                    reports[name] += ended[name]
+            rounds = {n: [count for r in reports[n] for count in r.rounds] for n in arms}
+            speed = {name: sum(rounds[name]) / seconds[name] for name in arms}
+            texts = [[report.tokens for report in reports[name]] for name in arms]
+            cells = [
+                f"{name} {speed[name] / speed['plain']:.3f} ({np.mean(rounds[name]):.2f})"
+                for name in list(arms)[1:]
+            ]
+            same = all(text == texts[0] for text in texts)
+            start = f"{batch:5}  {temperature:11}  {speed['plain']:14.1f}  {same!s:9}"
+            print(start, *cells, sep="  ", flush=True)
+
+
+def device_bytes() -> int:
+    gc.collect()
+    return sum(array.nbytes for array in jax.live_arrays())
+
+
+def context(
+    prompts: list[str],
+    target: str = TARGET,
+    drafter: str = "auto",
+    lengths: tuple[int, ...] = (800, 8000),
+    max_new_tokens: int = 128,
+) -> None:
+    """One greedy answer to the first prompt, after as many of the others as fill each length.
+
+    The last rows have the shortest context in a cache that is reserved for the longest. A request's
+    memory is its arrays and the largest temporaries of its programs.
+    """
+    growing = specjax.load(target, None)
+    room = growing._runner.bucket(max(lengths) + max_new_tokens)
+    reserved = specjax.Engine(growing._model._replace(max_length=room), growing.drafter)
+    first, *others = mixed_prompts(growing, prompts, max(lengths) // 40)
+    text = [*itertools.chain(*others), *first]
+    print(f"{device_name()}, {growing.kernels} kernels, {growing.dtype}")
+    print(
+        "context  capacity  drafter  prefill s  its TFLOP  ms a round  MB read  tokens a round"
+        "  tokens/s  memory MB"
+    )
+    for plain, length in [*((growing, n) for n in sorted(lengths)), (reserved, min(lengths))]:
+        capacity = plain._runner.bucket(length + max_new_tokens)
+        operations = length * work(plain, 1, length / 2)[1]
+        read = work(plain, 1, length + max_new_tokens / 2)[0]
+        for name, engine in (("none", plain), (drafter, plain.with_drafter(drafter))):
+            job = engine._job(text[-length:], {"max_new_tokens": max_new_tokens, "temperature": 0})
+            before, reports = device_bytes(), engine._scheduler.run([job])
+            report, held = next(reports), device_bytes() - before
+            *_, report = report, *reports
+            programs = [p for key, p in engine._runner._compiled.items() if capacity in key[1]]
+            held += max(program.memory_analysis().temp_size_in_bytes for program in programs)
+            rounds, seconds = report.rounds, report.seconds
+            print(
+                f"{len(job.prompt):7}  {capacity:8}  {name:7}  {seconds['prefill']:9.2f}"
+                f"  {operations / 1e12:9.2f}  {1e3 * seconds['decode'] / len(rounds):10.1f}"
+                f"  {read / 1e6:7.0f}  {np.mean(rounds):14.2f}"
+                f"  {sum(rounds) / seconds['decode']:8.1f}  {held / 1e6:9.1f}",
+                flush=True,
+            )
+
+
+def many(target: str = TARGET, drafter: str = "auto", requests: int = 10_000) -> None:
+    """Memory while one call answers prompts of 1 to 4 random tokens with 1 to 4 sampled ones."""
+    engine, random = specjax.load(target, drafter, max_length=64), np.random.default_rng(0)
+    sizes = random.integers(1, 5, (requests, 2)).tolist()
+    replies = engine.generate_each(
+        [random.integers(engine.vocab_size, size=length).tolist() for length, _ in sizes],
+        per_prompt=[{"max_new_tokens": count} for _, count in sizes],
+        temperature=1.0,
+        seed=0,
+    )
+    print(f"{device_name()}, {engine.kernels} kernels\nanswered  process MB  arrays MB  programs")
+    for count, _ in enumerate(replies, 1):
+        if count % max(requests // 10, 1) == 0:
+            arrays, process = device_bytes() / 1e6, psutil.Process().memory_info().rss / 1e6
+            programs = len(engine._runner._compiled)
+            print(f"{count:8}  {process:10.1f}  {arrays:9.1f}  {programs:8}", flush=True)
+
+
+if __name__ == "__main__":
+    commands = {"auto": auto, "context": context, "many": many}
+    tyro.extras.subcommand_cli_from_dict(commands, description=__doc__)
