@@ -152,6 +152,16 @@ def test_each_token_by_token_drafter_has_the_same_tree(family, engine, tmp_path)
     jax.tree.map(np.testing.assert_array_equal, *(tree(e.target, e.drafter) for e in pair))
 
 
+def test_automatic_budgets_are_measured_and_run_on_a_mesh(engine, real_costs, monkeypatch):
+    monkeypatch.setattr(specjax.costs, "find", real_costs)
+    monkeypatch.setattr(specjax.costs, "_STEADY", 0)  # so that nothing is kept
+    prompts, options = [[1, 2] * 5, [3], [4, 4]], {"max_new_tokens": 12, "repetition_penalty": 0.3}
+    spread = engine("llama", "data=2,model=2").with_drafter("lookup")
+    replies = spread.generate_many(prompts, batch_size=2, **options)
+    expected = [engine("llama").generate(prompt, **options).tokens for prompt in prompts]
+    assert [reply.tokens for reply in replies] == expected
+
+
 def test_a_mesh_of_the_users_keeps_its_devices_in_their_places():
     given = Mesh(np.array(jax.devices()[::-1]).reshape(4, 2), ("model", "data"))
     np.testing.assert_array_equal(make_mesh(given).devices[:, 0], given.devices.T)
