@@ -163,7 +163,7 @@ def make_plan(
     muon = recipe.optimizer != "adamw"
     row_bytes = target.cache_bytes(max_prompt + max_new, "bfloat16")
     widest = min(48, 4e9 // row_bytes) if on_cpu else min(256, 24e9 // row_bytes)
-    answer_batch = _clamp(examples / 8, 4, max(int(widest), 1) * axes[DATA])
+    answer_batch = _clamp((recipe.examples or examples) / 8, 4, max(int(widest), 1) * axes[DATA])
     # A fast machine may write more than the nominal one; the clock then decides.
     most = examples * (4 if minutes else 1)
     rate = 0.015 if muon else 1.5e-3 if on_cpu else 6e-4
