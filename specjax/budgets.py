@@ -125,7 +125,7 @@ def _propose(
 ) -> tuple[Tree, Float[Array, "batch ranked"]]:
     """A tree with every node live, and the chances of the best. Below the drafter's floor, 0."""
     shown = sampler if isinstance(drafter, Union) else None  # It knows whether to read the noise.
-    found = drafter.candidates(state.draft, target, state.cache, state.anchor, shown)
+    found = drafter.candidates(state.draft, target, loop.shown_cache(state), state.anchor, shown)
     floor = drafter.floor if isinstance(drafter, Lookup) else drafter.search.floor
     scores = found.scores.reshape(len(found.scores), -1)
     best = lax.top_k(scores, min(ranked, scores.shape[1]))[0]

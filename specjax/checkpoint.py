@@ -76,13 +76,13 @@ class Checkpoint:
             raise SpecjaxError(f"{source} must hold a JSON object. Restore it.")
         return Settings(values, source)
 
-    def tensors(self) -> dict[str, "Tensor"]:
-        """Every tensor of the weight files. Reads their headers only.
+    def tensors(self, filename: str = _WEIGHTS) -> dict[str, "Tensor"]:
+        """Every tensor of this weight file, or else of the shards. Reads their headers only.
 
         An FP8 matrix and its scales count as one tensor.
         """
-        filenames = [_WEIGHTS]
-        if self.find(_WEIGHTS) is None:
+        filenames = [filename]
+        if self.find(filename) is None:
             index = self.settings(_INDEX)
             if index is None:
                 raise SpecjaxError(
@@ -93,10 +93,10 @@ class Checkpoint:
             if outside := [name for name in filenames if Path(name).name != name]:
                 raise index.error(f"the shard {outside[0]} is not a file of this folder.")
         found: dict[str, Tensor] = {}
-        for filename in filenames:
-            path = self.find(filename)
+        for shard in filenames:
+            path = self.find(shard)
             if path is None:
-                raise SpecjaxError(f"{self.name} lacks the shard {filename}. Download it again.")
+                raise SpecjaxError(f"{self.name} lacks the shard {shard}. Download it again.")
             for tensor in _list_tensors(path):
                 if found.setdefault(tensor.name, tensor) is not tensor:
                     raise SpecjaxError(f"{self.name}: two shards hold {tensor.name}. Remove one.")
@@ -136,6 +136,9 @@ class Tensor(NamedTuple):
             scales = self.scales.read_part(blocks)
             return dequantize(self._stored_part(outer), scales, self.block, widened)[inner]
         return self._stored_part(index)
+
+    def equals(self, other: "Tensor") -> bool:
+        return self.shape == other.shape and np.array_equal(self.read(), other.read())
 
     def _stored_part(self, index: Index) -> np.ndarray:
         try:

@@ -32,6 +32,7 @@ _NODE_WORTH = 2.0
 # A node is pruned if it is less likely than this share of the confidence. Both were chosen on
 # training prompts that SmolLM2-135M-Instruct's head had not seen.
 _CONFIDENCE, _PRUNED_SHARE = 0.1, 0.01
+_MOST_CONFIDENCE = 0.5
 
 AnyDrafter = Trained | Lookup | Plain | Union
 
@@ -118,13 +119,16 @@ def plan_drafter(
         for n in names
     ]
     has_blocks = any(isinstance(files, DrafterFiles) for files in named)
-    if known:  # A list may name it a second time.
-        same = known.checkpoint.name
-        named = [n for n in named if isinstance(n, str) or n.checkpoint.name != same]
-        named = [known if n == "auto" else n for n in named]
+    if known and any(not isinstance(n, str) and _is_same(n, known) for n in named):
+        named.remove("auto")
+    named = [known if known and n == "auto" else n for n in named]
     trained = [files for files in named if not isinstance(files, str)]
     has_steps = any(isinstance(files, StepFiles) for files in trained)
     has_modes = any(files.config.modes > 1 for files in trained)
+    if drafting.confidence is not None and not has_steps and "auto" in names:
+        # A script must not fail on the day when its drafter cannot be fetched.
+        logger.warning("auto took no MTP drafter or assistant, so confidence has no effect.")
+        drafting = dataclasses.replace(drafting, confidence=None)
     for option, applies, needed in (
         ("prior", has_modes, "an MFD drafter with modes"),
         ("mode_switch", has_modes, "an MFD drafter with modes"),
@@ -142,6 +146,10 @@ def plan_drafter(
         return _build(model, list(dict.fromkeys(members)), drafting, is_sparse=True)
 
     return build
+
+
+def _is_same(first: AnyFiles, second: AnyFiles) -> bool:
+    return first.checkpoint.name == second.checkpoint.name
 
 
 def _check_names(names: Sequence[Any]) -> None:
@@ -178,7 +186,9 @@ def _build(
     switch = drafting.mode_switch and int(drafting.mode_switch)
     confidence = float(drafting.confidence or 0)
     if drafting.confidence is None and drafting.is_automatic and not width:
-        confidence = _CONFIDENCE * any(isinstance(files, StepFiles) for files in trained)
+        # A pass cannot repay itself on a path that is less likely than its cost.
+        costs = [files.pass_cost(model.config) for files in trained if isinstance(files, StepFiles)]
+        confidence = min(max(_CONFIDENCE, *costs), _MOST_CONFIDENCE) if costs else 0.0
     floor = max(floor, _PRUNED_SHARE * confidence)
     search = Search(
         nodes, width, floor, drafting.prior, switch, bool(floor or members[1:]), confidence

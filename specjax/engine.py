@@ -270,7 +270,7 @@ class Engine:
         if not options.stop:
             return options
         self._model.tokenizer.require("a stop string")
-        # The text never shows a special token, so a stop string that spells one is an end token.
+        # The text leaves out special tokens, so a stop string that spells one is an end token.
         special = self._model.tokenizer.special_ids(options.stop)
         ends = {*options.eos_token_id, *(token for token in special if token < self.vocab_size)}
         return dataclasses.replace(options, eos_token_id=tuple(ends))

@@ -84,7 +84,7 @@ class Drafter(Protocol):
     def propose(
         self, state: Any, target: Target, cache: Cache, anchor: Int[Array, " batch"]
     ) -> Tree:
-        """A tree under the anchor, which stands at position `cache.length`."""
+        """A tree under the anchor, which stands at position `cache.length`: 0 in an idle row."""
         ...
 
 

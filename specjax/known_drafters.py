@@ -7,6 +7,7 @@ from pathlib import Path
 from specjax.checkpoint import Checkpoint
 from specjax.drafter_files import DrafterFiles
 from specjax.errors import SpecjaxError
+from specjax.layers.sandwich import SandwichConfig
 from specjax.sidecars import RECORD, read_origin
 from specjax.step_files import BUILT_IN, AnyFiles, declares_head, open_drafter
 from specjax.targets import Decoder, DecoderConfig
@@ -38,6 +39,8 @@ def known_drafter(target: DecoderConfig, own: Checkpoint | None) -> AnyFiles | N
         return None
     names = [BUILT_IN] if declares_head(own) else []
     names += [drafter for name, drafter in PUBLISHED.items() if name.lower() == own.name.lower()]
+    if not names and isinstance(target.blocks[0], SandwichConfig):
+        logger.info("auto knows Gemma 4's assistants by their targets' hub ids. Name yours.")
     for name in names:
         try:
             return open_drafter(name, target, own)

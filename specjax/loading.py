@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 
 from pallas_kernels import default_implementation
@@ -113,11 +112,7 @@ def _settle_head(config: DecoderConfig, tensors: dict[str, Tensor]) -> DecoderCo
     """A tied table may be stored under either name or both. Two that differ are not tied."""
     table, head = f"{config.embedding}.weight", f"{HEAD}.weight"
     if config.tied_head and head in tensors:
-        if table in tensors and not _are_equal(tensors[table], tensors[head]):
+        if table in tensors and not tensors[table].equals(tensors[head]):
             return dataclasses.replace(config, tied_head=False)
         tensors.setdefault(table, tensors.pop(head))
     return config
-
-
-def _are_equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and np.array_equal(first.read(), second.read())

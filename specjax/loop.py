@@ -49,6 +49,11 @@ class State(NamedTuple):
         return ~self.done & (self.cache.length + 1 < self.tokens.shape[1])
 
 
+def shown_cache(state: State) -> Cache:
+    """The cache that a drafter proposes from. Rows that are not active are empty, to save work."""
+    return state.cache._replace(length=state.cache.length * state.active)
+
+
 def start(
     target: Target,
     drafter: Drafter,
@@ -110,7 +115,7 @@ def draft_tree(target: Target, drafter: Drafter, sampler: Sampler, state: State)
     propose = drafter.propose
     if isinstance(drafter, NoiseReader):
         propose = functools.partial(drafter.propose_for, sampler)
-    tree = propose(state.draft, target, state.cache, state.anchor)
+    tree = propose(state.draft, target, shown_cache(state), state.anchor)
     return tree._replace(size=tree.size * state.active)
 
 

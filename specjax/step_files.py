@@ -1,11 +1,12 @@
 """The checkpoint of a token-by-token drafter, which may be part of the target's own."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
 
-from specjax.checkpoint import Checkpoint, StoredWeights, check_tensors
+from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.drafter_files import DrafterFiles, draft_head, drafter_config
 from specjax.drafters import mtp
 from specjax.drafters.kinds import KINDS, kind_of, tensor_shapes
@@ -18,6 +19,7 @@ from specjax.sidecars import VOCABULARY, read_origin, read_vocabulary
 from specjax.targets import Decoder, DecoderConfig
 
 BUILT_IN = "mtp"
+_SIBLING = "model_mtp.safetensors"  # where some quantisers leave the head
 
 
 class StepFiles:
@@ -27,12 +29,10 @@ class StepFiles:
         self.checkpoint = checkpoint
         stated = _head_settings(checkpoint) if built_in else checkpoint.config
         self.config = drafter_config(stated, target)
-        stored = checkpoint.tensors()
-        if built_in:
-            stored = {name: x for name, x in stored.items() if name.startswith(f"{mtp.ROOT}.")}
-        self.tensors, self._kind = stored, KINDS[self.config.kind]
-        shapes = tensor_shapes(self.config, stored)
-        check_tensors(checkpoint.name, stored, shapes, self._kind.fixed_tensors)
+        self._kind: Any = KINDS[self.config.kind]
+        stored = self._kind.settle(_head_tensors(checkpoint) if built_in else checkpoint.tensors())
+        self.tensors, shapes = stored, tensor_shapes(self.config, stored)
+        check_tensors(checkpoint.name, stored, shapes, self._kind.index_tensors)
 
         values = {k: v for k, v in stated.values.items() if k != "quantization_config"}
         if mtp.has_separate_experts(stored):
@@ -44,6 +44,13 @@ class StepFiles:
                 f"{checkpoint.name} has a {VOCABULARY}, but a head of its own. Remove the file."
             )
         self.origin = None if built_in else read_origin(checkpoint)
+
+    def pass_cost(self, target: DecoderConfig) -> float:
+        """As a share of the target's pass, by the weights that each reads."""
+        own = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
+        columns = target.vocab_size if self.vocabulary is None else len(self.vocabulary)
+        read = self._kind.read_in_a_pass(self.config, own, columns)
+        return read / target.active_parameter_count()
 
     def first_tensors(self) -> dict[str, np.ndarray]:
         """What training starts from."""
@@ -80,6 +87,14 @@ def open_drafter(
 def declares_head(target: Checkpoint) -> bool:
     config = target.config
     return bool(config.get(mtp.DECLARED) or config.section("text_config").get(mtp.DECLARED))
+
+
+def _head_tensors(target: Checkpoint) -> dict[str, Tensor]:
+    def of_head(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name: x for name, x in tensors.items() if name.startswith(f"{mtp.ROOT}.")}
+
+    found = of_head(target.tensors())
+    return found if found or not target.find(_SIBLING) else of_head(target.tensors(_SIBLING))
 
 
 def _head_settings(target: Checkpoint) -> Settings:

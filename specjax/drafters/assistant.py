@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Matrix, Norm, Visibility, linear, rms_norm
-from specjax.drafters.clustered import ORDERING, ClusteredHead, Clusters
+from specjax.drafters.clustered import ORDERING, ClusteredHead, Clusters, check_ordering
 from specjax.drafters.descent import Beam
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Labels, Objective, Terms
@@ -50,7 +50,9 @@ class Assistant(Stepwise):
     kind, title = "assistant", "Gemma 4 assistant"
     config_type = AssistantConfig
     foreign_settings = (*Stepwise.foreign_settings, "draft_vocabulary")
-    fixed_tensors = (ORDERING,)
+    # Fine-tuning sees few of its tokens, and would spoil the table's rows for the others.
+    fixed_tensors = (ORDERING, f"{_TABLE}.weight")
+    index_tensors = (ORDERING,)
     reads_cache = True
     own_head = True
 
@@ -75,6 +77,19 @@ class Assistant(Stepwise):
         clusters = _read_clusters(config, target.vocab_size)
         own = {"blocks": blocks, "clusters": clusters, "taps": tuple(taps) or fields["taps"]}
         return fields | own
+
+    @classmethod
+    def settle(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        if ORDERING in stored and stored[ORDERING].dtype in ("I32", "I64"):
+            check_ordering(stored[ORDERING].read())
+        table, head = (stored.get(f"{name}.weight") for name in (_TABLE, "lm_head"))
+        is_tied = table and head and table.equals(head)
+        return {name: x for name, x in stored.items() if not (is_tied and x is head)}
+
+    @classmethod
+    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
+        share = config.clusters.active / config.clusters.count if config.clusters else 1
+        return parameters - (1 - share) * config.vocab_size * config.hidden_size
 
     def __init__(
         self, weights: Weights, config: Any, search: Search, head: DraftHead | None = None

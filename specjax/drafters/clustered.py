@@ -35,7 +35,9 @@ class ClusteredHead(nnx.Module):
         self, weights: Weights, table: str, shape: tuple[int, int], clusters: Clusters
     ) -> None:
         self.clusters, (vocabulary, hidden) = clusters, shape
-        ordering = _permutation(weights.tensor(ORDERING, (vocabulary,)))
+        ordering = weights.tensor(ORDERING, (vocabulary,))
+        if not jnp.issubdtype(ordering.dtype, jnp.integer):
+            ordering = ordering.argsort()  # Made-up weights are noise.
         rows = weights.tensor(table, shape)[ordering]
         rows = rows.reshape(clusters.count, len(rows) // clusters.count, rows.shape[1])
         self.rows = nnx.Param(weights.stack([rows], (vocabulary // clusters.count,)))
@@ -91,11 +93,8 @@ class ClusteredHead(nnx.Module):
         return jnp.zeros_like(ordering).at[ordering].set(jnp.arange(len(ordering), dtype=jnp.int32))
 
 
-def _permutation(ordering: np.ndarray | Array) -> np.ndarray | Array:
-    if not jnp.issubdtype(ordering.dtype, jnp.integer):
-        return ordering.argsort()  # Made-up weights are noise.
-    if isinstance(ordering, np.ndarray) and np.any(np.sort(ordering) != np.arange(len(ordering))):
+def check_ordering(ordering: np.ndarray) -> None:
+    if np.any(np.sort(ordering, axis=None) != np.arange(ordering.size)):
         raise SpecjaxError(
             f"The assistant's {ORDERING} does not list every token once. Download it again."
         )
-    return ordering

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.search import Candidates, Search, top_tokens
 from specjax.tree import pick
@@ -44,6 +44,7 @@ def descend(
     expand: Callable[[Any, Beam], tuple[Any, Offer]],
     carry: Any,
     anchor: Int[Array, " batch"],
+    is_live: Bool[Array, " batch"],
     shape: Shape,
     search: Search,
 ) -> Candidates:
@@ -71,7 +72,7 @@ def descend(
         return carry, beam, scores, best, found
 
     zeros = jnp.zeros((batch, rows), jnp.int32)
-    beam = Beam(jnp.int32(0), zeros + anchor[:, None], zeros, jnp.ones(batch, jnp.int32))
+    beam = Beam(jnp.int32(0), zeros + anchor[:, None], zeros, is_live.astype(jnp.int32))
     places = jnp.zeros((batch, depth, width), jnp.int32)
     empty = Candidates(places, places, jnp.full(places.shape, -jnp.inf, jnp.float32))
     best = jnp.full((batch, search.nodes), -jnp.inf, jnp.float32)

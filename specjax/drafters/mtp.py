@@ -78,6 +78,12 @@ class MTP(Stepwise):
     def stored(cls, config: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
         return _apart(tensors) if config[OWN_SETTINGS].get("separate_experts") else tensors
 
+    @classmethod
+    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
+        mlp, hidden = config.blocks[0].mlp, config.hidden_size
+        idle = mlp.idle_parameter_count(hidden) if isinstance(mlp, ExpertsConfig) else 0
+        return parameters - idle + columns * hidden
+
     def __init__(
         self, weights: Weights, config: StepConfig, search: Search, head: DraftHead | None = None
     ) -> None:

@@ -28,12 +28,13 @@ from specjax.weights import Weights
 
 OWN_SETTINGS = "specjax_config"  # in `config.json`: what the published layouts have no key for
 FORMAT = 1
-_BEAM, _BLOCK_SIZE = 8, 9
+_BEAM, _BLOCK_SIZE, _LONGEST_CHAIN = 8, 9, 32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepConfig(DrafterConfig):
     target_size: int  # the width of the target's hidden state
+    states_depth: bool  # A released drafter does not, and its chain is as long as is asked for.
 
 
 class StepState(NamedTuple):
@@ -61,6 +62,7 @@ class Stepwise(Trained):
         return {
             "vocab_size": target.vocab_size,
             "target_size": target.hidden_size,
+            "states_depth": "block_size" in own,
             "block_size": check_block_size(config, own.integer("block_size", _BLOCK_SIZE, least=2)),
             "taps": (target.layers - 1,),  # Features are kept only for a drafter with taps.
         }
@@ -71,12 +73,25 @@ class Stepwise(Trained):
         own["block_size"] = given.get("block_size", own["block_size"])
         return config | {OWN_SETTINGS: own}
 
+    @classmethod
+    def settle(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Hook: check a checkpoint's tensors beyond their shapes, and drop spare copies."""
+        return stored
+
+    @classmethod
+    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
+        """Hook: how many weights a chain's pass reads, given its own and its head's `columns`."""
+        raise NotImplementedError
+
     def __init__(
         self, weights: Weights, config: StepConfig, search: Search, head: DraftHead | None = None
     ) -> None:
         super().__init__(weights, config, search, head)
+        if search.width == 1 and not config.states_depth:
+            self.depth = min(search.nodes, _LONGEST_CHAIN)
+        columns = config.vocab_size if head is None else len(head.tokens.get_value())
         self.beam = min(search.width or _BEAM, search.nodes)
-        self.width = min(search.width or _BEAM**2, search.nodes)
+        self.width = min(search.width or _BEAM**2, search.nodes, self.beam * columns)
         self.nodes = min(search.nodes, self.width * self.depth)
 
     def tabulate(self, target: Any, head: DraftHead | None, *, training: bool = False) -> None:
@@ -115,7 +130,8 @@ class Stepwise(Trained):
             return carry, Offer(tokens[None, None] if columns is None else tokens[columns], logits)
 
         carry = self._begin(state.hidden, self.beam, self.depth)
-        return descend(expand, carry, anchor, Shape(self.depth, self.width, self.beam), self.search)
+        shape = Shape(self.depth, self.width, self.beam)
+        return descend(expand, carry, anchor, cache.length > 0, shape, self.search)
 
     def draft_path(
         self, state: StepState, target: Target, cache: Cache, path: Int[Array, "batch steps"]

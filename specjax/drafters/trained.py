@@ -63,7 +63,8 @@ class Trained(nnx.Module):
     foreign_settings: ClassVar[tuple[str, ...]] = ()  # common ones that it does not take
     defaults: ClassVar[Mapping[str, Any]] = {}  # of training, where they are not DFlash's
     second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
-    fixed_tensors: ClassVar[tuple[str, ...]] = ()  # of integers, which training passes on
+    fixed_tensors: ClassVar[tuple[str, ...]] = ()  # which training passes on as they are
+    index_tensors: ClassVar[tuple[str, ...]] = ()  # those of them that hold integers
     own_head: ClassVar[bool] = False  # whether it scores tokens without the target's head
     reads_cache: ClassVar[bool] = False  # whether it needs the target's cache, beyond its length
 

@@ -29,7 +29,8 @@ _FAMILIES = {
 
 def read_target_config(config: Settings) -> DecoderConfig:
     """Read a target's `config.json`, refusing whatever is not implemented."""
-    if "dflash_config" in config or "backbone_hidden_size" in config:
+    is_head = config.get("model_type") == "qwen3_5_mtp"
+    if is_head or "dflash_config" in config or "backbone_hidden_size" in config:
         raise config.error("this is a drafter. Pass it as `drafter`, and its model as the target.")
     text = _language_model(config) if "text_config" in config else config
     model_type, named = str(text.get("model_type")), text.sequence("architectures", str)

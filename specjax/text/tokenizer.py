@@ -1,5 +1,6 @@
 """Prompts to token ids and ids to text, through the checkpoint's tokenizer and chat template."""
 
+import functools
 import json
 import logging
 import re
@@ -37,6 +38,9 @@ DIRECT_CLASSES = {
 # A byte-level vocabulary writes each byte that has no glyph of its own as a character from 256 on.
 _UNSEEN_BYTES = [*range(33), *range(127, 161), 173]
 _BYTES = {chr(256 + _UNSEEN_BYTES.index(b) if b in _UNSEEN_BYTES else b): b for b in range(256)}
+
+# Gemma 4 declares these special. Without them, its thoughts and calls would run into its answer.
+_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
 
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template"}
 _TOKENIZING_ARGUMENTS = {
@@ -111,9 +115,12 @@ class Tokenizer:
         """Leaves out special tokens, and ids of embedding rows that the tokenizer does not have."""
         if not self.present:
             return ""
-        return self._backend.decode(
-            list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        return self.spell([token for token in ids if token not in self._hidden])
+
+    @functools.cached_property
+    def _hidden(self) -> set[int]:
+        added = self._backend.added_tokens_decoder.items()
+        return {id_ for id_, token in added if token.special and token.content not in _SHOWN}
 
     def spell(self, ids: Sequence[int]) -> str:
         """With special tokens. Without a tokenizer, the ids themselves."""

@@ -40,7 +40,8 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None
     vocabulary = plan.draft_vocabulary or target.vocab_size
     slots = batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
     # Attention scores and the MLP, each with its gradient and a copy in passing.
-    layer = 12 * slots * (block.attention.heads * length + 2 * block.mlp.width + target.hidden_size)
+    width = block.mlp.width * getattr(block.mlp, "count", 1)  # Every expert sees every row.
+    layer = 12 * slots * (block.attention.heads * length + 2 * width + target.hidden_size)
     cached = target.cache_bytes(length, dtype)
     features = feature_bytes(plan, target, dtype)
     # A selector's table for every draft token: itself, a pass's gradient, and their sum.

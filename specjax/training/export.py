@@ -28,9 +28,9 @@ def write_drafter(
     mesh: Mesh | None = None,
 ) -> None:
     weights = scaled(state.parameters, state.scales)
-    # What is not trained is an index, which PyTorch keeps in 64 bits.
+    # PyTorch keeps indices in 64 bits.
     tensors = {
-        name: to_host(x.astype(jnp.bfloat16)) if name in state.parameters else np.asarray(x, "i8")
+        name: np.asarray(x, "i8") if x.dtype == jnp.int32 else to_host(x.astype(jnp.bfloat16))
         for name, x in weights.items()
     }
     tokens = state.vocabulary.tolist() if len(state.vocabulary) < vocab_size else None

@@ -119,6 +119,7 @@ class _Run:
         self.mesh = job.mesh
         self.origin = began - job.record.seconds
         self.plotted = time.monotonic()
+        self.measured: dict[int, float] = {}  # tokens per round, by step
         self.engine: Engine = job.load()
         self.record: Record = job.record
         self.plan, self.target = self.record.plan, self.engine.target
@@ -179,6 +180,12 @@ class _Run:
             self._measure(trainer.fit(state, position, hooks), position)
         if position.skipped:
             logger.warning("%d passes were skipped for not being finite.", position.skipped)
+        if (last := self.measured[position.step]) < self.measured.get(0, 0):
+            logger.warning(
+                "init gave %.2f tokens per round on these prompts, and the new drafter gives %.2f. "
+                "Keep init, or try a lower learning_rate or more data.",
+                *(self.measured[0], last),
+            )
         if plan.minutes and position.step < 50:
             logger.warning("There was time for only %d steps. Raise minutes.", position.step)
         self.record.finished = True
@@ -222,6 +229,7 @@ class _Run:
         depth = self.setup.config.depth
         found = acceptance.measure(self.engine, self.out, prompts, job.options, plan.nodes, depth)
         logger.info("Step %d: %s", position.step, found)
+        self.measured[position.step] = found.tokens_per_round
         once(lambda: self._report(state, position, found, len(prompts)), self.mesh)
 
     def _report(

@@ -38,8 +38,12 @@ class Beginning:
         self._corpus, self._rows = corpus, rows
         self._setup = plan.setup(target.config)
         self._shapes = tensor_shapes(self._setup.config)
-        names = KINDS[self._setup.config.kind].fixed_tensors
-        self._fixed = {name: self._shapes.pop(name) for name in names if name in self._shapes}
+        kind = KINDS[self._setup.config.kind]
+        self._fixed = {
+            name: jax.ShapeDtypeStruct(shape, "i4" if name in kind.index_tensors else "f4")
+            for name in kind.fixed_tensors
+            if (shape := self._shapes.pop(name, None))
+        }
 
     def state(self) -> TrainState:
         vocabulary, taps = self._vocabulary(), self._corpus.sample_taps(self._rows)
@@ -47,7 +51,7 @@ class Beginning:
         fixed, held = {}, self._init.first_tensors() if self._init else {}
         missing = {name: shape for name, shape in self._shapes.items() if name not in held}
         if self._init:
-            fixed = {name: held.pop(name).astype(np.int32) for name in self._fixed}
+            fixed = {name: held.pop(name).astype(x.dtype) for name, x in self._fixed.items()}
             start = warm_start(held, taps)
         elif isinstance(config, DFlashConfig):
             start = fresh_start(config, self._shapes, self._target, vocabulary, taps, seed)
@@ -65,7 +69,7 @@ class Beginning:
             {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in part.items()}
             for part in parts
         )
-        scales |= {name: jax.ShapeDtypeStruct(s, np.int32) for name, s in self._fixed.items()}
+        scales |= self._fixed
         return jax.eval_shape(self._with_optimizer, (parameters, scales, None, self._vocabulary()))
 
     def _vocabulary(self) -> Int[np.ndarray, " draft"]:

@@ -78,7 +78,7 @@ def test_logits_and_states_match_transformers_in_a_ring_that_is_not_full(
 
 
 @pytest.mark.parametrize("kernels", ["xla", ""])
-def test_clusters_that_are_not_picked_are_not_read(plain, kernels):
+def test_picked_clusters_give_their_own_products(plain, kernels):
     random = np.random.default_rng(0)
     stack, x = (random.standard_normal(shape, np.float32) for shape in ((9, 11, 24), (2, 3, 24)))
     picks, size = random.integers(1, 9, (2, 3, 4), np.int32), jnp.array([3, 2], jnp.int32)
@@ -122,6 +122,17 @@ def test_a_faulty_assistant_is_refused(written, tmp_path, edit, message):
     edit(folder := shutil.copytree(assistant, tmp_path / "copy"))
     with pytest.raises(SpecjaxError, match=message):
         specjax.load(target, folder, nodes=7)
+
+
+def test_a_stored_copy_of_the_tied_table_is_accepted_and_another_head_refused(written, tmp_path):
+    (target, assistant), _ = written("edge")
+    folder, table = shutil.copytree(assistant, tmp_path / "copy"), "model.embed_tokens.weight"
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": t[table].copy()}))
+    plain = specjax.load(target, None)
+    assert isinstance(plain.with_drafter(folder, nodes=7).drafter, Assistant)
+    edit_tensors(folder, lambda t: t.update({"lm_head.weight": -t[table]}))
+    with pytest.raises(SpecjaxError, match=r"Unexpected tensors: lm_head\.weight"):
+        plain.with_drafter(folder, nodes=7)
 
 
 def test_an_assistant_needs_a_gemma(plain, written):

@@ -25,14 +25,15 @@ calls = []
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def search_table(table, anchor, shape, search):
-    """A row's state is a hash of its path, so a wrong parent shows."""
+    """A row's state is a hash of its path, so a wrong parent shows. Anchor 0 is idle."""
 
     def expand(states, beam):
         jax.debug.callback(lambda size: calls.append(np.array(size)), beam.size, ordered=True)
         states = (pick(states, beam.parents) * 31 + beam.tokens) % STATES
         return states, Offer(jnp.arange(TOKENS)[None, None], table[states])
 
-    found = descend(expand, jnp.zeros((len(anchor), shape.beam), int), anchor, shape, search)
+    states = jnp.zeros((len(anchor), shape.beam), int)
+    found = descend(expand, states, anchor, anchor > 0, shape, search)
     return select_tree(anchor, found, search.nodes, search.floor), passes_of(found)
 
 
@@ -69,6 +70,13 @@ def test_passes_that_cannot_help_are_not_run():
         run(table, [2, 7], *case)
         counts.append(len(calls))
     assert counts == [DEPTH, 3, 1]
+
+
+def test_an_idle_row_does_not_keep_the_passes_going():
+    table = np.random.default_rng(0).standard_normal((STATES, TOKENS)) / 10
+    table[::2] *= 4000
+    _, passes = run(table, [0, 7], *CASES[2])
+    assert passes.tolist() == [0, 1] and [size.tolist() for size in calls] == [[0, 1]]
 
 
 def test_logits_that_are_not_numbers_give_no_nodes():

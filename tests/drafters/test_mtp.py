@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import specjax
-from specjax import SpecjaxError, core, known_drafters
+from specjax import SpecjaxError, core, drafting, known_drafters
 from specjax.drafters import DFlash, Lookup
 from specjax.drafters.mtp import MTP
 from tests.support import slow
@@ -59,10 +60,10 @@ def test_logits_states_and_trees_match_the_specification(dense):
     def after(path):
         return log_softmax(reference.follow(text, path)[0][-1].astype(float))
 
-    for nodes, width, shape in ((24, 3, (3, 3)), (6, 1, (1, 1)), (30, None, (30, 8))):
+    for nodes, width, shape in ((24, 3, (3, 3)), (10, 1, (1, 1)), (30, None, (30, 8))):
         drafter = engine.with_drafter("mtp", nodes=nodes, width=width).drafter
         tree = jax.jit(MTP.propose)(drafter, *state, jnp.array(text[-1:]))
-        expected = slow.descent(after, min(nodes, 8), nodes, *shape)
+        expected = slow.descent(after, nodes if width == 1 else 8, nodes, *shape)
         assert set(slow.paths_of(tree)) == set(expected)
         assert max(map(len, expected)) >= 3
 
@@ -109,6 +110,23 @@ def test_fault_26_a_declared_head_is_never_skipped_in_silence(
     assert "without the drafter mtp" in caplog.text and "mtp." in caplog.text
 
 
+def test_a_head_in_a_file_of_its_own_is_found(dense, tmp_path):
+    folder, head = shutil.copytree(dense[0], tmp_path / "copy"), {}
+    edit_tensors(folder, lambda t: head.update({k: t.pop(k) for k in list(t) if "mtp." in k}))
+    save_file(head, folder / "model_mtp.safetensors")
+    drafters = (specjax.load(path, "mtp", nodes=3).drafter for path in (folder, dense[0]))
+    jax.tree.map(np.testing.assert_array_equal, *(drafter.layer for drafter in drafters))
+
+
+def test_a_pass_is_run_only_on_a_path_that_is_likelier_than_its_cost(dense, monkeypatch):
+    plain, stored = specjax.load(dense[0], None), load_file(dense[0] / "model.safetensors")
+    head, config = sum(x.size for k, x in stored.items() if "mtp." in k), plain.target.config
+    cost = (head + config.vocab_size * config.hidden_size) / config.parameter_count()
+    monkeypatch.setattr(drafting, "_MOST_CONFIDENCE", 1)
+    assert plain.with_drafter("mtp").drafter.search.confidence == pytest.approx(cost)
+    assert plain.with_drafter("mtp", nodes=7).drafter.search.confidence == 0
+
+
 def test_fault_26_a_quantised_target_is_refused_by_its_format(dense, tmp_path):
     folder = shutil.copytree(dense[0], tmp_path / "copy")
     edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
@@ -123,8 +141,9 @@ def test_auto_takes_the_published_drafter_or_says_why_not(
     engine = specjax.load(tiny_folder, ["auto", drafter_folder], nodes=3)
     assert isinstance(engine.drafter, DFlash) and not caplog.text
     monkeypatch.setitem(known_drafters.PUBLISHED, str(tiny_folder).upper(), "/no/such/drafter")
-    assert isinstance(engine.with_drafter("auto", nodes=3).drafter, Lookup)
+    assert isinstance(engine.with_drafter("auto", nodes=3, confidence=0.2).drafter, Lookup)
     assert "without the drafter /no/such/drafter" in caplog.text
+    assert "confidence has no effect" in caplog.text
 
 
 @pytest.mark.parametrize(

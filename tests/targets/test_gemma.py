@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax import runner, scheduler
 from specjax.core import Tree
 from specjax.loading import TargetFiles
 from specjax.settings import Settings
@@ -107,12 +108,16 @@ def test_fault_14_a_window_follows_depth_and_rejected_nodes_evict_nothing(writte
         assert relative_error(np.asarray(logits)[paths[leaf]], expected[length:]) < 2e-5
 
 
-def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written):
+def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkeypatch):
+    monkeypatch.setattr(runner, "FIRST_BUCKET", 64)
+    monkeypatch.setattr(scheduler, "_FIRST_ROOM", 4)
     folder, model = written("edge")
     prompt, options = IDS[:230], {"max_new_tokens": 49, "repetition_penalty": 1.5}
     text = model.generate(torch.tensor([prompt]), do_sample=False, **options)[0].tolist()
     assert len(set(text[230:])) > 10
-    reply = knowing(specjax.load(folder, None), text, 11).generate(prompt, **options)
+    engine = knowing(specjax.load(folder, None), text, 11)
+    reply = engine.generate(prompt, **options)
+    assert {key[1][-1] for key in engine._runner._compiled} >= {256, 512}
     assert (prompt + reply.tokens, reply.rounds) == (text, [12] * 4)
 
 

@@ -44,6 +44,20 @@ def test_fault_28_an_assistant_trains_on_the_passes_of_decoding(edge):
             np.testing.assert_allclose(states[row, place], expected, atol=1e-3)
 
 
+@pytest.mark.parametrize("is_clustered", [True, False])
+def test_an_assistants_loss_has_the_logits_of_decoding(edge, tmp_path, is_clustered):
+    write_assistant(tmp_path, "edge", use_ordered_embeddings=is_clustered)
+    target = edge[-1].target
+    files = open_drafter(tmp_path, target.config, None)
+    drafter = Assistant(StoredWeights(XLA, files.tensors), files.config, Search(7))
+    x = jax.random.normal(jax.random.key(0), (1, 3, files.config.hidden_size))
+    expected, columns = drafter._score(target, x, jnp.array([3], jnp.int32))
+    criterion = drafter._criterion(draft_head(target, np.arange(264), XLA))
+    found = criterion.logits(criterion.shared | {"norm": drafter.norm.operand.weight}, x)
+    found = np.take_along_axis(found, columns, axis=-1) if is_clustered else found
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
     target, folder, _, plain = edge
     files = {"data": write_prompts(tmp_path / "p.jsonl", 4), "store": tmp_path / "store"}
@@ -61,7 +75,8 @@ def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
 
     before, after = (load_file(path / "model.safetensors") for path in (folder, out))
     assert after.keys() == before.keys() and after[ORDERING].dtype == np.int64
-    assert [name for name in before if np.array_equal(before[name], after[name])] == [ORDERING]
+    kept = {name for name, x in after.items() if np.array_equal(x, before[name].astype(x.dtype))}
+    assert kept == {ORDERING, "model.embed_tokens.weight"}
     _, report = transformers.Gemma4AssistantForCausalLM.from_pretrained(
         out, output_loading_info=True
     )

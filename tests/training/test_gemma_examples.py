@@ -78,3 +78,7 @@ def test_fault_29_a_mask_of_zeros_is_an_error(read, tokenizer):
     ids = tokenizer.encode(chat("a", "b"), 300, {})
     with pytest.raises(SpecjaxError, match="mask of zeros"):
         read({"input_ids": ids, "loss_mask": [0] * len(ids)}, {})
+
+
+def test_a_replys_text_keeps_the_marks_of_its_thought(tokenizer):
+    assert tokenizer.decode(tokenizer.tokenize(f"<bos>{THOUGHT}Yes.<turn|>")) == f"{THOUGHT}Yes."
