@@ -4,7 +4,7 @@ The interpreted checks that are too slow for the default suite are here as well.
 """
 
 import functools
-import runpy
+import importlib
 from pathlib import Path
 
 import jax
@@ -87,18 +87,19 @@ def test_the_baseline_compiles_without_spills(rule):
     assert program.resources("delta_snapshots").spilled_bytes == 0
 
 
-def test_a_tree_of_64_takes_a_twentieth_of_the_snapshots_memory(report):
-    script = runpy.run_path(str(Path(__file__).parents[2] / "eval/treewy.py"))
-    model = script["QWEN"]
-    given = script["random_round"](model.rule, 64)
+def test_a_tree_of_64_takes_a_twentieth_of_the_snapshots_memory(report, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval")
+    rounds, memory = map(importlib.import_module, ("treewy_rounds", "treewy_memory"))
+    model = rounds.QWEN
+    given = rounds.random_round(model.rule, 64)
     ours, theirs = (
         compile_for(
             CARDS["h100"],
-            script["whole_pass"](script[method](model.rule, "pallas")),
+            memory.whole_pass(method(model.rule, "pallas")),
             given,
             [given.state] * model.layers,
         ).temporary_bytes
-        for method in ("treewy_method", "snapshot_method")
+        for method in (rounds.treewy_method, rounds.snapshot_method)
     )
     report(f"{ours / 2**20:.1f} MiB against {theirs / 2**20:.1f} MiB")
     assert 20 * ours <= theirs
