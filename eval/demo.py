@@ -4,7 +4,8 @@ import tyro
 
 import specjax
 from specjax.cli.flags import DEFAULT_TARGET
-from specjax.cli.terminal import progress_on_stderr, write
+from specjax.cli.progress import progress_on_stderr
+from specjax.cli.terminal import write
 from specjax.evaluation.speed import run_pairs, summarise
 
 QUESTION = "Write a Python function that checks whether a number is prime."

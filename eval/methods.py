@@ -14,9 +14,10 @@ import tyro
 from mfd_ubtree import MFDUBTree
 
 import specjax
+from specjax.cli.progress import progress_bar, progress_on_stderr
 from specjax.cli.prompt_sets import first_prompts, open_prompts
 from specjax.cli.recipes import read_recipe
-from specjax.cli.terminal import printable, progress_bar, progress_on_stderr, write
+from specjax.cli.terminal import printable, write
 from specjax.cli.train import _keep_freed_memory
 from specjax.drafters.kinds import add_trainable
 from specjax.evaluation import report, store

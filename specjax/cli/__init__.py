@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from specjax.cli import compare, draft, evaluate, generate, train
 from specjax.cli.hosts import join_hosts
-from specjax.cli.terminal import printable, progress_on_stderr
+from specjax.cli.progress import progress_on_stderr
+from specjax.cli.terminal import printable
 from specjax.errors import SpecjaxError
 
 _COMMANDS = {

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 import tyro
 
 from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
+from specjax.cli.progress import progress_paused
 from specjax.cli.rows import encode_rows, for_token_ids
-from specjax.cli.terminal import progress_paused, show, write
+from specjax.cli.terminal import show, write
 from specjax.data import BadRow, Tally, read_prompts
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError

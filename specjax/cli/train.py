@@ -13,8 +13,9 @@ import psutil
 import tyro
 
 from specjax.cli.flags import flag, keep_compiled_programs, parse_json
+from specjax.cli.progress import progress_bar
 from specjax.cli.recipes import read_recipe
-from specjax.cli.terminal import printable, progress_bar, write
+from specjax.cli.terminal import printable, write
 from specjax.errors import SpecjaxError
 from specjax.recipe import BUDGETS, Recipe, check_recipe, without_effect
 
