@@ -5,7 +5,6 @@ A second run in the same folder does only what is missing.
 
 import dataclasses
 import itertools
-import logging
 import sys
 from pathlib import Path
 from typing import Any, Literal
@@ -14,11 +13,11 @@ import tyro
 from mfd_ubtree import MFDUBTree
 
 import specjax
+from specjax.cli.process import prepare_for_training
 from specjax.cli.progress import progress_bar, progress_on_stderr
 from specjax.cli.prompt_sets import first_prompts, open_prompts
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, write
-from specjax.cli.train import _keep_freed_memory
 from specjax.drafters.kinds import add_trainable
 from specjax.evaluation import report, store
 from specjax.evaluation.comparison import Comparison, Grid, write_table
@@ -44,7 +43,6 @@ class Flags:
 def train(**settings: Any) -> dict[str, Any]:
     from specjax import training  # Orbax and optax take seconds to import.
 
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
     with progress_bar() as progress:
         return training.train(progress=progress, **settings)
 
@@ -60,7 +58,7 @@ def compare(flags: Flags) -> dict[str, Any]:
     store.make_folder(flags.out)
 
     if study.trainings:
-        _keep_freed_memory()
+        prepare_for_training()
     trainings = {name: report.training_figures(run) for name, run in study.train(train).items()}
     if flags.only == "train":
         return {"trainings": trainings, "cells": []}

@@ -6,10 +6,9 @@ import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-import jax
 import tyro
 
-from pallas_kernels import cache_folder
+from specjax.cli.process import keep_compiled_programs
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
 from specjax.options import check_options
@@ -127,9 +126,3 @@ def drafter_argument(settings: Mapping[str, Any]) -> list[Any]:
 def drafter_names(settings: Mapping[str, Any]) -> list[Any]:
     given = settings.get("drafter", "auto"), settings.get("also", [])
     return [name for part in given for name in (part if isinstance(part, list) else [part])]
-
-
-def keep_compiled_programs() -> None:
-    """On a GPU, where compiling takes longest. The library itself changes no setting of JAX's."""
-    if jax.default_backend() != "cpu" and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))

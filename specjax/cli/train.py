@@ -1,7 +1,5 @@
 """`specjax train`."""
 
-import contextlib
-import ctypes
 import dataclasses
 import json
 import logging
@@ -12,7 +10,8 @@ from typing import Annotated, Any
 import psutil
 import tyro
 
-from specjax.cli.flags import flag, keep_compiled_programs, parse_json
+from specjax.cli.flags import flag, parse_json
+from specjax.cli.process import keep_compiled_programs, prepare_for_training
 from specjax.cli.progress import progress_bar
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, write
@@ -22,7 +21,6 @@ from specjax.recipe import BUDGETS, Recipe, check_recipe, without_effect
 logger = logging.getLogger(__name__)
 
 SUMMARY = "Train a drafter for a target, from prompts."
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +69,9 @@ def run(arguments: Sequence[str]) -> None:
         raise SpecjaxError("Choose one of --dry-run and --show-example.")
     check_recipe(settings)
 
-    _keep_freed_memory()
     keep_compiled_programs()
+    prepare_for_training()
     from specjax.training import run  # Orbax and optax take seconds to import.
-
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
 
     if flags.show_example is not None:
         _show(run.show_example(settings, flags.show_example), flags.json)
@@ -98,11 +94,3 @@ def _show(example: dict[str, Any], as_json: bool) -> None:
         count = example["loss_mask"].count(trained)
         text = example["answer" if trained else "prompt"]
         write(f"--- {title}: {count} tokens ---\n{printable(text)}\n")
-
-
-def _keep_freed_memory() -> None:
-    """glibc would return each pass's scratch memory, and a CPU pays a fifth to fault it in."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_MAX, 0)
-        library.mallopt(_M_TRIM_THRESHOLD, 2**30)

@@ -48,7 +48,7 @@ def test_one_command_makes_the_table_and_redoes_only_what_changed(
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval")
     script = importlib.import_module("methods")
     monkeypatch.setattr(script, "train", lambda **settings: {"steps": 1234})
-    monkeypatch.setattr(script, "_keep_freed_memory", lambda: None)
+    monkeypatch.setattr(script, "prepare_for_training", lambda: None)
 
     def run(*flags):
         files = [
