@@ -20,8 +20,7 @@ def with_ids(
 ) -> Iterator[tuple[Row, list[int]]]:
     kwargs = options.get("chat_template_kwargs", {})
     template = Template(engine._model.tokenizer, engine.max_length, kwargs)
-    if engine._origin:  # The engine will see only ids, which do not show the template's mode.
-        engine._origin.check_mode(kwargs)
+    check_template_mode(engine, options)
     # With one token, only the options can be at fault, and no row should take the blame.
     engine.encode([0], **for_token_ids(options))
     for row in rows:
@@ -35,6 +34,12 @@ def with_ids(
         if tally:
             tally.keep(row.place)
         yield row, ids
+
+
+def check_template_mode(engine: Engine, options: Mapping[str, Any]) -> None:
+    """Warn if the drafter was trained in another. The engine cannot tell that from token ids."""
+    if engine._origin:
+        engine._origin.check_mode(options.get("chat_template_kwargs", {}))
 
 
 def for_token_ids(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 import specjax
 from specjax import Engine, Reply, cli
-from specjax.cli import evaluate
+from specjax.cli import eval_report, evaluate
 from specjax.cli.eval_plan import read_plan
 from specjax.cli.recipes import read_recipe
 from specjax.evaluation import provenance, sweep
@@ -57,7 +57,7 @@ def answered(monkeypatch):
 
     monkeypatch.setattr(Engine, "_answer", answer)
     monkeypatch.setattr(evaluate, "publish", lambda *_: None)
-    monkeypatch.setattr(evaluate, "memory_by_width", lambda *_: [])
+    monkeypatch.setattr(eval_report, "memory_by_width", lambda *_: [])
     return seen
 
 
@@ -187,7 +187,7 @@ def test_results_of_other_settings_are_never_reused(
 
 def test_the_budgets_of_a_drafter_hold_its_weights_once(tiny_folder, drafter_folder):
     given = {"target": str(tiny_folder), "drafter": str(drafter_folder), "prompts": ["a"]}
-    engines, _ = evaluate._open_engines(read_plan({}, given | {"budgets": [3, 7]}))
+    engines, _ = eval_report._open_engines(read_plan({}, given | {"budgets": [3, 7]}))
     first, second = (jax.tree.leaves(engine.drafter) for engine in engines)
     assert [engine.nodes for engine in engines] == [3, 7]
     assert first and all(a is b for a, b in zip(first, second, strict=True))
