@@ -1,4 +1,4 @@
-"""A whole comparison, and the saving of a reference for a later one."""
+"""A whole comparison: `Engine.compare`."""
 
 import functools
 import logging
@@ -12,7 +12,6 @@ import numpy as np
 
 from specjax.checkpoint import Checkpoint
 from specjax.errors import SpecjaxError
-from specjax.loading import TargetFiles
 from specjax.machine import device_name
 from specjax.options import Options
 from specjax.parity import passes, reference, request
@@ -20,6 +19,7 @@ from specjax.parity.greedy import check_greedy
 from specjax.parity.reference import Reference
 from specjax.parity.result import Check, Comparison
 from specjax.parity.samples import Sample, check_samples
+from specjax.parity.saving import make_reference, require_pytorch
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.parity.trace import Trace
 from specjax.reply import Reply
@@ -46,48 +46,6 @@ class Engine(Protocol):
     def encode(self, prompt: Any, **options: Any) -> list[int]: ...
     def generate(self, prompt: Any, **options: Any) -> Reply: ...
     def generate_many(self, prompts: Any, **options: Any) -> list[Any]: ...
-
-
-def save_reference(
-    target: str | os.PathLike[str] | TargetFiles,
-    path: str | os.PathLike[str],
-    prompts: Any = None,
-    *,
-    max_new_tokens: int | None = None,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    torch_device: str | None = None,
-) -> None:
-    """Run `target` in transformers, and save its outputs for `Engine.compare(path)`.
-
-    JAX loads no weight and takes no device.
-    """
-    options = {"max_new_tokens": max_new_tokens, "chat_template_kwargs": chat_template_kwargs}
-    given, destination = request.check_given(options), reference.check_destination(path)
-    require_pytorch()
-    files = target if isinstance(target, TargetFiles) else TargetFiles(target)
-    tokenizer, limit = files.tokenizer(), files.config.max_positions
-    prompts, limits = request.read_prompts(
-        prompts,
-        given,
-        lambda prompt, kwargs: tokenizer.encode(prompt, limit, kwargs),
-        has_tokenizer=tokenizer.present,
-        vocab_size=files.config.vocab_size,
-        max_length=limit,
-    )
-    ends = files.defaults.eos_token_id
-    reference.write(_record(files.checkpoint, prompts, limits, ends, torch_device), destination)
-
-
-def require_pytorch() -> Any:
-    try:
-        from specjax.parity import pytorch
-    except (ImportError, OSError) as error:
-        raise SpecjaxError(
-            f"Comparing with transformers needs PyTorch ({error}). Install it with `pip install "
-            "torch`, which the extra specjax[compare] does too. Or do without: --against plain, "
-            "or --against FILE with a file that --save wrote on another machine."
-        ) from None
-    return pytorch
 
 
 def check_against(against: Any) -> Any:
@@ -138,7 +96,7 @@ def compare(
             max_length=max_length,
         )
         if against == "transformers":
-            theirs = _record(_checkpoint(engine), prompts, limits, ends, torch_device)
+            theirs = make_reference(_checkpoint(engine), prompts, limits, ends, torch_device)
 
     seed, requests = given.get("seed", 0), list(zip(prompts, limits, strict=True))
     random, longest = np.random.default_rng(seed), max(len(p) + n for p, n in requests)
@@ -216,19 +174,6 @@ def _checkpoint(engine: Engine) -> Checkpoint:
     if engine._model.checkpoint is None:
         raise SpecjaxError('This target has no checkpoint for transformers. Use against="plain".')
     return engine._model.checkpoint
-
-
-def _record(
-    checkpoint: Checkpoint,
-    prompts: list[list[int]],
-    limits: list[int],
-    ends: Sequence[int],
-    device: str | None,
-) -> Reference:
-    pytorch, device = require_pytorch(), "cpu" if device is None else device
-    traces, rounding = pytorch.record(checkpoint, prompts, limits, ends, device)
-    origin = checkpoint.name, reference.digests(checkpoint), pytorch.versions()
-    return Reference(traces, rounding, limits, list(ends), *origin)
 
 
 def _read(
