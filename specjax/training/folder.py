@@ -13,7 +13,8 @@ from jax.sharding import Mesh
 from specjax.errors import SpecjaxError
 from specjax.mesh import once
 from specjax.recipe import Recipe
-from specjax.training.files import PROBE, check_shared, read_versioned, write_json
+from specjax.training.files import read_versioned, write_json
+from specjax.training.hosts import PROBE, check_shared
 from specjax.training.plan import Plan
 
 FORMAT = 1

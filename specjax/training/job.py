@@ -21,12 +21,13 @@ from specjax.loading import TargetFiles
 from specjax.mesh import DATA, agreed, check_same, make_mesh, together
 from specjax.options import resolve_options
 from specjax.recipe import Recipe
-from specjax.step_files import AnyFiles, declares_head, open_drafter
-from specjax.text import tokenizer
+from specjax.step_files import declares_head, open_drafter
 from specjax.training import estimate
 from specjax.training.corpus import Corpus, open_store, split
-from specjax.training.files import check_shared, digest, read_versioned, size_of
+from specjax.training.digests import checkpoint_digest, digest, target_digest
+from specjax.training.files import read_versioned, size_of
 from specjax.training.folder import RESIZABLE, Record, RunFolder, identify
+from specjax.training.hosts import check_shared
 from specjax.training.initial import choose_mask_token
 from specjax.training.plan import Plan, make_plan, round_up
 from specjax.training.store import Row, Store
@@ -61,12 +62,12 @@ class Job:
             data_digest, recorded = digest(data), self.folder.target_digest()
 
         self._sources = {
-            "target": _target_digest(files, agreed(recorded, mesh), mesh),
+            "target": target_digest(files, agreed(recorded, mesh), mesh),
             "dtype": self._dtype,
             # A file's ending says how it is read.
             "data": [data_digest, *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
         }
-        init = {"init": _digest_of(self.init, (), mesh)} if self.init else {}
+        init = {"init": checkpoint_digest(self.init, (), mesh)} if self.init else {}
         self._identity = identify(
             recipe, self._sources | init | {"kind": plan.drafter(files.config).kind}
         )
@@ -212,28 +213,6 @@ def _check_source(source: Path, written: dict[str, Path]) -> None:
                 f"{name} ({path}) lies in the data folder {source}, and would be read as data. "
                 "Move it, or name the data's files."
             )
-
-
-def _target_digest(files: TargetFiles, recorded: str | None, mesh: Mesh | None = None) -> str:
-    """Other programs add files to the hub's cache, so there only those count that are read.
-
-    A run whose `recorded` digest has counted them all keeps it.
-    """
-    read = ("generation_config.json", *tokenizer.FILES)
-    every, checkpoint = (*read, *tokenizer.OLDER_FILES), files.checkpoint
-    if not (checkpoint.revision and checkpoint.find("tokenizer.json")):
-        return _digest_of(files, every, mesh)
-    found = _digest_of(files, read, mesh)
-    if recorded and recorded != found and recorded == _digest_of(files, every, mesh):
-        return recorded
-    return found
-
-
-def _digest_of(files: TargetFiles | AnyFiles, more: tuple[str, ...], mesh: Mesh | None) -> str:
-    checkpoint = files.checkpoint
-    weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
-    others = [checkpoint.folder / name for name in ("config.json", *more)]
-    return digest([*weights, *filter(Path.is_file, others)], mesh)
 
 
 def _data_names(source: str) -> list[str]:

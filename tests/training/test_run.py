@@ -24,8 +24,9 @@ from specjax.loading import TargetFiles
 from specjax.recipe import check_recipe
 from specjax.training import train
 from specjax.training.corpus import Corpus
+from specjax.training.digests import target_digest
 from specjax.training.folder import RunFolder
-from specjax.training.job import Job, _target_digest
+from specjax.training.job import Job
 from specjax.training.rollout import Rollout
 from specjax.training.store import Row, Table
 from tests.sharding.hosts import DIES_IN_SECOND_SAVE, in_two_processes
@@ -424,8 +425,8 @@ def test_a_recipe_gives_way_to_flags(settings, drafter_folder, tmp_path, capsys)
 def test_files_that_others_add_to_the_hubs_cache_do_not_make_another_target(tiny_folder, tmp_path):
     files = TargetFiles(folder := shutil.copytree(tiny_folder, tmp_path / "snapshot"))
     files.checkpoint.revision, files.checkpoint.find = "commit", lambda name: folder / name
-    before = _target_digest(files, None)
+    before = target_digest(files, None)
     (folder / "merges.txt").write_text("a b")
-    assert _target_digest(files, None) == _target_digest(files, "other") == before
-    counting_all = _target_digest(TargetFiles(folder), None)
-    assert _target_digest(files, counting_all) == counting_all != before
+    assert target_digest(files, None) == target_digest(files, "other") == before
+    counting_all = target_digest(TargetFiles(folder), None)
+    assert target_digest(files, counting_all) == counting_all != before
