@@ -1,7 +1,6 @@
 """Generation options: their ranges, and their defaults from a checkpoint."""
 
 import dataclasses
-import difflib
 import logging
 import reprlib
 import secrets
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, suggestion
 from specjax.sampling import Sampler, Stop
 from specjax.settings import Settings
 
@@ -130,8 +129,7 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     checked = {}
     for name, value in given.items():
         if name not in _RULES:
-            close = difflib.get_close_matches(str(name), _RULES, n=1)
-            hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(_RULES)}."
+            hint = suggestion(str(name), _RULES)
             if name == "do_sample":
                 hint = "Set temperature instead: 0 is greedy, and above 0 samples."
             raise SpecjaxError(f"Unknown option {name}. {hint}")

@@ -1,7 +1,6 @@
 """What a user can ask of training, and the ranges of it. `plan` fills in what they leave open."""
 
 import dataclasses
-import difflib
 import json
 import math
 import os
@@ -16,7 +15,7 @@ from specjax.drafters import DFlash
 from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.drafters.mfd import MAX_MODES
 from specjax.drafters.trained import Trained
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, suggestion
 from specjax.mesh import read_sizes
 from specjax.options import check_options, is_whole
 
@@ -231,8 +230,7 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
         if name in _RULES and not _RULES[name][0](value):
             raise SpecjaxError(f"{name} must be {_RULES[name][1]}, not {reprlib.repr(value)}.")
         if name not in _RULES and name not in _GENERATION:
-            close = difflib.get_close_matches(name, [*_RULES, *_GENERATION], n=1)
-            hint = f"Did you mean {close[0]}?" if close else "See `specjax train --help`."
+            hint = suggestion(name, [*_RULES, *_GENERATION], "See `specjax train --help`.")
             raise SpecjaxError(f"Unknown setting {name}. {hint}")
     for name, example in (("target", "MODEL"), ("data", "FILE"), ("out", "DIR")):
         if name not in values:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, check_format
 
 FORMAT = 1
 
@@ -16,8 +16,7 @@ def read_recipe(name: str, known: Sequence[str]) -> dict[str, Any]:
         recipe = tomllib.loads(Path(name).read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SpecjaxError(f"The recipe {name} cannot be read as TOML: {error}.") from None
-    if (found := recipe.pop("format", FORMAT)) != FORMAT:
-        raise SpecjaxError(f"{name} has format {found!r}, and this is {FORMAT}. Upgrade specjax.")
+    check_format(name, recipe.pop("format", FORMAT), FORMAT)
     recipe = {key.replace("-", "_"): value for key, value in recipe.items()}
     if unknown := recipe.keys() - set(known):
         raise SpecjaxError(

@@ -4,7 +4,6 @@ Acceptance depends on the wording, so it is to the letter that of DFlash's harne
 and MFD papers took over. LongBench-v2 has its authors' zero-shot prompt.
 """
 
-import difflib
 import os
 import re
 import reprlib
@@ -18,7 +17,7 @@ from specjax.data.reader import at_least_one, read_files
 from specjax.data.rows import Layout, Row, category_of
 from specjax.data.sources import data_files
 from specjax.data.tally import BadRow, Tally
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, suggestion
 
 Wording = Callable[[str, Mapping[str, Any]], str]
 """From a row's question and all its fields to the user's turn."""
@@ -160,8 +159,7 @@ def parse_benchmark(text: str) -> tuple[str, str | None]:
     """`NAME` or `NAME=SOURCE`."""
     given, has_source, source = text.partition("=")
     if (name := known_name(given)) is None:
-        close = difflib.get_close_matches(given.lower(), BENCHMARKS, n=1)
-        hint = f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(BENCHMARKS)}."
+        hint = suggestion(given.lower(), BENCHMARKS)
         raise SpecjaxError(
             f"Unknown benchmark {reprlib.repr(given)}. {hint} A local copy is NAME=PATH, and "
             "other files go under --prompts."

@@ -57,8 +57,7 @@ def _columns(names: list[str], path: Path, layout: Layout) -> list[str]:
             f"{path} has no column of prompts, only {reprlib.repr(names)}. Name it one of "
             f"{', '.join(layout.prompt_keys)}."
         )
-    if twice := [key for key in layout.known_keys if keys.count(key) > 1]:
-        raise SpecjaxError(f"{path} has two columns named {twice[0]}. Rename one.")
+    layout.check_columns(keys, str(path))
     return [name for name in names if key_of(name) in layout.known_keys]
 
 

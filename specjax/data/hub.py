@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.data.names import is_data, split_of
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, first_line
 
 logger = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def _fetch(repository: str, files: list[str], commit: str | None) -> list[Path]:
 
 
 def _not_served(subject: str, error: Exception) -> SpecjaxError:
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
+    cause = first_line(error)
     return SpecjaxError(
         f"{subject} the hub did not serve it ({cause}). Check the name and the connection; a gated "
         "data set needs `hf auth login`. Offline, pass the folder of a downloaded copy."

@@ -17,6 +17,7 @@ from specjax.data.messages import (
     tools_of,
 )
 from specjax.data.tally import BadRow
+from specjax.errors import SpecjaxError
 
 # Of several in one row, the first counts.
 PROMPT_KEYS = (
@@ -58,6 +59,11 @@ class Layout(NamedTuple):
     """The columns that are read."""
     longest_row: int | None = None
     """In characters, if it differs from the usual limit."""
+
+    def check_columns(self, keys: list[str], place: str) -> None:
+        """Refuse a header that has one of the known columns twice."""
+        if twice := [key for key in self.known_keys if keys.count(key) > 1]:
+            raise SpecjaxError(f"{place} has two columns named {twice[0]}. Rename one.")
 
 
 def key_of(column: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from specjax.data import hub
 from specjax.data.names import is_about_data, is_data, split_of, suffix_of
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, some_of
 
 logger = logging.getLogger(__name__)
 
@@ -47,8 +47,7 @@ def _folder_files(folder: Path) -> list[Path]:
         for name in names:
             (files if is_data(name) else skipped).append(Path(parent, name))
     names = [str(path.relative_to(folder)) for path in sorted(skipped)]
-    listed = ", ".join(names[:_NAMES_SHOWN])
-    listed += f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    listed = some_of(names, _NAMES_SHOWN)
     if not files:
         raise SpecjaxError(
             f"{folder} holds no data files{f', only {listed}' if names else ''}. They must end in "

@@ -89,10 +89,7 @@ def _header(
             titles = (_cells(title, separator) for title in top[bool(declared) : number - 1])
             if any(sum(map(bool, title)) >= max(len(header), 2) for title in titles):
                 break
-            if twice := [key for key in layout.known_keys if header.count(key) > 1]:
-                raise SpecjaxError(
-                    f"{name}, line {number} has two columns named {twice[0]}. Rename one."
-                )
+            layout.check_columns(header, f"{name}, line {number}")
             # With one column, a comma may well be unquoted: the separator was perhaps `;`.
             return number, separator if len(header) > 1 else _NO_SEPARATOR, header
     number, line = next(

@@ -13,7 +13,7 @@ import transformers
 from jaxtyping import Float
 
 from specjax.checkpoint import Checkpoint
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, first_line
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_logits
 
@@ -62,7 +62,7 @@ def _check_device(device: Any) -> None:
         torch.zeros(1, device=device).tolist()
     except Exception as error:  # The type depends on the backend that is missing.
         raise SpecjaxError(
-            f"PyTorch cannot use the device {device!r} ({_first_line(error)}). "
+            f"PyTorch cannot use the device {device!r} ({first_line(error).rstrip('.')}). "
             "Leave torch_device out to use the CPU."
         ) from None
 
@@ -82,7 +82,7 @@ def _undisturbed(checkpoint: Checkpoint) -> Iterator[None]:
     except SpecjaxError:
         raise
     except Exception as error:  # A model that it only half supports may raise anything.
-        raise _cannot_run(checkpoint, _first_line(error)) from error
+        raise _cannot_run(checkpoint, first_line(error).rstrip(".")) from error
     finally:
         torch.set_float32_matmul_precision(precision)
         chatter.set_verbosity(verbosity)
@@ -191,7 +191,3 @@ class _Routers(torch.overrides.TorchFunctionMode):
 
 def _cannot_run(checkpoint: Checkpoint, reason: str) -> SpecjaxError:
     return SpecjaxError(f"{versions()} cannot run {checkpoint.name}: {reason}. {_WITHOUT}")
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from specjax.atomic import replacing
 from specjax.checkpoint import Checkpoint
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, check_format
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import CANDIDATES, PROBES, Trace
 from specjax.targets import DecoderConfig
@@ -86,10 +86,7 @@ def write(reference: Reference, path: Path) -> None:
 def read(path: Path, checkpoint: Checkpoint, config: DecoderConfig) -> tuple[Reference, list[str]]:
     """Refuses another model's file. Also returns what differs in a checkpoint that is close."""
     header = _header(path)
-    if header["format"] != FORMAT:
-        raise SpecjaxError(
-            f"{path} has format {header['format']!r}, and this is {FORMAT}. Upgrade specjax."
-        )
+    check_format(path, header["format"], FORMAT)
     try:
         theirs, ours = dict(header["digests"]), digests(checkpoint)
         changed = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))

@@ -11,7 +11,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from specjax.checkpoint import Checkpoint
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, some_of
 from specjax.machine import device_name
 from specjax.options import Options
 from specjax.parity import passes, reference, request
@@ -189,10 +189,7 @@ def _read(
     if longest > engine.max_length:
         raise SpecjaxError(f"{path} holds a request of {longest} tokens. Raise max_length to that.")
     if changed:
-        more = f" and {len(changed) - 3} more" * (len(changed) > 3)
-        notes.append(
-            f"The checkpoint differs from the saved one in {', '.join(changed[:3])}{more}."
-        )
+        notes.append(f"The checkpoint differs from the saved one in {some_of(changed, 3)}.")
     return theirs
 
 

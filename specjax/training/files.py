@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.atomic import replacing
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, check_format
 
 
 def write_text(path: Path, text: str) -> None:
@@ -27,8 +27,7 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
         raise SpecjaxError(
             f"{path} is damaged or not specjax's ({error!r}). Restore it, or use another folder."
         ) from None
-    if found != version:
-        raise SpecjaxError(f"{path} has format {found!r}, and this is {version}. Upgrade specjax.")
+    check_format(path, found, version)
     return value
 
 
