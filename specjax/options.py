@@ -17,6 +17,7 @@ from specjax.settings import Settings
 logger = logging.getLogger(__name__)
 
 DEFAULT_MAX_NEW_TOKENS = 512
+MAX_BATCH = 2**14
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +74,7 @@ def is_whole(value: Any, least: int, most: int) -> bool:
     )
 
 
-def _is_real(value: Any, least: float, most: float) -> bool:
+def is_real(value: Any, least: float, most: float) -> bool:
     return type(value) in (int, float) and least <= value <= most
 
 
@@ -85,12 +86,12 @@ def _listed(value: Any) -> tuple[Any, ...]:
 _RULES: dict[str, tuple[Callable[[Any], bool], str, Callable[[Any], Any]]] = {
     "max_new_tokens": (lambda v: is_whole(v, 1, 2**31 - 1), "a whole number, at least 1", int),
     "min_new_tokens": (lambda v: is_whole(v, 0, 2**31 - 1), "a whole number, at least 0", int),
-    "temperature": (lambda v: _is_real(v, 0, 1e6), "a number from 0 (greedy) to 1e6", float),
+    "temperature": (lambda v: is_real(v, 0, 1e6), "a number from 0 (greedy) to 1e6", float),
     "top_k": (lambda v: is_whole(v, 0, 2**31 - 1), "a whole number, at least 0 (off)", int),
-    "top_p": (lambda v: _is_real(v, 0, 1), "a number from 0 to 1 (off)", float),
-    "min_p": (lambda v: _is_real(v, 0, 1), "a number from 0 (off) to 1", float),
-    "repetition_penalty": (lambda v: _is_real(v, 1e-6, 1e6), "a number from 1e-6 to 1e6", float),
-    "presence_penalty": (lambda v: _is_real(v, -1e6, 1e6), "a number from -1e6 to 1e6", float),
+    "top_p": (lambda v: is_real(v, 0, 1), "a number from 0 to 1 (off)", float),
+    "min_p": (lambda v: is_real(v, 0, 1), "a number from 0 (off) to 1", float),
+    "repetition_penalty": (lambda v: is_real(v, 1e-6, 1e6), "a number from 1e-6 to 1e6", float),
+    "presence_penalty": (lambda v: is_real(v, -1e6, 1e6), "a number from -1e6 to 1e6", float),
     "eos_token_id": (
         lambda v: all(is_whole(token, 0, 2**31 - 1) for token in _listed(v)),
         "a token id or a list of them",
@@ -143,9 +144,9 @@ def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_batch_size(batch_size: Any) -> None:
-    if batch_size is not None and not is_whole(batch_size, 1, 2**14):
+    if batch_size is not None and not is_whole(batch_size, 1, MAX_BATCH):
         raise SpecjaxError(
-            f"batch_size must be a whole number from 1 to 16384, not {batch_size!r}."
+            f"batch_size must be a whole number from 1 to {MAX_BATCH}, not {batch_size!r}."
         )
 
 

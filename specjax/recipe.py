@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import os
 import reprlib
 from collections.abc import Callable, Mapping
@@ -17,7 +16,7 @@ from specjax.drafters.mfd import MAX_MODES
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError, suggestion
 from specjax.mesh import read_sizes
-from specjax.options import check_options, is_whole
+from specjax.options import check_options, is_real, is_whole
 
 Value = TypeVar("Value")
 # The help of each flag states its own default, in place of None.
@@ -161,10 +160,7 @@ def _whole(least: int, most: int = 2**31 - 1) -> Rule:
 
 
 def _real(least: float, most: float) -> Rule:
-    def test(value: Any) -> bool:
-        return type(value) in (int, float) and math.isfinite(value) and least <= value <= most
-
-    return test, f"a number from {least:g} to {most:g}"
+    return lambda v: is_real(v, least, most), f"a number from {least:g} to {most:g}"
 
 
 def _one_of(*choices: str) -> Rule:
@@ -179,7 +175,8 @@ def _list_of(test: Callable[[Any], bool], words: str) -> Rule:
     return lambda v: isinstance(v, tuple) and bool(v) and all(map(test, v)), words
 
 
-_GENERATION = ("temperature", "top_k", "top_p", "chat_template_kwargs")
+SAMPLING = ("temperature", "top_k", "top_p")
+_GENERATION = (*SAMPLING, "chat_template_kwargs")
 _RULES: dict[str, Rule] = {
     **dict.fromkeys(("target", "out", "store", "init"), (_is_name, "a name")),
     **dict.fromkeys(

@@ -15,7 +15,7 @@ from specjax.drafting import Drafting
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.breakdown import DOUBLINGS
-from specjax.options import check_options, is_whole, several
+from specjax.options import MAX_BATCH, check_options, is_whole, several
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
     temperatures = several("temperatures", settings.pop("temperatures", 0.0))
     own: dict[str, Any] = {
         "temperatures": [check_options({"temperature": t})["temperature"] for t in temperatures],
-        "batch_sizes": counts("batch_sizes", 1, 2**14),
+        "batch_sizes": counts("batch_sizes", 1, MAX_BATCH),
         "sources": _sources(settings),
         "lengths": sorted(counts("lengths", list(DOUBLINGS), 2**31)),
         "out": Path(os.path.expanduser(out)) if out else None,

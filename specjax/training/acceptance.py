@@ -8,6 +8,7 @@ import numpy as np
 
 from specjax.engine import Engine
 from specjax.options import Options
+from specjax.recipe import SAMPLING
 
 MAX_NEW_TOKENS = 128
 
@@ -32,8 +33,7 @@ def measure(
     depth: int,
 ) -> Acceptance:
     """Decodes as the answers were written."""
-    names = ("temperature", "top_k", "top_p")
-    given: dict[str, Any] = {name: getattr(options, name) for name in names}
+    given: dict[str, Any] = {name: getattr(options, name) for name in SAMPLING}
     replies = plain.with_drafter(drafter, nodes=nodes).generate_many(
         prompts,
         max_new_tokens=min(options.max_new_tokens, MAX_NEW_TOKENS),

@@ -20,7 +20,7 @@ from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
 from specjax.mesh import DATA, agreed, check_same, make_mesh, together
 from specjax.options import resolve_options
-from specjax.recipe import Recipe
+from specjax.recipe import SAMPLING, Recipe
 from specjax.step_files import declares_head, open_drafter
 from specjax.training import estimate
 from specjax.training.corpus import Corpus, open_store, split
@@ -33,8 +33,6 @@ from specjax.training.plan import Plan, make_plan, round_up
 from specjax.training.store import Row, Store
 
 logger = logging.getLogger(__name__)
-
-_SAMPLING = ("temperature", "top_k", "top_p")
 
 
 class Job:
@@ -78,7 +76,7 @@ class Job:
         self._is_new, self.record = found is None, found or Record(self._identity, plan)
         self._settle(self.record.plan)
 
-        given = {name: getattr(recipe, name) for name in (*_SAMPLING, "chat_template_kwargs")}
+        given = {name: getattr(recipe, name) for name in (*SAMPLING, "chat_template_kwargs")}
         if self.record.plan.temperature is not None:
             unfiltered = {"temperature": self.record.plan.temperature, "top_k": 0, "top_p": 1.0}
             given = unfiltered | {name: value for name, value in given.items() if value is not None}
@@ -160,7 +158,7 @@ class Job:
             "data_digest": self._sources["data"][0],
             "keep_answers": bool(recipe.keep_answers),
             "chat_template_kwargs": dict(self.options.chat_template_kwargs),
-            "sampling": {name: getattr(self.options, name) for name in _SAMPLING},
+            "sampling": {name: getattr(self.options, name) for name in SAMPLING},
             "init": recipe.init and _public(recipe.init),
         }
 
