@@ -18,6 +18,7 @@ from specjax.drafters.layouts import stored_name, translate
 from specjax.drafters.search import Search
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
+from specjax.mesh import spans_processes
 from specjax.settings import Settings
 from specjax.sidecars import VOCABULARY, read_origin, read_vocabulary
 from specjax.targets import Decoder, DecoderConfig
@@ -133,7 +134,7 @@ def draft_head(
     """With the target's own rows, unless others are given."""
     ids = jnp.asarray(tokens, jnp.int32)
     table = target.head_rows(ids) if rows is None else jnp.asarray(rows)
-    if target.precision.mesh and target.precision.mesh.is_multi_process:
+    if spans_processes(target.precision.mesh):
         table = table.addressable_data(0)  # Every device has all of it.
     return DraftHead(ids, table, target.norm, precision, target.config.logit_cap)
 

@@ -11,7 +11,7 @@ import psutil
 
 from specjax import loop
 from specjax.layers.spread import row_shardings
-from specjax.mesh import DATA, gathered
+from specjax.mesh import gathered, replica_count
 from specjax.runner import Flat, Runner
 from specjax.tree import Tree
 
@@ -57,7 +57,7 @@ class Footprint:
     @property
     def replicas(self) -> int:
         """The groups of devices that share out a batch, if they divide it."""
-        return self._runner.mesh.shape[DATA] if self._runner.mesh else 1
+        return replica_count(self._runner.mesh)
 
     def free(self) -> int:
         """The least of all processes, which must decide alike."""

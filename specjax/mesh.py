@@ -71,6 +71,20 @@ def read_sizes(given: Any) -> dict[str, int]:
     return dict.fromkeys(AXES, 1) | {axis: int(size) for axis, size in pairs}
 
 
+def replica_count(mesh: Mesh | None) -> int:
+    """The copies of the model, which share out a batch."""
+    return mesh.shape[DATA] if mesh else 1
+
+
+def group_size(mesh: Mesh) -> int:
+    """The devices that hold one copy between them."""
+    return math.prod(mesh.shape[axis] for axis in GROUP)
+
+
+def spans_processes(mesh: Mesh | None) -> bool:
+    return mesh is not None and mesh.is_multi_process
+
+
 def distribute(array: Any, mesh: Mesh, spec: PartitionSpec | None = None) -> jax.Array:
     """An array that every process holds whole, laid over the mesh; by default a copy a device."""
     sharding = NamedSharding(mesh, spec or PartitionSpec())
@@ -98,7 +112,7 @@ def agreed(value: Value, mesh: Mesh | None) -> Value:
 
 def gathered(value: Value, mesh: Mesh | None) -> list[Value]:
     """Each process's value. Between processes it travels as JSON."""
-    if mesh is None or not mesh.is_multi_process:
+    if not spans_processes(mesh):
         return [value]
     text = json.dumps(value).encode()
     heads = _exchanged(len(text).to_bytes(8) + text[:_MESSAGE].ljust(_MESSAGE))
@@ -111,7 +125,7 @@ def gathered(value: Value, mesh: Mesh | None) -> list[Value]:
 
 def check_same(values: Iterable[Any], what: str, mesh: Mesh | None) -> None:
     """Each process puts its own inputs on its devices, and would not notice that they differ."""
-    if mesh is None or not mesh.is_multi_process:
+    if not spans_processes(mesh):
         return
     digest = hashlib.sha256()
     for value in values:
@@ -142,7 +156,7 @@ def once(action: Callable[[], Any], mesh: Mesh | None) -> None:
 
 def leads(mesh: Mesh | None) -> bool:
     """Whether this is the process that writes what only one should."""
-    return mesh is None or not mesh.is_multi_process or jax.process_index() == 0
+    return not spans_processes(mesh) or jax.process_index() == 0
 
 
 def _exchanged(message: bytes) -> list[bytes]:

@@ -16,7 +16,7 @@ from specjax.layers.basic import MLPConfig
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.latent import LatentConfig
-from specjax.mesh import EXPERT, MODEL
+from specjax.mesh import EXPERT, MODEL, group_size
 from specjax.shares import Division
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ _PARTS = {
 
 def divide(config: Divisible, mesh: Mesh) -> Division:
     """Experts are dealt along the axis `expert` and cut along `model`; all else along both."""
-    devices, replace = _group_size(mesh), dataclasses.replace
+    devices, replace = group_size(mesh), dataclasses.replace
     match config:
         case int():
             pieces = math.gcd(config, devices)
@@ -61,7 +61,7 @@ def divide(config: Divisible, mesh: Mesh) -> Division:
 
 def check_divisions(parts: Iterable[Divisible], mesh: Mesh) -> None:
     """Refuse a mesh that these parts of a target cannot use, and warn of one that they waste."""
-    parts, devices = dict.fromkeys(parts), _group_size(mesh)
+    parts, devices = dict.fromkeys(parts), group_size(mesh)
     if mesh.shape[EXPERT] > 1 and not any(isinstance(part, ExpertsConfig) for part in parts):
         raise SpecjaxError(f"This target has no experts. Use the mesh axis {MODEL}, not {EXPERT}.")
     found = dict.fromkeys((_PARTS[type(part)], divide(part, mesh).pieces) for part in parts)
@@ -71,10 +71,6 @@ def check_divisions(parts: Iterable[Divisible], mesh: Mesh) -> None:
             "its %s only.",
             *(devices, " and ".join(short)),
         )
-
-
-def _group_size(mesh: Mesh) -> int:
-    return mesh.shape[EXPERT] * mesh.shape[MODEL]
 
 
 def _divide_heads(heads: int, key_heads: int, devices: int) -> tuple[int, int, int]:

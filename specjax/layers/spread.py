@@ -23,7 +23,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import DeltaPending, DeltaState, KeyValues, Norm
 from specjax.layers.basic import Linear
 from specjax.layers.divisions import Divisible, divide
-from specjax.mesh import DATA, EXPERT, GROUP, MODEL, distribute
+from specjax.mesh import DATA, GROUP, distribute, group_size
 from specjax.shares import Share
 from specjax.weights import Weights
 
@@ -204,7 +204,7 @@ def _mapped(shares: Any, given: _Sorted, method: str, mesh: Mesh, rows: str | No
 
 def _joined(share: Callable[[int], Any], pieces: int, mesh: Mesh) -> Any:
     """Builds the shares of this process's devices, each once, and joins their leaves."""
-    size = mesh.shape[EXPERT] * mesh.shape[MODEL]
+    size = group_size(mesh)
     ranks = [place * pieces // size for place in range(size)]
     if isinstance(jnp.zeros(()), Tracer):  # As under `jax.eval_shape`, there are no devices.
         shares = [share(rank) for rank in range(pieces)]

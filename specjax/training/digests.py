@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
-from specjax.mesh import check_same, gathered, together
+from specjax.mesh import check_same, gathered, spans_processes, together
 from specjax.step_files import AnyFiles
 from specjax.text import tokenizer
 
@@ -17,8 +17,7 @@ from specjax.text import tokenizer
 def digest(paths: Sequence[Path], mesh: Mesh | None = None) -> str:
     """Identifies the files by their contents and their order. A mesh's processes share them out."""
     check_same([path.name for path in paths], "lists of a model's files", mesh)
-    several = mesh is not None and mesh.is_multi_process
-    rank, count = (jax.process_index(), jax.process_count()) if several else (0, 1)
+    rank, count = (jax.process_index(), jax.process_count()) if spans_processes(mesh) else (0, 1)
     with together(mesh):
         own = [_file_digest(path) for path in paths[rank::count]]
     shares = gathered(own, mesh)

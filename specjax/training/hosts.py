@@ -7,14 +7,14 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.mesh import agreed, gathered, once
+from specjax.mesh import agreed, gathered, once, spans_processes
 
 PROBE = ".hosts"
 
 
 def check_shared(folder: Path, setting: str, mesh: Mesh | None) -> None:
     """Refuse a folder in which the other processes do not see what the first one writes."""
-    if mesh is None or not mesh.is_multi_process:
+    if not spans_processes(mesh):
         return
     word = agreed(secrets.token_hex(), mesh)
     probe = folder / PROBE / word

@@ -18,7 +18,7 @@ from specjax.drafters import Plain
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
-from specjax.mesh import DATA, agreed, check_same, make_mesh, together
+from specjax.mesh import DATA, agreed, check_same, make_mesh, replica_count, together
 from specjax.options import resolve_options
 from specjax.recipe import SAMPLING, Recipe
 from specjax.step_files import declares_head, open_drafter
@@ -165,8 +165,7 @@ class Job:
     def _settle(self, plan: Plan) -> None:
         """All take the first process's plan, with a batch of answers that the mesh divides."""
         values = agreed(dataclasses.asdict(plan), self.mesh)
-        replicas = self.mesh.shape[DATA] if self.mesh else 1
-        values["answer_batch"] = round_up(values["answer_batch"], replicas)
+        values["answer_batch"] = round_up(values["answer_batch"], replica_count(self.mesh))
         self.record.plan = Plan(**values)
 
     def _state_memory(self, plan: Plan) -> None:
