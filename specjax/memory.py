@@ -70,7 +70,7 @@ class Footprint:
 
     def of_batch(self, batch: int, capacity: int) -> int:
         """With their rounds, and the request that is being prefilled beside them."""
-        each = self.of_cache(self._runner.smallest, capacity) + self._round
+        each = self.of_cache(self._runner.smallest, capacity) + self.round_bytes
         rows = batch if batch % self.replicas else batch // self.replicas
         return rows * each + self._row(capacity)
 
@@ -80,11 +80,11 @@ class Footprint:
             return loop.start(target, drafter, prompt, prompt[0], capacity)
 
         if capacity not in self._rows:
-            self._rows[capacity] = self._size(jax.eval_shape(start, self._runner.models))
+            self._rows[capacity] = self.size_of(jax.eval_shape(start, self._runner.models))
         return self._rows[capacity]
 
     @functools.cached_property
-    def _round(self) -> int:
+    def round_bytes(self) -> int:
         """What one row's pass keeps until the commit."""
 
         def verify(models: Flat) -> Any:
@@ -94,9 +94,10 @@ class Footprint:
             features, pending = target(tree, cache, drafter.taps)
             return features, pending, [target.logits(features.hidden)] * _LOGIT_COPIES
 
-        return self._size(jax.eval_shape(verify, self._runner.models))
+        return self.size_of(jax.eval_shape(verify, self._runner.models))
 
-    def _size(self, shapes: Any) -> int:
+    def size_of(self, shapes: Any) -> int:
+        """On one device, of arrays that have the batch first."""
         arrays, mesh = jax.tree.leaves(shapes), self._runner.mesh
         sizes = [array.shape for array in arrays]
         if mesh:

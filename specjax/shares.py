@@ -42,8 +42,8 @@ class Share(Weights):
         self, source: Weights, whole: Mapping[str, Shape], division: Division, rank: int
     ) -> None:
         super().__init__(dataclasses.replace(source.precision, mesh=None))
-        self._source, self._prefix, self._whole = source, source._prefix, whole
-        self._stacked = {self._prefix + name: rows for name, rows in division.stacked.items()}
+        self._source, self.prefix, self._whole = source, source.prefix, whole
+        self._stacked = {self.prefix + name: rows for name, rows in division.stacked.items()}
         self._pieces = division.pieces // division.groups
         group, self._rank = divmod(rank, self._pieces)
         self._held, self._first_expert = division.held, group * division.held
@@ -51,7 +51,7 @@ class Share(Weights):
 
     def matrix(self, parts: Mapping[str, int], inputs: int, dtype: str | None = None) -> Matrix:
         matrix = super().matrix(parts, inputs, dtype)
-        has_all_columns = inputs == self._whole[self._prefix + next(iter(parts))][1]
+        has_all_columns = inputs == self._whole[self.prefix + next(iter(parts))][1]
         return matrix if has_all_columns else dataclasses.replace(matrix, cut=self.cut)
 
     def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:

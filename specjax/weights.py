@@ -36,28 +36,28 @@ class Weights(abc.ABC):
 
     def __init__(self, precision: Precision) -> None:
         self.precision = precision
-        self._prefix = ""
+        self.prefix = ""  # of the full names of this module's tensors
 
     def at(self, module: str) -> "Weights":
         """The same source, seen from a submodule."""
         inner = copy.copy(self)
-        inner._prefix = f"{self._prefix}{module}."
+        inner.prefix = f"{self.prefix}{module}."
         return inner
 
     def vector(self, name: str, size: int) -> Float[Array, " size"]:
         return self.array(name, (size,))
 
     def array(self, name: str, shape: Shape) -> Float[Array, "*shape"]:
-        return jax.device_put(self.read(self._prefix + name, shape).astype(np.float32))
+        return jax.device_put(self.read(self.prefix + name, shape).astype(np.float32))
 
     def matrix(self, parts: Mapping[str, int], inputs: int, dtype: str | None = None) -> Matrix:
         """The named matrices, each with its number of rows, stacked into one."""
-        tensors = [self.read(self._prefix + name, (rows, inputs)) for name, rows in parts.items()]
+        tensors = [self.read(self.prefix + name, (rows, inputs)) for name, rows in parts.items()]
         return prepare_matrix(tensors, dtype or self.precision.dtype, self.precision.implementation)
 
     def tensor(self, name: str, shape: Shape) -> np.ndarray | Array:
         """A tensor as it is stored, for a module that rearranges it before it calls `stack`."""
-        return self.read(self._prefix + name, shape)
+        return self.read(self.prefix + name, shape)
 
     def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:
         """Runs of matrices, each `[matrices, sum(parts), inputs]`, joined into one stack."""
@@ -65,7 +65,7 @@ class Weights(abc.ABC):
 
     def holds(self, name: str) -> bool:
         """Whether this tensor is stored, for a module whose checkpoints come in two layouts."""
-        return self._prefix + name in self.names()
+        return self.prefix + name in self.names()
 
     def names(self) -> Collection[str]:
         """The full names of the stored tensors. A source that makes them up has none."""
@@ -74,7 +74,7 @@ class Weights(abc.ABC):
     def inventory(self) -> "Inventory":
         """One that sees the same names from the same module."""
         inventory = Inventory(self.names())
-        inventory._prefix = self._prefix
+        inventory.prefix = self.prefix
         return inventory
 
     def read_part(self, name: str, shape: Shape, index: Index) -> np.ndarray | Array:

@@ -22,9 +22,9 @@ def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, in
     cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain._runner.smallest))
     entries = jax.tree.leaves(cache, is_leaf=lambda entry: isinstance(entry, DeltaState))
     states = [entry._replace(recent=None) for entry in entries if isinstance(entry, DeltaState)]
-    state, rows = Footprint(plain._runner, 0)._size(states), []
+    state, rows = Footprint(plain._runner, 0).size_of(states), []
     for nodes in sorted(counts):
-        held = Footprint(plain._runner, nodes)._round
+        held = Footprint(plain._runner, nodes).round_bytes
         snapshots = held + (nodes + 1) * state if state else None
         rows.append({"nodes": nodes, "round_bytes": held, "snapshot_bytes": snapshots})
     return rows
