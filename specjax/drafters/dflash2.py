@@ -15,8 +15,8 @@ from pallas_kernels import KeyValues, Visibility
 from specjax.drafters.block_config import DFlashConfig, flattened
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
-from specjax.drafters.noise import Noise
-from specjax.drafters.search import Candidates, Search, chained
+from specjax.drafters.paired import Paired
+from specjax.drafters.search import Search
 from specjax.drafters.selector import MAX_CANDIDATES, Codebook, Selector
 from specjax.drafters.trained import TargetSizes
 from specjax.interfaces import Target
@@ -56,7 +56,7 @@ class Convolutions(nnx.Module):
         return (base + jnp.repeat(delta, self.group_size, axis=-1)).transpose(2, 3, 0, 1, 4)
 
 
-class DFlash2(DFlash):
+class DFlash2(Paired):
     kind, title, config_type = "dflash2", "DFlash 2", DFlash2Config
     architectures = ("DFlash2DraftModel", *DFlash.architectures)
     draft_keys = (
@@ -110,9 +110,6 @@ class DFlash2(DFlash):
         projection = Linear(own, {"hidden_projection": config.rank}, config.hidden_size)
         self.selector = Selector(projection, phi, psi)
 
-    def tabulate(self, target: Target, head: DraftHead | None, *, training: bool = False) -> None:
-        self.selector.tabulate(target, self._tokens(head), training=training)
-
     def _embed(
         self, target: Target, block: Int[Array, "batch slots"]
     ) -> Float[Array, "batch slots hidden"]:
@@ -133,19 +130,6 @@ class DFlash2(DFlash):
         self, target: Target, hidden: Float[Array, "blocks depth hidden"]
     ) -> Float[Array, "blocks depth columns"]:
         return soft_cap(self.logit_scale * super()._logits(target, hidden), self.logit_cap)
-
-    def _grow(
-        self,
-        target: Target,
-        anchor: Int[Array, " blocks"],
-        hidden: Float[Array, "blocks depth hidden"],
-        logits: Float[Array, "blocks depth columns"],
-        noise: Noise | None,
-    ) -> Candidates:
-        columns, table = self.selector.transitions(
-            target, anchor, hidden, self.norm.operand, logits, self.count, noise
-        )
-        return chained(columns, table, self.width)
 
 
 @jax.jit  # Equal layers are then traced once.

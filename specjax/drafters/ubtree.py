@@ -12,15 +12,15 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels import Implementation, score_cutoff
 from specjax.drafters.block_config import DFlashConfig
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Labels, Objective, Terms, cross_entropy
-from specjax.drafters.noise import Noise
-from specjax.drafters.search import Candidates, Search, chained
+from specjax.drafters.paired import Paired
+from specjax.drafters.search import Search
 from specjax.drafters.selector import MAX_CANDIDATES, Codebook, EmbeddingMLP, Selector
 from specjax.drafters.trained import TargetSizes
 from specjax.interfaces import Target
@@ -59,7 +59,7 @@ class UBTreeConfig(DFlashConfig):
     depth_bonus: float
 
 
-class UBTree(DFlash):
+class UBTree(Paired):
     kind, title, config_type = "ubtree", "UBTree", UBTreeConfig
     architectures = ("Qwen3UBTreeModel", "Ling3UBTreeModel", *DFlash.architectures)
     own_settings = (
@@ -153,22 +153,6 @@ class UBTree(DFlash):
         phi, psi = map(factors, _SIDES)
         projection = Linear(own, {"hidden_projection": rank}, hidden)
         self.selector = Selector(projection, phi, psi, (rho, kappa))
-
-    def tabulate(self, target: Target, head: DraftHead | None, *, training: bool = False) -> None:
-        self.selector.tabulate(target, self._tokens(head), training=training)
-
-    def _grow(
-        self,
-        target: Target,
-        anchor: Int[Array, " blocks"],
-        hidden: Float[Array, "blocks depth hidden"],
-        logits: Float[Array, "blocks depth columns"],
-        noise: Noise | None,
-    ) -> Candidates:
-        columns, table = self.selector.transitions(
-            target, anchor, hidden, self.norm.operand, logits, self.count, noise
-        )
-        return chained(columns, table + self.depth_bonus, self.width)
 
     def _criterion(
         self,
