@@ -18,7 +18,7 @@ from specjax.engine import Engine
 from specjax.evaluation.recording import Recording, capacity_for, record
 from specjax.evaluation.replay import Replayer
 from specjax.interfaces import Cache
-from specjax.runner import Flat
+from specjax.runner import Flat, empty_cache
 from specjax.tree import Path, Tree, pick
 
 UNLIKELY, PLAUSIBLE = 0.01, 0.1
@@ -94,9 +94,9 @@ class _Verifier:
     """Verifies trees of up to `nodes` draft nodes along a text, at anchors in rising order."""
 
     def __init__(self, engine: Engine, nodes: int, text: Sequence[int]) -> None:
-        self._target, self._text = Flat.of(engine.target), text
+        self._target, self._text = Flat.of((engine.target,)), text
         self._rows, self._cached = max(nodes + 1, _SMALLEST_PASS), 0
-        self._cache = _empty_cache(self._target, capacity_for(len(text)))
+        self._cache = empty_cache(self._target, capacity_for(len(text)))
 
     def count(self, anchor: int, tree: Tree) -> Count:
         while self._cached < anchor:
@@ -118,21 +118,16 @@ class _Verifier:
         return Tree(*jax.device_put(parts))
 
 
-@functools.partial(jax.jit, static_argnames="capacity")
-def _empty_cache(flat: Flat, capacity: int) -> Cache:
-    return flat.modules().init_cache(1, capacity)
-
-
 @functools.partial(jax.jit, donate_argnames="cache")
 def _pass(
     flat: Flat, cache: Cache, tree: Tree, keep: Int[Array, " 1"]
 ) -> tuple[Float[Array, "1 nodes hidden"], Cache]:
     """Verify a tree, and commit its first `keep` nodes, which must form a chain."""
-    target = flat.modules()
+    (target,) = flat.modules()
     features, pending = target(tree, cache)
     return features.hidden, target.commit(cache, pending, Path(tree.parents + 1, keep))
 
 
 @jax.jit
 def _chimeras(flat: Flat, tree: Tree, hidden: Float[Array, "1 nodes hidden"]) -> Int[Array, ""]:
-    return detect(tree, flat.modules().logits(hidden, tree.size)).sum()
+    return detect(tree, flat.modules()[0].logits(hidden, tree.size)).sum()

@@ -5,7 +5,7 @@ import itertools
 import math
 from typing import Any
 
-from specjax.pictures.glyphs import visible
+from specjax.pictures.glyphs import inert, visible
 
 KINDS = {"tie": "rounding tie", "routing": "likely routing tie", "fault": "fault"}
 _DIFFERENCES_SHOWN = 3
@@ -33,11 +33,10 @@ def as_html(comparison: Any) -> str:
         cells = cell(check.against), cell(check.name), cell(check.summary, *_details(check))
         rows.append(cell(_verdict(check), style=style) + "".join(cells))
     notes = "<br>".join(map(_escape, _notes(comparison)))
-    # The classes keep a notebook from reading dollar signs in a token as mathematics.
-    return (
-        f'<div class="tex2jax_ignore mathjax_ignore"><p>{_escape(_title(comparison))}</p>'
+    return inert(
+        f"<p>{_escape(_title(comparison))}</p>"
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
-        f"<p>{notes}</p><p><b>{_escape(_conclusion(comparison))}</b></p></div>"
+        f"<p>{notes}</p><p><b>{_escape(_conclusion(comparison))}</b></p>"
     )
 
 

@@ -1,12 +1,12 @@
 """Plots in one style, whatever the user's matplotlib settings are, and without changing those."""
 
 import contextlib
-import io
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from specjax.atomic import replacing
 from specjax.errors import SpecjaxError
 from specjax.pictures.glyphs import visible
 
@@ -66,9 +66,8 @@ def figure(
         yield [whole.add_subplot(rows, columns, index + 1) for index in range(panels)]
         for axes in whole.axes:
             _plain_logarithms(axes)
-        rendered = io.BytesIO()  # A failure must not leave half a file in place of the last.
-        whole.savefig(rendered, format=path.suffix[1:], metadata=_METADATA[path.suffix])
-    path.write_bytes(rendered.getvalue())
+        with replacing(path) as partial:
+            whole.savefig(partial, format=path.suffix[1:], metadata=_METADATA[path.suffix])
 
 
 def label(text: str) -> str:
