@@ -6,16 +6,16 @@ no cost. The target does the same work in both, and the drafter's weights are as
 
 import itertools
 import statistics
-import time
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import tyro
+from timing import time_rounds
 
 import specjax
-from specjax import core, runner
+from specjax import core, loop, runner
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.data import read_prompts
 from specjax.machine import device_name
@@ -40,10 +40,9 @@ class Replay(NamedTuple):
 
 
 @jax.jit
-def next_tree(models: runner.Flat, state: core.State) -> core.Tree:
+def next_tree(models: runner.Flat, sampler: core.Sampler, state: core.State) -> core.Tree:
     target, drafter = models.modules()
-    anchor = state.tokens[0, state.cache.length]
-    return drafter.propose(state.draft, target, state.cache, anchor)
+    return loop.draft_tree(target, drafter, sampler, state)
 
 
 def main(
@@ -63,20 +62,20 @@ def main(
         prompt = runner.padded([ids], 1, CAPACITY)
         start = runner.prefill_program(real, *request, *prompt)
         state = jax.tree.map(jnp.copy, start)
-        trees = [np.zeros((CAPACITY, *x.shape[1:]), np.int32) for x in next_tree(real, state)]
+        trees = [
+            np.zeros((CAPACITY, *x.shape[1:]), np.int32) for x in next_tree(real, request[0], state)
+        ]
         for _ in range(rounds):
-            for table, part in zip(trees, next_tree(real, state), strict=True):
+            for table, part in zip(trees, next_tree(real, request[0], state), strict=True):
                 table[int(state.cache.length[0])] = part[0]
             state = runner.decode_program(real, *request, state, np.int32(1))
         replay = runner.Flat.of((engine.target, Replay(core.Tree(*jax.device_put(trees)))))
 
         def timed(models: runner.Flat, start: core.State, end: core.State = state) -> float:
-            state = jax.block_until_ready(jax.tree.map(jnp.copy, start))
-            began = time.perf_counter()
-            state = runner.decode_program(models, *request, state, np.int32(rounds))
+            spent, state = time_rounds(runner.decode_program, (models, *request, start), rounds)
             if not np.array_equal(state.rounds, end.rounds):
                 raise SystemExit("The replay took other rounds than the drafter.")
-            return time.perf_counter() - began
+            return spent
 
         arms = (real, start), (replay, start._replace(draft=None))
         for repeat in range(repeats + 1):

@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 from timing import device_bandwidth, seconds_per_call
+from verdicts import verdict
 
 from pallas_kernels import (
     Implementation,
@@ -212,15 +213,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--tiny", action="store_true", help="use toy shapes")
     plan, kernels = TINY if parser.parse_args(arguments).tiny else REAL, default_implementation()
     print(f"{jax.devices()[0].device_kind}, {kernels} kernels")
-    passed = True
-    for name, error, limit in check_experts(plan, kernels):
-        passed &= error <= limit
-        print(f"{'ok' if error <= limit else 'MISMATCH':8} {error:8.2g} (limit {limit:g})  {name}")
+    passed = [verdict(*check) for check in check_experts(plan, kernels)]
     bandwidth = measure_bandwidth(plan, kernels)
     print(f"Memory is read at {bandwidth / 1e9:.0f} GB/s.\n{HEADER}")
     for timing in time_experts(plan, kernels, bandwidth):
         print(timing, flush=True)
-    return 0 if passed else 1
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

@@ -14,10 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
-from gpu_checks import check_kernels, verdict
+from gpu_checks import check_kernels
 from gpu_plans import REAL, TINY
 from gpu_timings import time_cutoff, timings
 from timing import device_bandwidth
+from verdicts import verdict
 
 from pallas_kernels import Implementation, default_implementation
 

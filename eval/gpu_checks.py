@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from gpu_plans import Case, Plan
 from jaxtyping import Array
+from verdicts import verdict
 
 from pallas_kernels import Implementation, KeyValues, Visibility, score_cutoff, tree_attention
 from specjax.tree import Tree
@@ -70,12 +71,6 @@ def wrong_cutoffs(vocabulary: int, kernels: Implementation) -> int:
         for shift in (-1e-4, 1e-4)
     )
     return int(jnp.sum(~((lowest <= actual) & (actual <= highest))))
-
-
-def verdict(name: str, error: float, limit: float) -> bool:
-    passed = error <= limit
-    print(f"{'ok' if passed else 'MISMATCH':8} {error:8.2g} (limit {limit:g})  {name}", flush=True)
-    return passed
 
 
 def check_kernels(plan: Plan, kernels: Implementation) -> bool:

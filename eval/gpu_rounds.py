@@ -5,12 +5,12 @@ runs token by token takes as many passes as its nearly flat logits leave worthwh
 """
 
 import statistics
-import time
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from timing import time_rounds
 
 from specjax import loop
 from specjax.runner import Flat, decode_program
@@ -35,9 +35,7 @@ def seconds_per_round(program: Any, arguments: tuple[Any, ...], rounds: int) -> 
     """The median of five calls, as an `Engine` makes them."""
 
     def sample() -> float:
-        state = jax.block_until_ready(jax.tree.map(jnp.copy, arguments[-1]))
-        began = time.perf_counter()
-        done = int(program(*arguments[:-1], state, np.int32(rounds)).round_count[0])
-        return (time.perf_counter() - began) / done
+        seconds, state = time_rounds(program, arguments, rounds)
+        return seconds / int(state.round_count[0])
 
     return statistics.median([sample() for _ in range(6)][1:])

@@ -10,7 +10,6 @@ median share of the limits that were measured just before and after each timing.
 """
 
 import statistics
-import time
 from typing import Any, NamedTuple
 
 import jax
@@ -18,12 +17,14 @@ import jax.numpy as jnp
 import numpy as np
 import tyro
 from jaxtyping import Array, Int
+from timing import time_rounds
 
 import specjax
 from pallas_kernels.cpu import build
 from pallas_kernels.cpu.limits import Probes
 from pallas_kernels.cpu.threads import thread_count
 from specjax import core, runner
+from specjax.cli.flags import DEFAULT_TARGET
 from specjax.drafters import Plain
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
@@ -87,7 +88,7 @@ def work(engine: specjax.Engine, rows: int, cached: float, batch: int = 1) -> tu
 
 
 def main(
-    target: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    target: str = DEFAULT_TARGET,
     dtype: str = "bfloat16",
     cached: int = 512,
     rows: tuple[int, ...] = (1, 16),
@@ -115,11 +116,9 @@ def main(
     models = {n: runner.Flat.of((engine.target, KnownText(text, Rows(n)))) for n in rows}
 
     def time_step(count: int) -> float:
-        state = jax.block_until_ready(jax.tree.map(jnp.copy, prefilled))
-        limit, began = jnp.int32(tokens), time.perf_counter()
-        state = runner.decode_program(models[count], sampler, stop, state, limit)
+        arguments = models[count], sampler, stop, prefilled
+        seconds, state = time_rounds(runner.decode_program, arguments, tokens)
         steps = int(state.round_count[0])
-        seconds = time.perf_counter() - began
         if steps != -(-tokens // count):
             raise SystemExit(f"A chain of {count} rows was not accepted whole.")
         return seconds / steps

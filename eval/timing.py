@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 def seconds_per_call(sample_seconds: float, function: Callable[..., Any], *arguments: Any) -> float:
@@ -22,6 +23,16 @@ def seconds_per_call(sample_seconds: float, function: Callable[..., Any], *argum
     sample(1)
     calls = 1 + int(sample_seconds / sample(1))
     return statistics.median(sample(calls) for _ in range(5))
+
+
+def time_rounds(program: Any, arguments: tuple[Any, ...], rounds: int) -> tuple[float, Any]:
+    """The seconds of one call of `decode_program`, on a copy of the state, and the state after."""
+    *others, state = arguments
+    state, limit = jax.block_until_ready(jax.tree.map(jnp.copy, state)), np.int32(rounds)
+    began = time.perf_counter()
+    state = program(*others, state, limit)
+    state.round_count.block_until_ready()
+    return time.perf_counter() - began, state
 
 
 def device_bandwidth(size: int, sample_seconds: float) -> float:

@@ -18,10 +18,7 @@ from treewy_memory import memory_rows
 from treewy_rounds import LING, QWEN, TINY
 from treewy_times import time_rows
 
-from pallas_kernels import (
-    default_implementation,
-    is_native,
-)
+from pallas_kernels import default_implementation, is_native
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -17,10 +17,7 @@ from treewy_rounds import (
     treewy_method,
 )
 
-from pallas_kernels import (
-    DeltaState,
-    Implementation,
-)
+from pallas_kernels import DeltaState, Implementation
 
 TOLERANCES = {"bfloat16": 1e-2, "float32": 2e-5}
 """For outputs, which may be rounded to the type. States are held to `STATE_TOLERANCES`."""

@@ -15,10 +15,7 @@ from treewy_rounds import (
     treewy_method,
 )
 
-from pallas_kernels import (
-    DeltaState,
-    Implementation,
-)
+from pallas_kernels import DeltaState, Implementation
 
 CARD_BYTES = 80 * 10**9
 

@@ -20,9 +20,7 @@ from treewy_rounds import (
     treewy_method,
 )
 
-from pallas_kernels import (
-    Implementation,
-)
+from pallas_kernels import Implementation
 
 NODES = (1, 4, 16, 64, 256)
 TIMED_BYTES = 2 << 30

@@ -12,6 +12,7 @@ import transformers
 import tyro
 
 import specjax
+from specjax.cli.flags import DEFAULT_TARGET
 from specjax.data import read_prompts
 from specjax.machine import device_name
 
@@ -31,7 +32,7 @@ class Clock:
 
 def main(
     prompts: tuple[str, ...],
-    target: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    target: str = DEFAULT_TARGET,
     drafter: str = "lookup",
     dtype: str = "float32",
     limit: int = 20,

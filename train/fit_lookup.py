@@ -10,6 +10,7 @@ import numpy as np
 import tyro
 
 import specjax
+from specjax.cli.flags import DEFAULT_TARGET
 from specjax.data import read_prompts
 from specjax.drafters.lookup import LONGEST_MATCH, MAX_MATCHES
 
@@ -24,9 +25,7 @@ def matches(text: Sequence[int], last: int) -> Iterator[tuple[int, int]]:
             yield length, end
 
 
-def main(
-    prompts: tuple[str, ...], target: str = "HuggingFaceTB/SmolLM2-135M-Instruct", limit: int = 7
-) -> None:
+def main(prompts: tuple[str, ...], target: str = DEFAULT_TARGET, limit: int = 7) -> None:
     """Uses the first `limit` prompts of each file."""
     engine, votes = specjax.load(target), []
     for name in prompts:
