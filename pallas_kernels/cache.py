@@ -1,4 +1,4 @@
-"""Where compiled code is kept between runs."""
+"""Where compiled code, measured costs and training's store are kept between runs."""
 
 import functools
 import logging

@@ -19,12 +19,11 @@ from pallas_kernels.delta.records import DeltaRule
 from pallas_kernels.gpu.cards import padded
 
 PRECISIONS = {
-    "tf32": lax.DotAlgorithmPreset.TF32_TF32_F32,
     "bf16x3": lax.DotAlgorithmPreset.BF16_BF16_F32_X3,
     "bf16x6": lax.DotAlgorithmPreset.BF16_BF16_F32_X6,
     "float32": lax.Precision.HIGHEST,
 }
-"""The ways to multiply float32 tiles. The middle two sum 3 or 6 products of bfloat16 parts."""
+"""The ways to multiply float32 tiles. The first two sum 3 or 6 products of bfloat16 parts."""
 
 
 class DeltaTiles(NamedTuple):
