@@ -59,7 +59,7 @@ def _block_drafter(layer: Values, target: DecoderConfig) -> Values:
 def _assistant(settings: Values, target: DecoderConfig) -> Values:
     """A model with per-layer embeddings gets the small assistant, whose head is clustered."""
     is_edge = bool(settings["hidden_size_per_layer_input"])
-    has_windows = any(block.attention.window for block in target.blocks)
+    has_windows = any(getattr(block.attention, "window", None) for block in target.blocks)
     layers = ["sliding_attention"] * 3 * has_windows + ["full_attention"]
     text = settings | {
         "hidden_size": min(256 if is_edge else 1024, target.hidden_size),
