@@ -5,7 +5,6 @@ python eval/serving.py context --prompts FILE ...  # short and long contexts
 python eval/serving.py many                        # memory over ten thousand requests
 """
 
-import collections
 import gc
 import itertools
 import shutil
@@ -14,7 +13,6 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -30,12 +28,11 @@ from specjax.known_drafters import shipped_drafter
 from specjax.machine import device_name
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TURN = 8  # rounds, after which another engine runs, so that a drifting machine is fair to all
 
 
 def mixed_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:
     """The first prompt of each file, then the second of each, and so on, round and round."""
-    sets = first_prompts(engine, open_prompts(files), {"max_new_tokens": 128}, count).values()
+    sets = first_prompts(engine, open_prompts(files), {"max_new_tokens": 64}, count).values()
     mixed = [ids for some in itertools.zip_longest(*sets) for ids in some if ids]
     return list(itertools.islice(itertools.cycle(mixed), count))
 
@@ -49,25 +46,48 @@ def with_useless_drafter(plain: specjax.Engine, drafter: Path) -> specjax.Engine
         return plain.with_drafter(folder)
 
 
-def race(
-    engines: dict[str, specjax.Engine], prompts: Sequence[list[int]], seed: int, **options: Any
-) -> tuple[dict[str, float], dict[str, list[scheduler.Report]]]:
-    """Each engine decodes the prompts as one batch, and whichever is behind has the next turn.
+class Lane:
+    """An engine's way through some requests, as in `generate_many`, a call of the loop at a time.
 
-    The seconds are the wall clock's, with the host's share and without prefill.
+    Its seconds are the wall clock's, with the host's share and without prefill.
     """
-    batches = {name: scheduler._Batch(e._scheduler, len(prompts)) for name, e in engines.items()}
-    seconds, ended = dict.fromkeys(engines, 0.0), {name: [] for name in engines}
-    for (name, batch), (slot, prompt) in itertools.product(batches.items(), enumerate(prompts)):
-        batch.admit(slot, slot, engines[name]._job(prompt, {"seed": seed + slot, **options}))
-        ended[name] += [report for report in batch.reports(slot) if report.done]
-    with mock.patch.object(scheduler, "ROUNDS_PER_CALL", TURN):
-        while busy := [name for name, batch in batches.items() if batch.is_busy()]:
-            name, began = min(busy, key=lambda n: batches[n]._ends.sum()), time.perf_counter()
-            batches[name].decode(refills=False, is_last=True)
-            ended[name] += batches[name].reports()
-            seconds[name] += time.perf_counter() - began
-    return seconds, {name: sorted(own, key=lambda r: r.number) for name, own in ended.items()}
+
+    def __init__(self, engine: specjax.Engine, jobs: list[scheduler.Job], batch: int) -> None:
+        if controller := engine._scheduler.controller:
+            controller._accounts.clear()  # as in a new engine
+        self._batch = scheduler._Batch(engine._scheduler, batch)
+        self._waiting, self.seconds = list(enumerate(jobs))[::-1], 0.0
+        self.ended: list[scheduler.Report] = []
+
+    def is_busy(self) -> bool:
+        while self._waiting and (slot := self._batch.free_slot()) is not None:
+            self._batch.admit(slot, *self._waiting.pop())
+            self.ended += [report for report in self._batch.reports(slot) if report.done]
+        return self._batch.is_busy()
+
+    def tokens(self) -> int:
+        held = zip(self._batch._ends, self._batch._tenants, strict=True)
+        begun = sum(end - len(tenant.job.prompt) for end, tenant in held if tenant)
+        return begun + sum(len(report.tokens) for report in self.ended)
+
+    def turn(self) -> None:
+        began = time.perf_counter()
+        self._batch.decode(refills=bool(self._waiting), is_last=not self._waiting)
+        self.ended += self._batch.reports()
+        self.seconds += time.perf_counter() - began
+
+
+def race(
+    engines: dict[str, specjax.Engine], prompts: Sequence[list[int]], batch: int, **options: Any
+) -> dict[str, Lane]:
+    """Whichever engine is behind has the next turn, so that a drifting machine is fair to all."""
+    lanes = {
+        name: Lane(e, [e._job(ids, {"seed": i, **options}) for i, ids in enumerate(prompts)], batch)
+        for name, e in engines.items()
+    }
+    while busy := [lane for lane in lanes.values() if lane.is_busy()]:
+        min(busy, key=Lane.tokens).turn()
+    return lanes
 
 
 def auto(
@@ -77,18 +97,18 @@ def auto(
     batches: tuple[int, ...] = (1, 4, 8, 32),
     temperatures: tuple[float, ...] = (0.0, 1.0, 2.0),
     budgets: tuple[int, ...] = (1, 3, 7),
-    most_rows: int = 16,
-    requests: int = 6,
+    most_rows: int = 32,
+    requests: int = 12,
     max_new_tokens: int = 64,
 ) -> None:
     """Speed against plain decoding, of "auto" with a good and a useless drafter and of budgets.
 
     Args:
         drafter: A block drafter's folder. By default, the package's.
-        most_rows: Of the budgets after the first, a batch runs those that fit in this many rows.
-        requests: The least number of prompts in a cell. They are decoded in whole batches.
+        most_rows: Of the budgets after the second, a batch runs those that fit in this many rows.
+        requests: The prompts in a cell, or a quarter more than fill the batch.
     """
-    plain = specjax.load(target, None, max_length=1024)
+    plain = specjax.load(target, None, max_length=512)
     if drafter is None and (shipped := shipped_drafter(plain.target)):
         drafter = shipped.checkpoint.folder
     if drafter is None:
@@ -96,31 +116,27 @@ def auto(
     engines = {"plain": plain, "auto": plain.with_drafter(drafter)}
     engines["useless"] = with_useless_drafter(plain, drafter)
     fixed = {nodes: plain.with_drafter(drafter, nodes=nodes) for nodes in budgets}
-    ids = mixed_prompts(plain, prompts, requests + max(batches))
     print(f"{device_name()}, {plain.kernels} kernels, {plain.dtype}, {max_new_tokens} new tokens")
-    print("batch  temperature  plain tokens/s  same text  speed-up (tokens per round)")
+    print("batch  temperature  plain tokens/s  same text  auto/best  speed-up (tokens per round)")
     for batch in batches:
-        fitting = [n for n in budgets if n == budgets[0] or batch * (n + 1) <= most_rows]
+        ids = mixed_prompts(plain, prompts, max(requests, batch + batch // 4))
+        fitting = [n for n in budgets if n in budgets[:2] or batch * (n + 1) <= most_rows]
         arms = engines | {f"{nodes} nodes": fixed[nodes] for nodes in fitting}
-        race(arms, [ids[0][:4]] * batch, 0, max_new_tokens=2, eos_token_id=[])  # compiles
+        # This compiles, and measures costs.
+        race(arms, [ids[0][:4]] * (batch + 1), batch, max_new_tokens=2, eos_token_id=[])
         for temperature in temperatures:
-            seconds, reports = collections.Counter(), collections.defaultdict(list)
-            for first in range(0, requests, batch):
-                options = {"temperature": temperature, "max_new_tokens": max_new_tokens}
-                spent, ended = race(arms, ids[first : first + batch], first, **options)
-                seconds.update(spent)
-                for name in arms:
-                    reports[name] += ended[name]
-            rounds = {n: [count for r in reports[n] for count in r.rounds] for n in arms}
-            speed = {name: sum(rounds[name]) / seconds[name] for name in arms}
-            texts = [[report.tokens for report in reports[name]] for name in arms]
+            lanes = race(arms, ids, batch, temperature=temperature, max_new_tokens=max_new_tokens)
+            rounds = {n: [c for r in lane.ended for c in r.rounds] for n, lane in lanes.items()}
+            speed = {name: sum(rounds[name]) / lanes[name].seconds for name in arms}
+            texts = [{r.number: r.tokens for r in lane.ended} for lane in lanes.values()]
             cells = [
                 f"{name} {speed[name] / speed['plain']:.3f} ({np.mean(rounds[name]):.2f})"
                 for name in list(arms)[1:]
             ]
             same = all(text == texts[0] for text in texts)
+            best = max(speed[name] for name in arms if name not in ("auto", "useless"))
             start = f"{batch:5}  {temperature:11}  {speed['plain']:14.1f}  {same!s:9}"
-            print(start, *cells, sep="  ", flush=True)
+            print(start, f"{speed['auto'] / best:9.3f}", *cells, sep="  ", flush=True)
 
 
 def device_bytes() -> int:
@@ -132,6 +148,7 @@ def context(
     prompts: list[str],
     target: str = TARGET,
     drafter: str = "auto",
+    nodes: int = 3,
     lengths: tuple[int, ...] = (800, 8000),
     max_new_tokens: int = 128,
 ) -> None:
@@ -154,8 +171,9 @@ def context(
         capacity = plain._runner.bucket(length + max_new_tokens)
         operations = length * work(plain, 1, length / 2)[1]
         read = work(plain, 1, length + max_new_tokens / 2)[0]
-        for name, engine in (("none", plain), (drafter, plain.with_drafter(drafter))):
-            job = engine._job(text[-length:], {"max_new_tokens": max_new_tokens, "temperature": 0})
+        for name, engine in (("none", plain), (drafter, plain.with_drafter(drafter, nodes=nodes))):
+            options = {"max_new_tokens": max_new_tokens, "temperature": 0, "eos_token_id": []}
+            job = engine._job(text[-length:], options)
             before, reports = device_bytes(), engine._scheduler.run([job])
             report, held = next(reports), device_bytes() - before
             *_, report = report, *reports

@@ -15,9 +15,10 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Implementation, branches_are_cheap, is_native, row_cost
 from specjax import loop
-from specjax.drafters import Lookup, Union
 from specjax.drafters.search import select_tree
-from specjax.layers.spread import place_rows
+from specjax.drafters.union import candidates_of
+from specjax.layers.placement import place_rows
+from specjax.mesh import replica_count
 from specjax.runner import Flat, Rows, Runner, Seconds
 from specjax.sampling import Sampler, Stop
 from specjax.tree import Tree
@@ -63,7 +64,7 @@ def tree_sizes(nodes: int, batch: int, implementation: Implementation) -> tuple[
 
 def sizes_for(runner: Runner, batch: int) -> tuple[int, ...]:
     drafter: Any = runner.drafter
-    per_device = -(-batch // (runner.mesh.shape["data"] if runner.mesh else 1))
+    per_device = -(-batch // replica_count(runner.mesh))
     return tree_sizes(drafter.nodes, per_device, runner.target.precision.implementation)
 
 
@@ -113,7 +114,7 @@ def budget_program(
     counts = jnp.zeros((len(floors), LONGEST_STRETCH), jnp.int32)
     records = jnp.zeros((*counts.shape, ranked), jnp.float32), counts, counts
     found = lax.while_loop(
-        lambda carry: (carry[1].rounds < max_rounds) & (carry[0].active.sum() >= min_active),
+        lambda carry: loop.goes_on(carry[0], carry[1].rounds, max_rounds, min_active),
         one_round,
         (state, Seen(jnp.int32(0), *(records if nodes else [None] * len(records)))),
     )
@@ -124,9 +125,8 @@ def _propose(
     target: Any, drafter: Any, sampler: Sampler, state: loop.State, nodes: int, ranked: int
 ) -> tuple[Tree, Float[Array, "batch ranked"]]:
     """A tree with every node live, and the chances of the best. Below the drafter's floor, 0."""
-    shown = sampler if isinstance(drafter, Union) else None  # It knows whether to read the noise.
-    found = drafter.candidates(state.draft, target, loop.shown_cache(state), state.anchor, shown)
-    floor = drafter.floor if isinstance(drafter, Lookup) else drafter.search.floor
+    cache, floor = loop.shown_cache(state), drafter.search.floor
+    found = candidates_of(drafter, sampler, state.draft, target, cache, state.anchor)
     scores = found.scores.reshape(len(found.scores), -1)
     best = lax.top_k(scores, min(ranked, scores.shape[1]))[0]
     chances = jnp.where(best > floor, jnp.exp(best), 0)

@@ -1,10 +1,9 @@
 """A model's files, in a folder or on the hub. Only JSON and safetensors are ever read."""
 
 import json
-import logging
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,12 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from specjax.errors import SpecjaxError
+from specjax.downloads import fetch, fetch_config
+from specjax.errors import SpecjaxError, some_of
 from specjax.quantization import Block, check_quantization, dequantize, enclosing, scale_shape
 from specjax.settings import Settings
 from specjax.weights import Index, Precision, Shape, Weights
-
-logger = logging.getLogger(__name__)
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
@@ -50,7 +48,7 @@ class Checkpoint:
             if not isinstance(name, str) or name.startswith((".", "/", "~")) or name.count("/") > 1:
                 raise SpecjaxError(f"The folder {self.name} does not exist. Check the path.")
             # A snapshot's folder is named after its commit, which pins every later file.
-            self.folder = _fetch_config(self.name).parent
+            self.folder = fetch_config(self.name).parent
             self.revision = self.folder.name
         config = self.settings("config.json")
         if config is None:
@@ -61,7 +59,7 @@ class Checkpoint:
         """The path of a file, downloaded if need be; None if the checkpoint has no such file."""
         path = self.folder / filename
         if self.revision and not path.is_file():
-            return _fetch(self.name, filename, self.revision)
+            return fetch(self.name, filename, self.revision)
         return path if path.is_file() else None
 
     def settings(self, filename: str) -> Settings | None:
@@ -189,11 +187,6 @@ def check_tensors(
     indices: Collection[str] = (),
 ) -> None:
     """Refuse a checkpoint unless it holds exactly the wanted tensors. `indices` are integers."""
-
-    def listed(names: Iterable[str]) -> str:
-        names = sorted(names)
-        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
     both = {key: tensors[key] for key in wanted.keys() & tensors.keys()}
     problems = {
         "Missing tensors": wanted.keys() - tensors.keys(),
@@ -215,7 +208,9 @@ def check_tensors(
             fault for t in both.values() if t.dtype == _FP8 and (fault := t.scale_fault())
         ],
     }
-    if found := [f"{kind}: {listed(names)}." for kind, names in problems.items() if names]:
+    if found := [
+        f"{kind}: {some_of(sorted(names), 5)}." for kind, names in problems.items() if names
+    ]:
         raise SpecjaxError(
             f"The weights of {name} do not fit its config.json. {' '.join(found)} "
             "Use a complete checkpoint of a supported model, unquantised or in FP8."
@@ -239,44 +234,3 @@ def _list_tensors(path: Path) -> list[Tensor]:
             if file.read(64).startswith(b"version https://git-lfs"):
                 raise SpecjaxError(f"{path} is a Git LFS pointer. Run `git lfs pull`.") from None
         raise SpecjaxError(f"{path} is cut or damaged ({error}). Download it again.") from None
-
-
-def _fetch_config(repository: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, "config.json"))
-    except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
-        raise SpecjaxError(
-            f"{repository} is not a folder, and the hub did not serve it ({_summary(error)}). "
-            "Check the name and the connection; a gated model needs `hf auth login`."
-        ) from None
-
-
-def _fetch(repository: str, filename: str, revision: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
-
-    if try_to_load_from_cache(repository, filename, revision=revision) is not None:
-        return None  # The file is not in the snapshot, and the cache knows that the hub lacks it.
-    try:
-        return Path(hf_hub_download(repository, filename, revision=revision))
-    except errors.LocalEntryNotFoundError as error:
-        # A mirror's plain 404 arrives as this error too.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            return None
-        logger.warning(
-            "The hub is out of reach and %s is not cached. Going on as if %s had no such file.",
-            filename,
-            repository,
-        )
-        return None
-    except errors.EntryNotFoundError:
-        return None
-    except Exception as error:
-        raise SpecjaxError(
-            f"{repository}/{filename} could not be downloaded ({_summary(error)}). Try again."
-        ) from None
-
-
-def _summary(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,7 +1,8 @@
 """`nodes="auto"`: runs each stretch of rounds with the budget that a `Policy` chooses."""
 
+import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,9 @@ class Controller:
         self._runner = runner
         self._costs: dict[tuple[int, ...], costs.Costs] = {}
         self._accounts: dict[tuple[int, int], Account] = {}
+        # Where budgets round differently, a seed repeats its text only if the choices repeat.
+        target: Any = runner.target
+        self._remembers = target.is_shape_invariant or target.precision.dtype == "float32"
 
     def policy(self, batch: int) -> Policy:
         return Policy(batch, budgets.sizes_for(self._runner, batch))
@@ -50,13 +54,16 @@ class Controller:
             if key not in self._costs:
                 rows = self._compile(seconds, rows)
                 rows, self._costs[key] = costs.find(self._runner, seconds, rows, key[-1])
+            began, spent = time.perf_counter(), Seconds(float)
             kind = len(live).bit_length(), round(2 * np.minimum(temperatures, _HOTTEST).mean())
-            account = self._accounts.setdefault(kind, Account(len(live)))
+            accounts = self._accounts if self._remembers else policy.accounts
+            account = accounts.setdefault(kind, Account(len(live)))
             now = Situation(slots, left if is_last else None, self._costs[key], account)
             budget, rounds = policy.choose(now)
             limits = min(rounds, max_rounds), len(live)
-            rows, seen = budgets.decode(self._runner, seconds, rows, budget, *limits)
+            rows, seen = budgets.decode(self._runner, spent, rows, budget, *limits)
             policy.learn(seen)
+            seconds["decode"] += time.perf_counter() - began  # Choosing is part of decoding.
         return rows
 
     def _compile(self, seconds: Seconds, rows: Rows) -> Rows:

@@ -15,7 +15,7 @@ from pallas_kernels import cache_folder, is_native, thread_count
 from specjax import budgets
 from specjax.atomic import replacing
 from specjax.machine import device_name
-from specjax.mesh import agreed
+from specjax.processes import agreed
 from specjax.runner import Rows, Runner, Seconds
 
 logger = logging.getLogger(__name__)
@@ -113,7 +113,7 @@ def _measure(
             samples.append(agreed(times.tolist(), runner.mesh))
             best, *others = np.sort(samples, axis=0)
             is_steady = len(others) > 1 and bool(np.all(others[0] <= _STEADY * best))
-    return with_rows(*own)._replace(stop=stop), best.tolist(), is_steady
+    return with_rows(*own)._replace(stop=stop), [row.tolist() for row in best], is_steady
 
 
 def _path(runner: Runner, shape: tuple[int, ...], context: int, grid: Grid) -> Path:

@@ -18,7 +18,7 @@ from specjax.drafters.layouts import stored_name, translate
 from specjax.drafters.search import Search
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError
-from specjax.mesh import spans_processes
+from specjax.processes import spans_processes
 from specjax.settings import Settings
 from specjax.sidecars import VOCABULARY, read_origin, read_vocabulary
 from specjax.targets import Decoder, DecoderConfig

@@ -22,10 +22,11 @@ from specjax.own_drafter import check_own_drafter
 from specjax.sidecars import Origin
 from specjax.step_files import AnyFiles, StepFiles, open_drafter
 from specjax.targets import Decoder, DecoderConfig
+from specjax.tree import MAX_NODES
 
 logger = logging.getLogger(__name__)
 
-MAX_NODES, MAX_DRAFTERS = 1024, 8
+MAX_DRAFTERS = 8
 # A trained drafter's node must be this many times likelier than its cost, because the time that
 # it takes would otherwise go into rounds that emit more than one token.
 _NODE_WORTH = 2.0

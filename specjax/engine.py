@@ -1,6 +1,7 @@
 """`load`, and the `Engine` that it returns."""
 
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,18 +17,21 @@ from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
 from specjax.inspection import inspect_round
 from specjax.interfaces import Drafter
-from specjax.layers.spread import place_modules
+from specjax.layers.placement import place_modules
 from specjax.loading import TargetFiles, check_dtype
-from specjax.mesh import agreed, check_same, make_mesh, together
+from specjax.mesh import make_mesh
 from specjax.options import (
     Options,
     check_batch_size,
     check_options,
+    check_prompts,
     fit_length,
     is_whole,
+    of_prompt,
     resolve_options,
 )
 from specjax.pictures.draft import Draft
+from specjax.processes import agreed, check_same, together
 from specjax.reply import Reply, Stream
 from specjax.runner import Runner
 from specjax.scheduler import Job, Scheduler
@@ -194,10 +198,10 @@ class Engine:
             per_prompt: For each prompt, options that override the shared ones.
             return_errors: Put a bad request's `SpecjaxError` in its place, and answer the others.
         """
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise SpecjaxError("prompts must be a list of prompts. For a single one, use generate.")
-        prompts = list(prompts)
-        _check_batch(len(prompts), batch_size, per_prompt, return_errors)
+        with together(self.mesh):
+            prompts = check_prompts(prompts)
+            _check_batch(len(prompts), batch_size, per_prompt, return_errors)
+        check_same([len(prompts), return_errors, per_prompt], "requests", self.mesh)
         shared, free = self._resolve(options), self._scheduler.footprint.free()
 
         def checked(index: int) -> Job | SpecjaxError:
@@ -208,7 +212,7 @@ class Engine:
                 seeded = dataclasses.replace(shared, seed=seed)
                 return self._job(prompts[index], options, seeded, free)
             except SpecjaxError as error:
-                named = SpecjaxError(f"Prompt {index} (counting from 0): {error}")
+                named = of_prompt(index, error)
             if not return_errors:
                 raise named
             return named
@@ -225,7 +229,10 @@ class Engine:
         return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer.decode))
 
     def draft(self, prompt: Prompt, *, round: int = 0, **options: Any) -> Draft:
-        """The tree of one round of the reply, with its probabilities and the accepted path."""
+        """The tree of one round, with its probabilities and the accepted path.
+
+        Under `nodes="auto"` every round has the largest tree, so the reply's rounds may differ.
+        """
         job = self._job(prompt, options)
         check_same([job, round], "requests", self.mesh)
         return inspect_round(self._scheduler, self._model.tokenizer, job, round)
@@ -236,7 +243,8 @@ class Engine:
 
     def logits(self, token_ids: Prompt) -> Float[np.ndarray, "length vocabulary"]:
         """The target's float32 logits after each token."""
-        ids = self._encode(token_ids, {})
+        with together(self.mesh):
+            ids = self._encode(token_ids, {})
         check_same(ids, "requests", self.mesh)
         return self._runner.logits(ids)
 
@@ -264,12 +272,21 @@ class Engine:
         """
         return parity.compare(self, against, prompts, samples, batch_size, torch_device, options)
 
+    @functools.cached_property
+    def _steady(self) -> "Engine":
+        """The same drafter, which never rests."""
+        return (
+            Engine(self._model, self.drafter, self._origin) if self._scheduler.controller else self
+        )
+
     def _resolve(self, given: Mapping[str, Any]) -> Options:
-        options = resolve_options(self._model.defaults, given, self.vocab_size)
+        with together(self.mesh):
+            options = resolve_options(self._model.defaults, given, self.vocab_size)
+            if options.stop:
+                self._model.tokenizer.require("a stop string")
         options = dataclasses.replace(options, seed=agreed(options.seed, self.mesh))
         if not options.stop:
             return options
-        self._model.tokenizer.require("a stop string")
         # The text leaves out special tokens, so a stop string that spells one is an end token.
         special = self._model.tokenizer.special_ids(options.stop)
         ends = {*options.eos_token_id, *(token for token in special if token < self.vocab_size)}
@@ -288,12 +305,14 @@ class Engine:
     ) -> Job:
         """A checked request. `options` are the given ones resolved, and `free` is in bytes."""
         options = options or self._resolve(given)
-        ids = self._encode(prompt, options.chat_template_kwargs)
-        if self._origin and not is_token_ids(prompt):
-            self._origin.check_mode(options.chat_template_kwargs)
-        explicit = given.get("max_new_tokens") is not None
-        job = Job(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
-        self._scheduler.check(job, self._scheduler.footprint.free() if free is None else free)
+        free = self._scheduler.footprint.free() if free is None else free
+        with together(self.mesh):
+            ids = self._encode(prompt, options.chat_template_kwargs)
+            if self._origin and not is_token_ids(prompt):
+                self._origin.check_mode(options.chat_template_kwargs)
+            explicit = given.get("max_new_tokens") is not None
+            job = Job(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
+            self._scheduler.check(job, free)
         return job
 
     def _answer(self, jobs: Sequence[Job], batch_size: int | None = None) -> Iterator[Reply]:

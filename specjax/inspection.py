@@ -15,9 +15,10 @@ from specjax import loop
 from specjax.drafters import Lookup, Union
 from specjax.drafters.search import Candidates
 from specjax.drafters.trained import Trained
+from specjax.drafters.union import candidates_of
 from specjax.errors import SpecjaxError
 from specjax.interfaces import Drafter, Target
-from specjax.layers.spread import place_rows
+from specjax.layers.placement import place_rows
 from specjax.options import is_whole
 from specjax.pictures.draft import Draft
 from specjax.pictures.nodes import Node
@@ -60,8 +61,7 @@ def _candidates(
     """None from plain decoding and from a user's own drafter, which give no scores."""
     if not isinstance(drafter, Trained | Lookup | Union):
         return None
-    noise = sampler if isinstance(drafter, Union) else None  # Only it may read the noise.
-    return drafter.candidates(state.draft, target, state.cache, state.anchor, noise)
+    return candidates_of(drafter, sampler, state.draft, target, state.cache, state.anchor)
 
 
 def inspect_round(scheduler: Scheduler, tokenizer: Tokenizer, job: Job, number: Any) -> Draft:

@@ -13,16 +13,14 @@ from pallas_kernels import default_implementation
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.errors import SpecjaxError
 from specjax.layers.divisions import check_divisions
-from specjax.layers.spread import place_modules
+from specjax.layers.placement import place_modules
 from specjax.options import Options, read_defaults
 from specjax.targets import Decoder, DecoderConfig, read_target_config
 from specjax.targets.decoder import HEAD, WRAPPED_ROOT
 from specjax.text import Tokenizer, tokenizer
-from specjax.weights import Inventory, Precision
+from specjax.weights import DTYPES, Inventory, Precision
 
 logger = logging.getLogger(__name__)
-
-_DTYPES = ("float32", "bfloat16")
 
 
 class TargetFiles:
@@ -103,8 +101,8 @@ def check_dtype(dtype: Any) -> str:
         name = dtype if isinstance(dtype, str) or dtype is None else jnp.dtype(dtype).name
     except TypeError:
         name = None
-    if name is None or name not in ("auto", *_DTYPES):
-        raise SpecjaxError(f"dtype must be auto, {' or '.join(_DTYPES)}, not {dtype!r}.")
+    if name is None or name not in ("auto", *DTYPES):
+        raise SpecjaxError(f"dtype must be auto, {' or '.join(DTYPES)}, not {dtype!r}.")
     return name
 
 

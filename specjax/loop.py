@@ -168,10 +168,14 @@ def generate(
 ) -> State:
     """Run up to `max_rounds` rounds on a prefilled state, while `min_active` rows are active."""
     return lax.while_loop(
-        lambda carry: (carry[0] < max_rounds) & (carry[1].active.sum() >= min_active),
+        lambda carry: goes_on(carry[1], carry[0], max_rounds, min_active),
         lambda carry: (carry[0] + 1, step(target, drafter, sampler, stop, carry[1])),
         (jnp.int32(0), state),
     )[1]
+
+
+def goes_on(state: State, rounds: Array, max_rounds: Any, min_active: Any) -> Bool[Array, ""]:
+    return (rounds < max_rounds) & (state.active.sum() >= min_active)
 
 
 def _emit(

@@ -1,6 +1,5 @@
 """The memory that requests need, from shapes alone, and the memory that is free."""
 
-import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,9 @@ import jax.numpy as jnp
 import psutil
 
 from specjax import loop
-from specjax.layers.spread import row_shardings
-from specjax.mesh import gathered, replica_count
+from specjax.layers.placement import row_shardings
+from specjax.mesh import replica_count
+from specjax.processes import gathered
 from specjax.runner import Flat, Runner
 from specjax.tree import Tree
 
@@ -27,9 +27,9 @@ _CGROUPS = (
 _LOGIT_COPIES = 4
 
 
-def free_bytes() -> int:
-    """On the default device."""
-    statistics = jax.local_devices()[0].memory_stats() or {}
+def free_bytes(device: Any = None) -> int:
+    """By default, on the first device."""
+    statistics = (device or jax.local_devices()[0]).memory_stats() or {}
     if statistics.get("bytes_limit"):
         return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
     free = psutil.virtual_memory().available
@@ -48,11 +48,12 @@ def shown(size: float) -> str:
 
 
 class Footprint:
-    """The bytes that requests take on a device beside the weights, with trees of `nodes` nodes."""
+    """The bytes that requests take on a device beside the weights."""
 
-    def __init__(self, runner: Runner, nodes: int) -> None:
-        self._runner, self._nodes = runner, nodes
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
         self._rows: dict[int, int] = {}
+        self._rounds: dict[int, int] = {}
 
     @property
     def replicas(self) -> int:
@@ -60,17 +61,20 @@ class Footprint:
         return replica_count(self._runner.mesh)
 
     def free(self) -> int:
-        """The least of all processes, which must decide alike."""
-        return min(gathered(free_bytes(), self._runner.mesh))
+        """The least of all devices, so that all processes decide alike."""
+        mesh = self._runner.mesh
+        return min(
+            gathered(min(map(free_bytes, mesh.local_devices)) if mesh else free_bytes(), mesh)
+        )
 
     def of_cache(self, first: int, last: int) -> int:
         """One row that grows from the capacity `first` to `last`, and then holds two at once."""
         before = self._runner.bucket((last + 1) // 2)
         return self._row(last) + (self._row(before) if first < last else 0)
 
-    def of_batch(self, batch: int, capacity: int) -> int:
+    def of_batch(self, batch: int, capacity: int, nodes: int) -> int:
         """With their rounds, and the request that is being prefilled beside them."""
-        each = self.of_cache(self._runner.smallest, capacity) + self.round_bytes
+        each = self.of_cache(self._runner.smallest, capacity) + self.of_round(nodes)
         rows = batch if batch % self.replicas else batch // self.replicas
         return rows * each + self._row(capacity)
 
@@ -83,18 +87,19 @@ class Footprint:
             self._rows[capacity] = self.size_of(jax.eval_shape(start, self._runner.models))
         return self._rows[capacity]
 
-    @functools.cached_property
-    def round_bytes(self) -> int:
+    def of_round(self, nodes: int) -> int:
         """What one row's pass keeps until the commit."""
 
         def verify(models: Flat) -> Any:
             target, drafter = models.modules()
-            tree = Tree.chain(jnp.zeros((1, self._nodes + 1), jnp.int32))
+            tree = Tree.chain(jnp.zeros((1, nodes + 1), jnp.int32))
             cache = target.init_cache(1, self._runner.smallest)
             features, pending = target(tree, cache, drafter.taps)
             return features, pending, [target.logits(features.hidden)] * _LOGIT_COPIES
 
-        return self.size_of(jax.eval_shape(verify, self._runner.models))
+        if nodes not in self._rounds:
+            self._rounds[nodes] = self.size_of(jax.eval_shape(verify, self._runner.models))
+        return self._rounds[nodes]
 
     def size_of(self, shapes: Any) -> int:
         """On one device, of arrays that have the batch first."""

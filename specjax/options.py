@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import reprlib
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -205,3 +205,13 @@ def fit_length(options: Options, prompt_length: int, limit: int, *, explicit: bo
     return dataclasses.replace(
         options, max_new_tokens=min(max(options.max_new_tokens, needed), room)
     )
+
+
+def check_prompts(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise SpecjaxError("prompts must be a list of prompts. Put a single one in a list.")
+    return list(prompts)
+
+
+def of_prompt(index: int, error: SpecjaxError) -> SpecjaxError:
+    return SpecjaxError(f"Prompt {index} (counting from 0): {error}")

@@ -76,9 +76,11 @@ class Policy:
     """The choices for one batch, among trees of some `sizes`. They hold for a stretch of rounds."""
 
     def __init__(self, batch: int, sizes: Sequence[int]) -> None:
+        self.accounts: dict[tuple[int, int], Account] = {}  # unless the engine keeps them
         self._sizes, self._batch = sizes, batch
         self._surplus = np.zeros((batch, len(_POWERS)))  # promised by each power, less accepted
-        self._chances, self._owners = 0.6 / np.arange(1, max(sizes) + 1)[None], np.zeros(1, int)
+        # Hopeful, so that a costly drafter gets to show what it can do.
+        self._chances, self._owners = 0.8 ** np.arange(1, max(sizes) + 1)[None], np.zeros(1, int)
         self._budget, self._worth = Budget(0, np.zeros(batch)), np.ones(batch)
         self._situation: Situation | None = None
         self._stretch, self._left, self._has_news = 0, 0, False

@@ -17,6 +17,8 @@ from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError, suggestion
 from specjax.mesh import read_sizes
 from specjax.options import check_options, is_real, is_whole
+from specjax.tree import MAX_NODES
+from specjax.weights import DTYPES
 
 Value = TypeVar("Value")
 # The help of each flag states its own default, in place of None.
@@ -192,7 +194,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("warmup", "weight_decay"), _real(0, 1)),
     "data": _list_of(_is_name, "one or more files, folders or hub data sets"),
     "kind": (lambda v: isinstance(v, str) and v in TRAINABLE, " or ".join(TRAINABLE)),
-    "dtype": _one_of("auto", "float32", "bfloat16"),
+    "dtype": _one_of("auto", *DTYPES),
     "mesh": (lambda v: bool(read_sizes(v)), "a mesh"),
     "max_new_tokens": _whole(2, 2**20),
     "layers": _whole(1, 64),
@@ -208,9 +210,9 @@ _RULES: dict[str, Rule] = {
     "unroll": _whole(1, 255),
     "modes": _whole(1, MAX_MODES),
     "mode_layer": _whole(0, 63),
-    "precision": _one_of("float32", "bfloat16"),
+    "precision": _one_of(*DTYPES),
     "held_out": _whole(1, 2**16),
-    "nodes": _whole(1, 1024),
+    "nodes": _whole(1, MAX_NODES),
 }
 BUDGETS = ("minutes", "steps", "epochs")
 _PART_SHAPES = ("modes", "mode_layer", "selector_rank", "selector_width")

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import branches_are_cheap
 from specjax import loop
 from specjax.interfaces import Cache, Drafter, Target
-from specjax.layers.spread import place_rows
+from specjax.layers.placement import place_rows
 from specjax.mesh import to_host
 from specjax.sampling import Sampler, Stop
 from specjax.tree import Path, Tree

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from pallas_kernels import branches_are_cheap
-from specjax import memory
+from specjax import budgets, memory
 from specjax.controller import Controller, Live
 from specjax.errors import SpecjaxError
 from specjax.options import Options
@@ -80,7 +80,7 @@ class Scheduler:
     ) -> None:
         self.controller = Controller(runner) if adapts and nodes else None
         self.runner, self.vocab_size, self.nodes = runner, vocab_size, nodes
-        self.footprint = memory.Footprint(runner, nodes)
+        self.footprint = memory.Footprint(runner)
 
     def check(self, job: Job, free: int) -> None:
         """Refuse a job whose cache would outgrow `free` bytes even if it ran alone."""
@@ -99,13 +99,16 @@ class Scheduler:
     def run_all(self, jobs: Sequence[Job], batch_size: int | None = None) -> Reports:
         """`run` in batches that fit. Jobs too long for the widest get a narrower one to themselves.
 
-        A `batch_size` that does not fit is refused at once.
+        A `batch_size` that not even the shortest jobs fit in is refused at once.
         """
         if len(jobs) == 1:
             return self.run(jobs)
         groups, free = collections.defaultdict(list), self.footprint.free()
         buckets = [self.runner.bucket(job.most) for job in jobs]
-        sizes = {size: self._batch(len(jobs), size, batch_size, free) for size in set(buckets)}
+        sizes = {
+            size: self._batch(len(jobs), size, batch_size, free, is_shortest=size == min(buckets))
+            for size in set(buckets)
+        }
         for number, bucket in enumerate(buckets):
             groups[sizes[bucket]].append(number)
 
@@ -145,7 +148,9 @@ class Scheduler:
         finally:
             batch.release()
 
-    def _batch(self, count: int, capacity: int, given: int | None, free: int) -> int:
+    def _batch(
+        self, count: int, capacity: int, given: int | None, free: int, *, is_shortest: bool
+    ) -> int:
         on_cpu = branches_are_cheap(self.runner.target.precision.implementation)
         replicas = self.footprint.replicas
         if given and given > 1 and given % replicas:
@@ -155,15 +160,24 @@ class Scheduler:
         widest = given or replicas * (_CPU_BATCH if on_cpu else _GPU_BATCH)
         batch = min(int(widest), self._holding(count))
         room = free if given else _MEMORY_SHARE * free
-        while batch > 1 and (needed := self.footprint.of_batch(batch, capacity)) > room:
-            if given:
+        while batch > 1:
+            if (needed := self.footprint.of_batch(batch, capacity, self._nodes_in(batch))) <= room:
+                break
+            if given and is_shortest:
                 raise SpecjaxError(
                     f"A batch of {batch} requests of up to {capacity} tokens needs "
                     f"{memory.shown(needed)}, and {memory.shown(free)} is free. Lower batch_size, "
                     "or leave it out."
                 )
-            batch = batch // 2 if batch > replicas else 1
+            batch = batch // (2 * replicas) * replicas or 1
         return batch
+
+    def _nodes_in(self, batch: int) -> int:
+        """The controller verifies few in a large batch, but a drafter still scores its block."""
+        if not self.controller:
+            return self.nodes
+        depth = getattr(self.runner.drafter, "depth", 0)
+        return min(self.nodes, max(*budgets.sizes_for(self.runner, batch), depth))
 
     def _holding(self, count: int) -> int:
         """A batch for this many requests, with a power of two of rows for each replica."""

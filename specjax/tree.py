@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from pallas_kernels.indexing import pick
 
+MAX_NODES = 1024
+
 
 class Tree(NamedTuple):
     """Candidate continuations, in a fixed number of nodes.

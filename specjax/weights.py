@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 Index = tuple[slice, ...]
 """A start and a stop for each axis."""
 
+DTYPES = ("float32", "bfloat16")
+
 
 @dataclasses.dataclass(frozen=True)
 class Precision:

@@ -85,8 +85,7 @@ class Template:
 
     def encode(self, text: str) -> list[int]:
         """The ids of a rendered prompt."""
-        # Tokenizing megabytes takes long, and no token is longer than the longest.
-        if len(text) > 16 * self._limit and len(text) > self._limit * self.tokenizer.longest_token:
+        if self.tokenizer.surely_exceeds(text, self._limit):
             raise self._too_long(f"{len(text)} characters")
         ids = self.tokenize(text, add_special_tokens=not self.present)
         bos = self.tokenizer.bos

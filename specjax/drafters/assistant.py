@@ -69,7 +69,7 @@ class Assistant(Stepwise):
         fields, text = super().read_fields(config, target), config.section("text_config")
         config = config.with_defaults({"backbone_hidden_size": 1536})
         check_target(config, backbone_hidden_size=target.hidden_size)
-        check_target(text.with_defaults({"vocab_size": 262144}), vocab_size=target.vocab_size)
+        check_target(text.with_defaults(gemma.DEFAULTS), vocab_size=target.vocab_size)
         config.require("tie_word_embeddings", True)
         blocks = _read_blocks(text, list(target.blocks))
         # Training computes the donors' keys and values again, from the streams that enter them.

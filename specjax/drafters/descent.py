@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.drafters.search import Candidates, Search, top_tokens
+from specjax.drafters.search import Candidates, Search, sound, top_tokens
 from specjax.tree import pick
 
 
@@ -95,8 +95,7 @@ def _children(
     batch, _, columns = offer.logits.shape
     count = min(width, columns)
     top, chosen = top_tokens(offer.logits, count)
-    log_probs = top - jax.nn.logsumexp(offer.logits, axis=-1, keepdims=True)
-    log_probs = jnp.where(jnp.isnan(log_probs), -jnp.inf, jnp.minimum(log_probs, 0))
+    log_probs = sound(top - jax.nn.logsumexp(offer.logits, axis=-1, keepdims=True))
     tokens = jnp.take_along_axis(offer.tokens, chosen, axis=-1, mode="clip")
     best, pair = lax.top_k((scores[..., None] + log_probs).reshape(batch, -1), width)
     return pick(tokens.reshape(batch, -1), pair), pair // count, best

@@ -35,7 +35,7 @@ class Lookup(nnx.Module):
         self.width = min(width or nodes, nodes, MAX_MATCHES)
         self.depth = min(nodes, MAX_DEPTH)
         self.nodes = min(nodes, self.width * self.depth)
-        self.floor = Search(nodes, min_probability=min_probability).floor
+        self.search = Search(nodes, min_probability=min_probability)
 
     def init_state(self, batch: int, capacity: int) -> Int[Array, "batch capacity"]:
         return jnp.zeros((batch, capacity), jnp.int32)
@@ -53,7 +53,7 @@ class Lookup(nnx.Module):
         anchor: Int[Array, " batch"],
     ) -> Tree:
         found = self.candidates(state, target, cache, anchor)
-        return select_tree(anchor, found, self.nodes, self.floor)
+        return select_tree(anchor, found, self.nodes, self.search.floor)
 
     def candidates(
         self,

@@ -23,7 +23,7 @@ from specjax.drafters.trained import TargetSizes, check_target
 from specjax.interfaces import Accepted, Target
 from specjax.layers.attention import Attention
 from specjax.layers.basic import Linear, RMSNorm
-from specjax.layers.block import FULL, read_attention, read_layer, read_mlp
+from specjax.layers.block import read_gated_attention, read_layer, read_mlp
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.layer import Layer
 from specjax.settings import Settings
@@ -56,19 +56,11 @@ class MTP(Stepwise):
         text = config.section("text_config") if "text_config" in config else config
         text.require(DECLARED, 1)
         text.require("mtp_use_dedicated_embeddings", False)
-        text.require("attn_output_gate", True)
         check_target(text, hidden_size=target.hidden_size, vocab_size=target.vocab_size)
         has_experts = "num_experts" in text
-        attention = read_attention(
-            text.with_defaults({"num_key_value_heads": 2 if has_experts else 4}),
-            FULL,
-            head_size=256,
-            max_positions=32768,
-            head_norms=True,
-            rotated_share=0.25,
-        )
+        attention = read_gated_attention(text, has_experts=has_experts)
         window = own.integer("sliding_window") if "sliding_window" in own else None
-        attention = dataclasses.replace(attention, window=window, gated=True, norms_from_one=True)
+        attention = dataclasses.replace(attention, window=window)
         mlp = target.blocks[-1].mlp if has_experts else read_mlp(text)
         if has_experts:
             check_target(text, num_experts=mlp.count if isinstance(mlp, ExpertsConfig) else 0)

@@ -79,6 +79,13 @@ class Union(nnx.Module):
         return sources[0] if len(sources) == 1 else merge(sources, self.width, pooled)
 
 
+def candidates_of(
+    drafter: Trained | Lookup | Union, sampler: Sampler, *arguments: Any
+) -> Candidates:
+    """Those behind the loop's tree. The `arguments` are those of `propose`."""
+    return drafter.candidates(*arguments, sampler if isinstance(drafter, Union) else None)
+
+
 def pooled(
     same: Bool[Array, "batch entries entries"],
     score: Float[Array, "batch entries"],

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from specjax.pictures.glyphs import visible
+from specjax.pictures.glyphs import code_span, visible
 
 Cells = Sequence[Sequence[str]]
 """A row of titles, and then the others."""
@@ -40,12 +40,7 @@ def markdown_table(cells: Cells) -> str:
 
 def literal(text: str) -> str:
     """As code if it could be read as markup. Escapes would not stop links, mentions or maths."""
-    text = visible(text)
-    if not _MARKUP.search(text):
-        return text
-    fence = "`" * (1 + max(map(len, re.findall("`*", text))))
-    margin = " " if "`" in text or text != text.strip(" ") else ""
-    return f"{fence}{margin}{text}{margin}{fence}"
+    return code_span(text) if _MARKUP.search(visible(text)) else visible(text)
 
 
 def spreadsheet(rows: Iterable[Sequence[Any]]) -> bytes:

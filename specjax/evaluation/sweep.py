@@ -18,7 +18,7 @@ from specjax.engine import Engine
 from specjax.evaluation import chimeras, provenance, store
 from specjax.evaluation.outcomes import Outcome
 from specjax.evaluation.speed import in_turn
-from specjax.mesh import agreed, leads, together
+from specjax.processes import agreed, leads, together
 from specjax.reply import Reply
 
 logger = logging.getLogger(__name__)

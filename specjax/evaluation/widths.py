@@ -6,7 +6,6 @@ import jax
 
 from pallas_kernels import DeltaState
 from specjax.engine import Engine
-from specjax.memory import Footprint
 
 _USUAL_NODES = (4, 16, 64, 256)
 
@@ -19,12 +18,13 @@ def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, in
     """
     counts = {count for count in measured if count}
     counts |= {usual for usual in _USUAL_NODES if not any(0.5 < usual / n < 2 for n in counts)}
+    footprint = plain._scheduler.footprint
     cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain._runner.smallest))
     entries = jax.tree.leaves(cache, is_leaf=lambda entry: isinstance(entry, DeltaState))
     states = [entry._replace(recent=None) for entry in entries if isinstance(entry, DeltaState)]
-    state, rows = Footprint(plain._runner, 0).size_of(states), []
+    state, rows = footprint.size_of(states), []
     for nodes in sorted(counts):
-        held = Footprint(plain._runner, nodes).round_bytes
+        held = footprint.of_round(nodes)
         snapshots = held + (nodes + 1) * state if state else None
         rows.append({"nodes": nodes, "round_bytes": held, "snapshot_bytes": snapshots})
     return rows

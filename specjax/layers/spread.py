@@ -23,15 +23,14 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import DeltaPending, DeltaState, KeyValues, Norm
 from specjax.layers.basic import Linear
 from specjax.layers.divisions import Divisible, divide
-from specjax.mesh import DATA, GROUP, distribute, group_size
+from specjax.mesh import DATA, GROUP, group_size
 from specjax.shares import Share
 from specjax.weights import Weights
 
 Module = TypeVar("Module")
 Config = TypeVar("Config", bound=Divisible)
-Tree = TypeVar("Tree")
 
-_BY_HEAD = (KeyValues, DeltaState, DeltaPending)
+BY_HEAD = (KeyValues, DeltaState, DeltaPending)
 
 
 def spread(build: Callable[[Weights, Config], Module], weights: Weights, config: Config) -> Module:
@@ -77,7 +76,7 @@ class Spread(nnx.Module):
         return functools.partial(self._call, name)
 
     def init_cache(self, batch: int, capacity: int) -> Any:
-        rows = _row_axis(self.mesh, {batch})
+        rows = row_axis(self.mesh, {batch})
         return self._map("init_cache", rows, (batch // self.mesh.shape.get(rows, 1), capacity), {})
 
     def _call(self, method: str, *arguments: Any, **named: Any) -> Any:
@@ -87,7 +86,7 @@ class Spread(nnx.Module):
         arrays = list(filter(_is_array, parts))
         # Outside a program the result is for the host, and every process must be able to read it.
         is_traced = any(isinstance(array, Tracer) for array in arrays)
-        rows = _row_axis(self.mesh, {len(array) for array in arrays}) if is_traced else None
+        rows = row_axis(self.mesh, {len(array) for array in arrays}) if is_traced else None
         return self._map(method, rows, arguments, named)
 
     def _call_for_one_device(self, method: str, given: "_Sorted") -> Any:
@@ -119,30 +118,6 @@ class Spread(nnx.Module):
         return _mapped(self.shares, given, method, self.mesh, rows).tree()
 
 
-def module_shardings(modules: Any, mesh: Mesh) -> Any:
-    """What is not a share is on every device."""
-    return _shardings(modules, mesh, (Spread,), lambda _, is_share: P(GROUP) if is_share else P())
-
-
-def row_shardings(state: Any, mesh: Mesh) -> Any:
-    """For arrays that have the batch first, caches among them."""
-
-    def spec(array: Any, is_cache: bool) -> P:
-        rows = [_row_axis(mesh, {size}) for size in array.shape[:1]]
-        return P(*rows, GROUP) if is_cache else P(*rows)
-
-    return _shardings(state, mesh, _BY_HEAD, spec)
-
-
-def place_modules(modules: Tree, mesh: Mesh | None) -> Tree:
-    return _placed(modules, module_shardings(modules, mesh)) if mesh else modules
-
-
-def place_rows(state: Tree, mesh: Mesh | None) -> Tree:
-    """Inside a program, this fixes its results' layout to that which the next one takes."""
-    return _placed(state, row_shardings(state, mesh)) if mesh else state
-
-
 class _TableShare(Linear):
     def __init__(self, weights: Any, parts: dict[str, int], inputs: int) -> None:
         super().__init__(weights, parts, inputs)
@@ -171,8 +146,8 @@ class _Sorted:
     @staticmethod
     def of(tree: Any) -> "_Sorted":
         arrays, kinds = {"heads": [], "whole": [], "rows": []}, []
-        for node in jax.tree.leaves(tree, is_leaf=lambda n: isinstance(n, (Norm, *_BY_HEAD))):
-            kind = "heads" if isinstance(node, _BY_HEAD) else "rows" if _is_array(node) else "whole"
+        for node in jax.tree.leaves(tree, is_leaf=lambda n: isinstance(n, (Norm, *BY_HEAD))):
+            kind = "heads" if isinstance(node, BY_HEAD) else "rows" if _is_array(node) else "whole"
             for leaf in jax.tree.leaves(node):
                 kinds.append(kind if _is_array(leaf) else (leaf,))
                 arrays[kind] += [leaf] * _is_array(leaf)
@@ -226,25 +201,7 @@ def _joined(share: Callable[[int], Any], pieces: int, mesh: Mesh) -> Any:
     return jax.tree.map(join, *held)
 
 
-def _shardings(tree: Any, mesh: Mesh, kinds: tuple[type, ...], spec: Callable[..., P]) -> Any:
-    """`spec` is told each array, and whether it belongs to a node of these kinds."""
-
-    def of(node: Any) -> Any:
-        return jax.tree.map(lambda x: NamedSharding(mesh, spec(x, isinstance(node, kinds))), node)
-
-    return jax.tree.map(of, tree, is_leaf=lambda node: isinstance(node, kinds))
-
-
-def _placed(tree: Tree, shardings: Any) -> Tree:
-    def place(array: Any, sharding: Any) -> Array:
-        if isinstance(array, Tracer):
-            return lax.with_sharding_constraint(array, sharding)
-        return distribute(array, sharding.mesh, sharding.spec)
-
-    return jax.tree.map(place, tree, shardings)
-
-
-def _row_axis(mesh: Mesh, counts: set[int]) -> str | None:
+def row_axis(mesh: Mesh, counts: set[int]) -> str | None:
     return DATA if len(counts) == 1 and min(counts) % mesh.shape[DATA] == 0 else None
 
 

@@ -1,13 +1,21 @@
 """What to compare on: checked prompts, lengths and ways of sampling."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from specjax.errors import SpecjaxError
-from specjax.options import Options, check_batch_size, check_options, fit_length, is_whole
+from specjax.options import (
+    Options,
+    check_batch_size,
+    check_options,
+    check_prompts,
+    fit_length,
+    is_whole,
+    of_prompt,
+)
 
 MAX_NEW_TOKENS, SAMPLES = 48, 1024
 _PROMPTS = (
@@ -48,16 +56,14 @@ def read_prompts(
     elif prompts is None:
         shape = len(_PROMPTS), min(32, max_length // 2)
         prompts = np.random.default_rng(0).integers(vocab_size, size=shape)
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        raise SpecjaxError("prompts must be a list of prompts. Put a single one in a list.")
     options = Options(max_new_tokens=given.get("max_new_tokens", MAX_NEW_TOKENS))
     encoded, limits = [], []
-    for index, prompt in enumerate(prompts):
+    for index, prompt in enumerate(check_prompts(prompts)):
         try:
             encoded.append(ids := encode(prompt, given.get("chat_template_kwargs", {})))
             fitted = fit_length(options, len(ids), max_length, explicit="max_new_tokens" in given)
         except SpecjaxError as error:
-            raise SpecjaxError(f"Prompt {index} (counting from 0): {error}") from None
+            raise of_prompt(index, error) from None
         limits.append(fitted.max_new_tokens)
     if not encoded:
         raise SpecjaxError("The list of prompts is empty. Leave it out for the built-in ones.")

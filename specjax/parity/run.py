@@ -42,6 +42,8 @@ class Engine(Protocol):
     max_length: int
     nodes: int
 
+    @property
+    def _steady(self) -> Any: ...
     def with_drafter(self, drafter: None) -> Any: ...
     def encode(self, prompt: Any, **options: Any) -> list[int]: ...
     def generate(self, prompt: Any, **options: Any) -> Reply: ...
@@ -135,7 +137,8 @@ def compare(
         *check_greedy(answer, plain, limits, tolerance, name, spell),
     ]
     if ways:
-        drawn = _draw(engine, prompts, ways, count, max_length, seed, batch_size)
+        # `nodes="auto"` would mostly stop drafting here, and so check plain decoding alone.
+        drawn = _draw(engine._steady, prompts, ways, count, max_length, seed, batch_size)
         runner = baseline._runner
         checks += check_samples(drawn, runner, engine.nodes, tolerance, name, spell, random)
 

@@ -1,5 +1,6 @@
 """Text that shows what it holds, and cannot act on the page or the terminal that shows it."""
 
+import re
 import unicodedata
 
 # Controls, formats (which include those that reorder text), surrogates, and separators of lines.
@@ -25,3 +26,11 @@ def visible(text: str, keep: str = "") -> str:
 def inert(markup: str) -> str:
     """A block that scrolls sideways, and in which Jupyter does not typeset `$...$`."""
     return f'<div class="tex2jax_ignore mathjax_ignore" style="overflow-x:auto">{markup}</div>'
+
+
+def code_span(text: str) -> str:
+    """Markdown in which the text cannot turn into markup."""
+    text = visible(text)
+    fence = "`" * (1 + max(map(len, re.findall("`*", text))))
+    margin = " " if "`" in text or text != text.strip(" ") else ""
+    return f"{fence}{margin}{text}{margin}{fence}"

@@ -165,6 +165,10 @@ class Tokenizer:
         self._longest = self._longest or max(map(len, self._backend.get_vocab()))
         return self._longest
 
+    def surely_exceeds(self, text: str, limit: int) -> bool:
+        """Whether it has more than `limit` tokens. Tokenizing megabytes would take long."""
+        return len(text) > 16 * limit and len(text) > limit * self.longest_token
+
     def has_template(self, template_kwargs: Mapping[str, Any]) -> bool:
         given = template_kwargs.get("chat_template")
         return self.present and bool(given or self._backend.chat_template)
@@ -205,8 +209,7 @@ class Tokenizer:
         self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]
     ) -> list[int]:
         text = self.render(prompt, template_kwargs)
-        # Tokenizing megabytes takes long, and no token is longer than the longest.
-        if len(text) > 16 * limit and len(text) > limit * self.longest_token:
+        if self.surely_exceeds(text, limit):
             raise _too_long(f"{len(text)} characters", limit)
         return self.tokenize(text, add_special_tokens=not self.has_template(template_kwargs))
 

@@ -17,8 +17,9 @@ from jaxtyping import Array, Float, Int
 
 from specjax.data import Tally
 from specjax.errors import SpecjaxError
-from specjax.mesh import agreed, leads, once, to_host, together
+from specjax.mesh import to_host
 from specjax.options import Options
+from specjax.processes import agreed, leads, once, together
 from specjax.recipe import Recipe
 from specjax.targets import Decoder
 from specjax.text import Tokenizer

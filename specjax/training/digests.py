@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
-from specjax.mesh import check_same, gathered, spans_processes, together
+from specjax.processes import check_same, gathered, spans_processes, together
 from specjax.step_files import AnyFiles
 from specjax.text import tokenizer
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.mesh import agreed, gathered
+from specjax.processes import agreed, gathered
 from specjax.runner import Flat
 from specjax.training import parallel
 from specjax.training.batches import Batches

@@ -11,7 +11,7 @@ import filelock
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.mesh import once
+from specjax.processes import once
 from specjax.recipe import Recipe
 from specjax.training.files import read_versioned, write_json
 from specjax.training.hosts import PROBE, check_shared

@@ -7,7 +7,7 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.mesh import agreed, gathered, once, spans_processes
+from specjax.processes import agreed, gathered, once, spans_processes
 
 PROBE = ".hosts"
 

@@ -18,8 +18,9 @@ from specjax.drafters import Plain
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
-from specjax.mesh import DATA, agreed, check_same, make_mesh, replica_count, together
+from specjax.mesh import DATA, make_mesh, replica_count
 from specjax.options import resolve_options
+from specjax.processes import agreed, check_same, together
 from specjax.recipe import SAMPLING, Recipe
 from specjax.step_files import declares_head, open_drafter
 from specjax.training import estimate

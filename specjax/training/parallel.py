@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float
 
 from specjax.drafters.losses import Objective
-from specjax.layers.spread import module_shardings
+from specjax.layers.placement import module_shardings
 from specjax.mesh import AXES, distribute
 from specjax.runner import Flat
 from specjax.training import step

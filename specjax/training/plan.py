@@ -82,6 +82,9 @@ class Plan:
         passes = math.ceil(self.sequences / (devices * self.batch))
         return devices * math.ceil(self.sequences / (devices * passes))
 
+    def settings(self) -> dict[str, Any]:
+        return {name: x for name, x in dataclasses.asdict(self).items() if name != "config"}
+
     def drafter(self, target: DecoderConfig) -> DrafterConfig:
         return drafter_config(Settings(self.config, "The drafter's settings"), target)
 

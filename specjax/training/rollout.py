@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Sequence
 import numpy as np
 from jaxtyping import Array, UInt
 
-from specjax.layers.spread import place_rows
+from specjax.layers.placement import place_rows
 from specjax.options import Options
 from specjax.rollout import Recorder, batch_chunk, record, recording_scheduler
 from specjax.runner import Flat, padded, prefill_program

@@ -16,9 +16,9 @@ from specjax import sidecars
 from specjax.drafter_files import draft_head
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.layers.spread import place_modules
+from specjax.layers.placement import place_modules
 from specjax.machine import device_name
-from specjax.mesh import agreed, once
+from specjax.processes import agreed, once
 from specjax.recipe import check_recipe
 from specjax.runner import Flat
 from specjax.training import acceptance, export
@@ -72,7 +72,7 @@ def dry_run(settings: dict[str, Any]) -> dict[str, Any]:
     with _explained():
         job = Job(check_recipe(settings))
         job.prepare()
-    return {k: v for k, v in dataclasses.asdict(job.record.plan).items() if k != "config"}
+    return job.record.plan.settings()
 
 
 def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
@@ -257,7 +257,7 @@ class _Run:
             "held_out": bool(self.held_out),
             **found._asdict(),
             **usage,
-            "settings": {k: v for k, v in dataclasses.asdict(plan).items() if k != "config"},
+            "settings": plan.settings(),
         }
         export.write_record(self.out, record)
         if position.progress >= 1 or time.monotonic() - self.plotted > _PLOT_SECONDS:

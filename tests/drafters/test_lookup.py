@@ -28,7 +28,9 @@ def propose(drafter, text):
 def test_the_tree_holds_the_likeliest_paths_of_the_slow_trie(arguments, text):
     drafter = Lookup(*arguments)
     scores = slow.lookup_scores(text, drafter.width, drafter.depth)
-    best = sorted((score for score in scores.values() if score > drafter.floor), reverse=True)
+    best = sorted(
+        (score for score in scores.values() if score > drafter.search.floor), reverse=True
+    )
     paths = propose(drafter, text)
     assert len(set(paths)) == len(paths)
     np.testing.assert_allclose([scores[path] for path in paths], best[: drafter.nodes], atol=1e-4)

@@ -175,6 +175,8 @@ def test_the_batch_follows_from_free_memory_and_a_long_request_runs_apart(small,
     monkeypatch.setattr(memory, "free_bytes", lambda: 1_500_000)
     assert tokens(small.generate_many(prompts, max_new_tokens=3)) == expected
     assert shapes == {(2, 1024), (1, 2048)}
+    assert tokens(small.generate_many(prompts, max_new_tokens=3, batch_size=2)) == expected
+    assert shapes == {(2, 1024), (1, 2048)}
 
 
 def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):

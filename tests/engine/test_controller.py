@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import budgets, costs, policy, runner
+from specjax import budgets, costs, drafting, policy, runner
+from specjax.parity import run as parity_run
 from tests.support.checkpoints import write_drafter, write_target
 from tests.support.costs import set_costs
 
@@ -99,6 +100,31 @@ def test_it_drafts_where_that_is_cheap_and_rests_where_it_is_dear(engine, monkey
     monkeypatch.setattr(costs, "find", set_costs(drafting=40))
     dear = engine.generate(PROMPTS[0], **OPTIONS)
     assert dear.tokens == cheap.tokens and set(dear.rounds[1:]) == {1}
+
+
+def test_where_budgets_round_differently_a_seed_repeats_its_rounds(tmp_path, monkeypatch):
+    """Also the only engine here with a narrow program beside the wide one."""
+    monkeypatch.setenv("SPECJAX_KERNELS", "xla")
+    monkeypatch.setattr(drafting, "_automatic_nodes", lambda *_, **__: 15)
+    plain = specjax.load(write_target(tmp_path, **LAYERS), None, dtype="bfloat16", max_length=128)
+    engine, hot = plain.with_drafter("lookup"), OPTIONS | {"temperature": 1.5}
+    monkeypatch.setattr(costs, "find", set_costs(drafting=0.3))
+    first, second = (engine.generate(PROMPTS[0], **hot) for _ in range(2))
+    assert first.rounds == second.rounds and not engine._scheduler.controller._accounts
+
+    choose_at_random(monkeypatch)
+    assert budgets.sizes_for(engine._runner, 1) == (15, 3)
+    reply = engine.generate(PROMPTS[0], **OPTIONS)
+    assert reply.tokens == plain.generate(PROMPTS[0], **OPTIONS).tokens and 4 in reply.rounds
+
+
+def test_compare_samples_with_a_drafter_that_never_rests(engine, monkeypatch):
+    monkeypatch.setattr(costs, "find", set_costs(drafting=40))
+    drawn, draw = [], parity_run._draw
+    monkeypatch.setattr(parity_run, "_draw", lambda *x: drawn.extend(draw(*x)) or iter(drawn))
+    options = {"max_new_tokens": 4, "samples": 40, "temperature": 0.3, "repetition_penalty": 0.3}
+    assert engine.compare("plain", PROMPTS[:1], **options).passed
+    assert drawn[0].reply.tokens_per_round > 1.5
 
 
 def test_a_width_or_a_number_of_nodes_is_obeyed(plain):

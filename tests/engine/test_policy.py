@@ -131,3 +131,9 @@ def test_a_batch_that_is_bound_by_arithmetic_does_not_even_try_at_first():
     world.costs = made_up(world.costs.grid, drafting=1.2, node=0.07, row=0.07)
     world.policy.admit(0)
     assert world.speedup(0.7, 64) == 1
+
+
+def test_a_costly_drafter_that_is_accurate_is_used_from_the_first_request():
+    world = World("gpu", 1, claim=0.9)
+    world.costs = made_up(world.costs.grid, drafting=2.5, node=0.003)
+    assert world.speedup(0.9, 128) > 0.85 * world.best_fixed(0.9) > 1.5

@@ -17,7 +17,7 @@ from specjax import loop
 from specjax.drafter_files import drafter_config
 from specjax.drafters import Plain, mtp
 from specjax.drafters.search import Search
-from specjax.layers.spread import module_shardings, row_shardings
+from specjax.layers.placement import module_shardings, row_shardings
 from specjax.mesh import AXES, read_sizes
 from specjax.runner import Flat, decode_program, prefill_program
 from specjax.sampling import Sampler, Stop
@@ -27,7 +27,13 @@ from specjax.weights import Precision, Weights
 from tests.gpu_compile.cards import CARDS, compile_only_devices
 from tests.gpu_compile.checks import collectives, copies, host_waits
 from tests.gpu_compile.compiler import compile_for
-from tests.gpu_compile.test_programs import CAPACITY, instances
+from tests.gpu_compile.test_programs import (
+    CAPACITY,
+    budget_arguments,
+    instances,
+    waits,
+    with_budget,
+)
 from tests.gpu_compile.test_training import USABLE
 
 CARD, SIXTEEN, LAYERS = CARDS["h100"], "expert=4,model=4", 60
@@ -81,10 +87,12 @@ def compiled(report, axes, layers, drafter, batch, *, prefill=False):
     prompts = jnp.zeros((batch, CAPACITY), jnp.int32), jnp.ones(batch, jnp.int32)
     state = jax.eval_shape(lambda both: loop.start(*both, *prompts, CAPACITY), modules)
     rows = Sampler.create([0] * batch), Stop.create(VOCABULARY, 1, batch=batch)
-    rows += prompts if prefill else (state, jnp.int32(1))
+    limits = (jnp.int32(1),) if drafter == "plain" else budget_arguments(batch)
+    rows += prompts if prefill else (state, *limits)
     layout = module_shardings(modules, mesh)
     shardings = Flat.of(layout), *row_shardings(rows, mesh)
-    jitted = prefill_program if prefill else decode_program
+    rounds = decode_program if drafter == "plain" else with_budget(NODES)  # as by default
+    jitted = prefill_program if prefill else rounds
     program = compile_for(CARD, jitted, Flat.of(modules), *rows, shardings=shardings)
 
     state, modules = on_one_card(state, row_shardings(state, mesh)), on_one_card(modules, layout)
@@ -98,7 +106,7 @@ def compiled(report, axes, layers, drafter, batch, *, prefill=False):
         + "".join(f"{n} {kind} of {volumes[kind] / 1e6:.1f} MB; " for kind, n in counts.items())
         + f"{program.launches()} kernels; {time.perf_counter() - began:.0f} s to compile"
     )
-    assert len(host_waits(program)) == 1, host_waits(program)
+    assert len(host_waits(program)) == (1 if prefill else waits(drafter)), host_waits(program)
     assert size(modules) <= 1.01 * program.argument_bytes or prefill
     assert size((modules, state)) + program.temporary_bytes < USABLE
     return program, state, modules

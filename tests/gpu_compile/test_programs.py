@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from eval.random_models import random_drafter, random_target
+from eval.random_models import NODES, random_drafter, random_target
 from eval.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
 from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax import loop
+from specjax.budgets import budget_program
 from specjax.runner import Flat, decode_program, prefill_program
 from specjax.sampling import Sampler, Stop
 from tests.gpu_compile.cards import CARDS
@@ -62,6 +63,10 @@ def arguments(models):
     return (models, Sampler.create(), Stop.create(vocabulary, 1)), prompt, state
 
 
+def budget_arguments(batch):
+    return jnp.zeros(batch), *[jnp.int32(1)] * 3
+
+
 def instances(kind, tree):
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
@@ -83,9 +88,9 @@ def cases(*quick):
     return pytest.mark.parametrize(("card", "drafter", "layers", "dtype"), every)
 
 
-def compile_and_report(report, card, jitted, *operands):
+def compile_and_report(report, card, jitted, *operands, **static):
     began = time.perf_counter()
-    program = compile_for(CARDS[card], jitted, *operands)
+    program = compile_for(CARDS[card], jitted, *operands, **static)
     seconds, scratch = time.perf_counter() - began, program.temporary_bytes >> 20
     report(
         f"{program.launches()} kernels, {scratch} MiB of temporaries, {seconds:.0f} s to compile"
@@ -109,6 +114,24 @@ def test_decode(card, drafter, layers, dtype, report):
     assert program.launches("tree_attention") == len(caches)
     assert program.launches("score_cutoff") == 1
     assert dtype != "float32" or tf32_products(program) == []
+
+
+@pytest.mark.parametrize(
+    ("layers", "nodes"),
+    [pytest.param(2, 15, marks=pytest.mark.quick), (2, 0), (LAYERS, 63)],
+)
+def test_automatic_budgets(layers, nodes, report):
+    """The programs of `nodes="auto"`."""
+    common, _, state = shapes("dflash", layers, "bfloat16")
+    operands = *common, state, *budget_arguments(1)
+    program = compile_and_report(
+        report, "h100", budget_program, *operands, nodes=nodes, ranked=NODES
+    )
+    caches = instances(KeyValues, state)
+    assert copies(program, [caches, instances(Matrix, common[0].modules())]) == []
+    assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
+    assert len(host_waits(program)) == 1, host_waits(program)
+    assert program.launches("tree_attention") == (len(caches) if nodes else layers)
 
 
 @cases(("h100", "dflash", 2, "bfloat16"))

@@ -42,6 +42,7 @@ engine = specjax.load(target, None, mesh=mesh)
 found["read"] = read[0] / engine.target.config.parameter_count()
 engine = engine.with_drafter(drafter, nodes=5)
 found["differing"] = refusal(lambda: engine.generate([RANK]))
+found["one_sided"] = refusal(lambda: engine.generate([1], max_new_tokens=10**9 if RANK else 2))
 found["tokens"] = [r.tokens for r in engine.generate_many({PROMPTS}, seed=0, **{OPTIONS})]
 found["unseeded"] = engine.generate([1], **{OPTIONS}).tokens
 print(json.dumps(found))
@@ -94,6 +95,7 @@ def test_decoding(tmp_path):
     assert 0.5 <= first["read"] == second["read"] < 0.65
     assert first["missing"] == f"Process 1 failed: {second['missing']}"
     assert "differ in their requests" in first["differing"]
+    assert first["one_sided"] == f"Process 1 failed: {second['one_sided']}"
 
 
 def test_training_by_the_clock_with_mistakes_and_a_signal_to_one(settings, tmp_path):
@@ -115,11 +117,12 @@ def test_training_by_the_clock_with_mistakes_and_a_signal_to_one(settings, tmp_p
     assert lines(tmp_path / "out")[-1]["tokens_per_round"] >= 1
 
 
-def test_the_first_process_is_killed_while_saving(settings, tmp_path):
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_process_is_killed_while_saving(settings, tmp_path, rank):
     settings |= {"steps": 6, "save_every": 2, "eval_every": 99, "out": tmp_path / "out"}
-    code = DIES_IN_SECOND_SAVE.format(rank=0)
-    first, second = in_two_processes(code, *flags(settings | {"mesh": "model=2"}))
-    assert first.status == -9 and second.status != 0, first.err + second.err
+    code = DIES_IN_SECOND_SAVE.format(rank=rank)
+    ended = in_two_processes(code, *flags(settings | {"mesh": "model=2"}))
+    assert ended[rank].status == -9 and ended[1 - rank].status != 0, ended[0].err + ended[1].err
     steps = []
     train(**settings, progress=lambda stage, share, note: steps.append(note))
     assert steps[0].startswith("step 3,")
