@@ -14,6 +14,7 @@ from eval.random_models import NODES
 from eval.shapes import QWEN3_5_397B
 from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax import loop
+from specjax.budgets import budget_program
 from specjax.drafter_files import drafter_config
 from specjax.drafters import Plain, mtp
 from specjax.drafters.search import Search
@@ -32,7 +33,6 @@ from tests.gpu_compile.test_programs import (
     budget_arguments,
     instances,
     waits,
-    with_budget,
 )
 from tests.gpu_compile.test_training import USABLE
 
@@ -91,9 +91,10 @@ def compiled(report, axes, layers, drafter, batch, *, prefill=False):
     rows += prompts if prefill else (state, *limits)
     layout = module_shardings(modules, mesh)
     shardings = Flat.of(layout), *row_shardings(rows, mesh)
-    rounds = decode_program if drafter == "plain" else with_budget(NODES)  # as by default
-    jitted = prefill_program if prefill else rounds
-    program = compile_for(CARD, jitted, Flat.of(modules), *rows, shardings=shardings)
+    jitted, static = prefill_program if prefill else decode_program, {}
+    if drafter != "plain" and not prefill:  # as under nodes="auto"
+        jitted, static = budget_program, {"nodes": NODES, "ranked": NODES}
+    program = compile_for(CARD, jitted, Flat.of(modules), *rows, shardings=shardings, **static)
 
     state, modules = on_one_card(state, row_shardings(state, mesh)), on_one_card(modules, layout)
     counts, volumes = collections.Counter(), collections.Counter()
