@@ -30,9 +30,9 @@ MAX_DRAFTERS = 8
 # A trained drafter's node must be this many times likelier than its cost, because the time that
 # it takes would otherwise go into rounds that emit more than one token.
 _NODE_WORTH = 2.0
-# A node is pruned if it is less likely than this share of the confidence. Both were chosen on
-# training prompts that SmolLM2-135M-Instruct's head had not seen.
-_CONFIDENCE, _PRUNED_SHARE = 0.1, 0.01
+# A node is pruned if it is less likely than this share of the confidence. The confidence was
+# chosen on training prompts that SmolLM2-135M-Instruct's head had not seen.
+_CONFIDENCE, _PRUNED_SHARE = 0.06, 0.01
 _MOST_CONFIDENCE = 0.5
 
 AnyDrafter = Trained | Lookup | Plain | Union
