@@ -62,10 +62,11 @@ def rotary_heads(
     def rotate(x: Array, norm: Norm | None) -> Array:
         if norm is not None:
             x = rms_norm(x, norm)
-        first, second, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+        first, second = jnp.split(x[..., : 2 * cos.shape[-1]], 2, axis=-1)
         c, s = cos[:, :, None], sin[:, :, None]
-        turned = [first * c - second * s, second * c + first * s, rest]
-        return jnp.concatenate(turned, axis=-1).astype(dtype)
+        turned = jnp.concatenate([first * c - second * s, second * c + first * s], axis=-1)
+        # Were the rest concatenated too, XLA's GPU compiler would fail on a single key head.
+        return lax.dynamic_update_slice(x, turned, (0, 0, 0, 0)).astype(dtype)
 
     every = projected.reshape(*projected.shape[:2], -1, head_size)
     heads = every.shape[2] - 2 * kv_heads
