@@ -135,9 +135,9 @@ def test_decode(axes, layers, drafter, batch, report):
     # No card is sent a cache or a weight: nothing is larger than the logits of its own rows.
     exchanged, rows = collectives(program), len(state.tokens) * (modules[1].nodes + 1)
     assert max(volume for _, volume in exchanged) <= 4 * rows * VOCABULARY
-    # Two sums for each layer, and the embeddings of the tree and of what the head observes.
-    embeddings = 1 if drafter == "plain" else 2
-    assert exchanged.count(("all-reduce", 4 * rows * HIDDEN)) == 2 * layers + embeddings
+    # The embedding, and two sums for each layer. XLA may join the head's embedding to another sum.
+    more = exchanged.count(("all-reduce", 4 * rows * HIDDEN)) - (2 * layers + 1)
+    assert more in ((0,) if drafter == "plain" else (0, 1))
 
 
 def test_prefill(report):
