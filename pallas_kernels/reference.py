@@ -65,8 +65,12 @@ def rotary_heads(
         first, second = jnp.split(x[..., : 2 * cos.shape[-1]], 2, axis=-1)
         c, s = cos[:, :, None], sin[:, :, None]
         turned = jnp.concatenate([first * c - second * s, second * c + first * s], axis=-1)
-        # Were the rest concatenated too, XLA's GPU compiler would fail on a single key head.
-        return lax.dynamic_update_slice(x, turned, (0, 0, 0, 0)).astype(dtype)
+        if rest := head_size - turned.shape[-1]:
+            # XLA fails on a GPU if the rest is concatenated too, and on a CPU it gets an update in
+            # place wrong.
+            padded = jnp.pad(turned, [(0, 0)] * 3 + [(0, rest)])
+            turned = jnp.where(jnp.arange(head_size) < turned.shape[-1], padded, x)
+        return turned.astype(dtype)
 
     every = projected.reshape(*projected.shape[:2], -1, head_size)
     heads = every.shape[2] - 2 * kv_heads

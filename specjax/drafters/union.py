@@ -83,7 +83,7 @@ def candidates_of(
     drafter: Trained | Lookup | Union, sampler: Sampler, *arguments: Any
 ) -> Candidates:
     """Those behind the loop's tree. The `arguments` are those of `propose`."""
-    return drafter.candidates(*arguments, sampler if isinstance(drafter, Union) else None)
+    return drafter.candidates(*arguments, sampler=sampler if isinstance(drafter, Union) else None)
 
 
 def pooled(

@@ -82,7 +82,7 @@ def test_lookup_trusts_a_copy_as_the_noise_favours_it():
 
     @jax.jit
     def favourite(sampler):
-        found = Lookup(2).candidates(text, None, Cache((), length), jnp.array([4]), sampler)
+        found = Lookup(2).candidates(text, None, core.Cache((), length), jnp.array([4]), sampler)
         noise = sampling.gumbel_noise(sampler.seed, length[:, None] + 1, 10)[0, 0, 8:]
         return found.tokens[0, 0, found.scores[0, 0].argmax()], 8 + noise.argmax()
 

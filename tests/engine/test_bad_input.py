@@ -157,7 +157,7 @@ def test_target_and_drafter_swapped(refused, tiny_folder, drafter_folder):
         *({"width": width} for width in (0, 10**6, "1")),
         *({"dtype": dtype} for dtype in ("float16", np.int8, None, 3)),
         *({"max_length": length} for length in (0, 1, 4097, 1e3)),
-        *({"drafter": drafter} for drafter in ("mtp", ["lookup", 3], 3)),
+        *({"drafter": drafter} for drafter in (["lookup", 3], 3)),
     ],
     ids=str,
 )

@@ -110,7 +110,7 @@ def test_fault_14_a_window_follows_depth_and_rejected_nodes_evict_nothing(writte
 
 def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkeypatch):
     monkeypatch.setattr(runner, "FIRST_BUCKET", 64)
-    monkeypatch.setattr(scheduler, "_FIRST_ROOM", 4)
+    monkeypatch.setattr(scheduler, "_FIRST_ROOM", -20)  # The oracle's nodes are added to it.
     folder, model = written("edge")
     prompt, options = IDS[:230], {"max_new_tokens": 49, "repetition_penalty": 1.5}
     text = model.generate(torch.tensor([prompt]), do_sample=False, **options)[0].tolist()

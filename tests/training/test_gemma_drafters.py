@@ -69,7 +69,8 @@ def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
 
     engine = plain.with_drafter(out, nodes=7)
     reply = engine.generate("1 1 1 ", max_new_tokens=24)
-    assert reply.tokens_per_round > 1.8
+    untrained = plain.with_drafter(folder, nodes=7).generate("1 1 1 ", max_new_tokens=24)
+    assert reply.tokens_per_round > 1.4 * untrained.tokens_per_round
     text = engine.encode("1 1 1 ") + reply.tokens
     assert engine.logits(text).argmax(-1)[-25:-1].tolist() == reply.tokens
 
