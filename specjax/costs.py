@@ -113,7 +113,11 @@ def _measure(
             samples.append(agreed(times.tolist(), runner.mesh))
             best, *others = np.sort(samples, axis=0)
             is_steady = len(others) > 1 and bool(np.all(others[0] <= _STEADY * best))
-    return with_rows(*own)._replace(stop=stop), [list(map(float, row)) for row in np.atleast_2d(best)], is_steady
+    return (
+        with_rows(*own)._replace(stop=stop),
+        [list(map(float, row)) for row in np.atleast_2d(best)],
+        is_steady,
+    )
 
 
 def _path(runner: Runner, shape: tuple[int, ...], context: int, grid: Grid) -> Path:

@@ -20,7 +20,7 @@ from tests.support import slow
 from tests.support.checkpoints import edit_tensors, write_target
 from tests.support.core import generate, prefilled
 
-DRAWS, VOCABULARY, PROMPT = 50_000, 6, [1, 4]
+DRAWS, BATCH, VOCABULARY, PROMPT = 50_000, 500, 6, [1, 4]
 OPTIONS = {"temperature": 0.7, "top_k": 4, "top_p": 0.8}
 
 
@@ -73,13 +73,16 @@ def trees(engine, kind):
 
 
 def draw(engine, drafter, generate=generate, **options):
-    sampler = core.Sampler.create(range(DRAWS), **options)
-    stop = core.Stop.create(VOCABULARY, 3, batch=DRAWS)
-    prompts = jnp.tile(jnp.array(PROMPT), (DRAWS, 1)), jnp.full(DRAWS, len(PROMPT))
-    state = prefilled(engine.target, drafter, sampler, stop, *prompts, capacity=5, chunk=2)
-    state = generate(engine.target, drafter, sampler, stop, state)
-    replies = collections.Counter(map(tuple, np.asarray(state.tokens)[:, 2:].tolist()))
-    return replies, 2 / float(state.round_count.mean())
+    stop = core.Stop.create(VOCABULARY, 3, batch=BATCH)
+    prompts = jnp.tile(jnp.array(PROMPT), (BATCH, 1)), jnp.full(BATCH, len(PROMPT))
+    replies, rounds = collections.Counter(), 0
+    for first in range(0, DRAWS, BATCH):
+        request = core.Sampler.create(range(first, first + BATCH), **options), stop
+        state = prefilled(engine.target, drafter, *request, *prompts, capacity=5, chunk=2)
+        state = generate(engine.target, drafter, *request, state)
+        replies.update(map(tuple, np.asarray(state.tokens)[:, 2:].tolist()))
+        rounds += np.sum(np.asarray(state.round_count))
+    return replies, 2 * DRAWS / rounds
 
 
 def p_value(replies, probabilities):

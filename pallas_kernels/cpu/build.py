@@ -115,6 +115,7 @@ def build(name: VariantName, instructions: VariantName) -> Path:
     """The shared library of a variant, compiled now unless the cache holds it whole."""
     flags = [*_FLAGS, *(f"-DSPECJAX_{macro}" for macro in VARIANTS[name].macros)]
     flags += [f"-m{feature.replace('_', '')}" for feature in VARIANTS[instructions].features]
+    flags += ["-O1"] * (instructions != name)  # Only tests run such a build.
     recipe = [
         *flags,
         jax.__version__,

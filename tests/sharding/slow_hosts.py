@@ -117,14 +117,19 @@ def test_training_by_the_clock_with_mistakes_and_a_signal_to_one(settings, tmp_p
     assert lines(tmp_path / "out")[-1]["tokens_per_round"] >= 1
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_process_is_killed_while_saving(settings, tmp_path, rank):
+@pytest.mark.parametrize(("rank", "mesh", "devices"), [(0, "model=2", 1), (1, "data=2,model=2", 2)])
+def test_they_train_as_one_device_which_resumes_when_one_is_killed_while_saving(
+    settings, tmp_path, rank, mesh, devices
+):
     settings |= {"steps": 6, "save_every": 2, "eval_every": 99, "out": tmp_path / "out"}
     code = DIES_IN_SECOND_SAVE.format(rank=rank)
-    ended = in_two_processes(code, *flags(settings | {"mesh": "model=2"}))
+    ended = in_two_processes(code, *flags(settings | {"mesh": mesh}), devices=devices)
     assert ended[rank].status == -9 and ended[1 - rank].status != 0, ended[0].err + ended[1].err
+    assert rank == 0 or "have lost each other" in ended[0].err
     steps = []
     train(**settings, progress=lambda stage, share, note: steps.append(note))
     assert steps[0].startswith("step 3,")
-    train(**settings | {"out": tmp_path / "unbroken"})
+    train(**settings | {"out": tmp_path / "unbroken", "store": tmp_path / "own"})
+    answers = (next(tmp_path.glob(f"{store}/*/answers.tokens")) for store in ("store", "own"))
+    assert len({path.read_bytes() for path in answers}) == 1
     np.testing.assert_allclose(losses(tmp_path / "out"), losses(tmp_path / "unbroken"), rtol=1e-3)

@@ -8,7 +8,6 @@ import signal
 import struct
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +28,6 @@ from specjax.training.folder import RunFolder
 from specjax.training.job import Job
 from specjax.training.rollout import Rollout
 from specjax.training.store import Row, Table
-from tests.sharding.hosts import DIES_IN_SECOND_SAVE, in_two_processes
 from tests.support import slow
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_drafter, write_target
 from tests.support.core import padded, prefilled
@@ -249,25 +247,6 @@ def test_fault_33_kill_9_while_saving(settings, unbroken, tmp_path, capsys):
     assert "Resuming from step" in err and json.loads(out)["steps"] == 20
     assert err.index("Memory: about") < err.index("Disk: ") < err.index("Loading")
     assert_same_run(tmp_path, unbroken)
-
-
-def test_two_processes_train_as_one_device_which_resumes_when_one_is_killed(
-    settings, unbroken, tmp_path
-):
-    out, store = tmp_path / "out", tmp_path / "store"
-    own = settings | {"save_every": 4, "out": out, "store": store}
-    arguments = flags(own | {"mesh": "data=2,model=2"})
-    first, second = in_two_processes(DIES_IN_SECOND_SAVE.format(rank=1), *arguments, devices=2)
-    assert second.status == -9 and "have lost each other" in first.err, first.err + second.err
-    (answers,) = store.glob("*/answers.tokens")
-    assert answers.read_bytes() == Path(settings["store"], *answers.parts[-2:]).read_bytes()
-    np.testing.assert_allclose(losses(out), losses(unbroken)[:8], rtol=1e-4)
-
-    assert list(out.glob("checkpoints/8*tmp*"))
-    steps = []
-    train(**own, progress=lambda stage, share, note: steps.append(note))
-    assert steps[0].startswith("step 5,")
-    np.testing.assert_allclose(losses(out), losses(unbroken), rtol=1e-3)
 
 
 def test_no_other_run_is_overwritten(settings, unbroken, tmp_path):
