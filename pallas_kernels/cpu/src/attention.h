@@ -81,11 +81,12 @@ struct TreeAttention {
     return {b, head, first, count, {older, newer}, end, newer.next_slot(), live(b)};
   }
   Index node_of(const Work& work, Index query) const {
-    return work.b * nodes + (work.first + query) / (heads / kv_heads);
+    return work.b * nodes + quick_div(work.first + query, quick_div(heads, kv_heads));
   }
   Index offset_of(const Work& work, Index query) const {
-    const Index group = heads / kv_heads, head = work.head * group + (work.first + query) % group;
-    return ((work.b * asked + (work.first + query) / group) * heads + head) * head_size;
+    const Index group = quick_div(heads, kv_heads), node = quick_div(work.first + query, group);
+    const Index head = work.head * group + work.first + query - node * group;
+    return ((work.b * asked + node) * heads + head) * head_size;
   }
 
   void attend(const Work& work, bool has_successor) const {

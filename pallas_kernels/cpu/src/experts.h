@@ -149,13 +149,15 @@ struct Experts {
       const Task task = work.tasks[index];
       const float limit = task.expert < routing.experts ? routed_limit : shared_limit;
       float* const to = results + starts[task.expert] * stack.stride();
-      const auto finish = [&](Index row, Index unit, float* sums) {
-        if (stack.parts == 2) gate(sums, gelu, limit);
-        std::memcpy(to + row * stack.stride() + unit * kPanel, sums, kPanel * sizeof(float));
+      const Inputs rows = rows_of(task.expert);
+      const auto finish = [&](Index unit, float* sums) {
+        for (Index row = 0; row < rows.rows; ++row, sums += Units::kRowStride) {
+          if (stack.parts == 2) gate(sums, gelu, limit);
+          std::memcpy(to + row * stack.stride() + unit * kPanel, sums, kPanel * sizeof(float));
+        }
       };
       stack.of(task.expert)
-          .multiply(stack.mode(), rows_of(task.expert), task.step, stack.units(), task.steps,
-                    finish);
+          .multiply(stack.mode(), rows, task.step, stack.units(), task.steps, finish);
     });
   }
 };

@@ -31,8 +31,9 @@ struct Units {
   // How many units one call of `multiply` takes.
   Index streams(Index rows) const { return (rows <= kTileRows ? kGroup : 2) / partners; }
 
-  // Calls `finish(row, unit, sums)` for each row and the units first, first + step, ... below
-  // `end`.
+  // Calls `finish(unit, sums)` for the units first, first + step, ... below `end`. The sums of
+  // successive rows are kRowStride apart.
+  static constexpr Index kRowStride = kGroup * kPanel;
   template <typename Finish>
   void multiply(Mode mode, Inputs rows, Index first, Index end, Index step,
                 const Finish& finish) const {
@@ -45,12 +46,10 @@ struct Units {
     std::fill(group.start + group.count, group.start + kGroup, group.start[0]);
 
     thread_local Scratch scratch;
-    float* sums = scratch.floats(rows.rows * kGroup * kPanel);
-    specjax::multiply(mode, rows, group, sums, kGroup * kPanel, false);
-    for (Index row = 0; row < rows.rows; ++row) {
-      for (Index p = 0, unit = first; p < group.count; p += partners, unit += step) {
-        finish(row, unit, sums + (row * kGroup + p) * kPanel);
-      }
+    float* sums = scratch.floats(rows.rows * kRowStride);
+    specjax::multiply(mode, rows, group, sums, kRowStride, false);
+    for (Index p = 0, unit = first; p < group.count; p += partners, unit += step) {
+      finish(unit, sums + p * kPanel);
     }
   }
 };
@@ -105,11 +104,11 @@ struct Linear {
     const Index share = ceil_div(units.count, threads),
                 steps = ceil_div(share, units.streams(count));
     Pool::instance().run(threads * steps, [&](Index task) {
-      const Index begin = task / steps * share, end = std::min(begin + share, units.count);
-      units.multiply(
-          mode, rows, begin + task % steps, end, steps, [&](Index row, Index unit, float* sums) {
-            finish(sums, live[row], spans[unit], spans[unit + (partners - 1) * units.count]);
-          });
+      const Index owner = quick_div(task, steps), begin = owner * share;
+      const Index first = begin + task - owner * steps, end = std::min(begin + share, units.count);
+      units.multiply(mode, rows, first, end, steps, [&](Index unit, float* sums) {
+        finish(sums, live, spans[unit], spans[unit + (partners - 1) * units.count]);
+      });
     });
   }
 
@@ -125,25 +124,27 @@ struct Linear {
               [=](Index i) { return from[i] * scale * weight[i]; });
   }
 
-  static void add(float* __restrict sums, const float* row, Span span) {
-    if (span.count == kPanel) {
-      for (int i = 0; i < kPanel; ++i) sums[i] += row[span.first + i];
-    } else {
-      for (int i = 0; i < span.count; ++i) sums[i] += row[span.first + i];
-    }
-  }
-
-  void finish(float* sums, Index row, Span span, Span partner) const {
-    if (bias) add(sums, bias, span);
-    if (bias && gated) add(sums + kPanel, bias, partner);
-    if (gated) gate(sums, gelu);
-    if (residual) add(sums, residual + row * outputs, span);
-    float* to = out + row * outputs + span.first;
-    if (span.count == kPanel) {
-      std::memcpy(to, sums, kPanel * sizeof(float));
-    } else {
-      std::copy_n(sums, span.count, to);
-    }
+  // One unit of every live row. A whole panel's loops have a constant length, and become vectors.
+  void finish(float* sums, const std::vector<Index>& live, Span span, Span partner) const {
+    const float *own_bias = bias, *own_residual = residual;  // Stores might change the members.
+    const Index stride = outputs;
+    const bool gates = gated, by_gelu = gelu;
+    float* const own_out = out;
+    const auto each_row = [&](auto count) {
+      const auto add = [=](float* __restrict to, const float* __restrict from) {
+        for (Index i = 0; i < count; ++i) to[i] += from[i];
+      };
+      for (const Index row : live) {
+        const Index place = row * stride + span.first;
+        if (own_bias) add(sums, own_bias + span.first);
+        if (own_bias && gates) add(sums + kPanel, own_bias + partner.first);
+        if (gates) gate(sums, by_gelu);
+        if (own_residual) add(sums, own_residual + place);
+        std::memcpy(own_out + place, sums, count * sizeof(float));
+        sums += Units::kRowStride;
+      }
+    };
+    span.count == kPanel ? each_row(std::integral_constant<Index, kPanel>{}) : each_row(span.count);
   }
 };
 

@@ -116,8 +116,13 @@ void multiply_tile(const Tile& tile) {
 #pragma GCC unroll 4
           for (int i = 0; i < (tall ? columns : rows); ++i) {
             Floats& sum = tall ? sums[j][i] : sums[i][j];
-            if (mode == kPairs) accumulate_pairs(held[i], passing, sum);
-            if (mode != kPairs) accumulate((Floats)held[i], (Floats)passing, sum);
+            if (mode == kPairs) {
+              accumulate_pairs(held[i], passing, sum);
+            } else if (kSpreadsInPlace && tall && j % 2) {
+              accumulate((Floats)held[i], x + j * kBlock + half, sum);
+            } else {
+              accumulate((Floats)held[i], (Floats)passing, sum);
+            }
           }
         }
         // Read the words again for their high halves: holding them would spill a sum.
@@ -178,11 +183,11 @@ struct Panels {
 inline void multiply(Mode mode, Inputs inputs, const Panels& panels, float* out, Index out_stride,
                      bool accumulate) {
   const Index line = panels.stride;
-  const Index passes = ceil_div(inputs.rows, kTileRows), step = ceil_div(line, passes);
+  const Index passes = ceil_div(inputs.rows, kTileRows), step = quick_ceil_div(line, passes);
   const Index lines = passes > 1 ? panels.words : 3 * inputs.rows > kTileRows ? 32 : 8;
   const Index lead = panels.later ? panels.later : line * lines;
   for (Index pass = 0, row = 0; pass < passes; ++pass) {
-    const Index rows = ceil_div(inputs.rows - row, passes - pass);
+    const Index rows = quick_ceil_div(inputs.rows - row, passes - pass);
     for (Index p = 0; p < panels.count; p += panels_at_once(rows)) {
       tile_function(mode, rows)({inputs.at(row, 0), inputs.rows * kBlock, panels.start + p,
                                  panels.words, line, out + row * out_stride + p * kPanel,

@@ -26,6 +26,10 @@ typedef Half Halves __attribute__((vector_size(2 * kLanes)));
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
+// For small numbers that are not constants: a division of 64 bits takes some processors 90 cycles.
+constexpr Index quick_div(Index a, Index b) { return b == 1 ? a : Word(a) / Word(b); }
+constexpr Index quick_ceil_div(Index a, Index b) { return quick_div(a + b - 1, b); }
+
 template <typename T>
 INLINE T load(const void* from) {
   T value;
@@ -72,6 +76,19 @@ INLINE void accumulate(Floats a, Floats b, Floats& sum) {
   sum = kept;
 #else
   sum = multiply_add(a, b, sum);
+#endif
+}
+
+// The same with a factor that is spread as it is read, which saves an instruction and costs a load.
+// Intel's processors without BF16 instructions are fastest when half of a tile's rows do that.
+constexpr bool kSpreadsInPlace = SPECJAX_LANES == 16 && !SPECJAX_PAIRS;
+INLINE void accumulate(Floats a, const float* b, Floats& sum) {
+#if defined(__AVX512F__) && SPECJAX_LANES == 16
+  Floats kept = sum;
+  asm volatile("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(kept) : "v"(a), "m"(*b));
+  sum = kept;
+#else
+  sum = multiply_add(a, splat(*b), sum);
 #endif
 }
 
