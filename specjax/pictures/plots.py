@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _DASHES = ("-", "--", ":", "-.")
-_PANEL_INCHES = 4.4, 3.2
+_PANEL_WIDTH, _PANEL_HEIGHT = 4.4, 3.2  # inches
 # Without dates, the same figures give the same file.
 _METADATA = {".png": {}, ".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 _STYLE = {
@@ -44,7 +44,7 @@ _DRAWING = threading.RLock()
 
 @contextlib.contextmanager
 def figure(
-    path: Path, panels: int = 1, *, columns: int = 3, title: str = ""
+    path: Path, panels: int = 1, *, columns: int = 3, title: str = "", width: float = _PANEL_WIDTH
 ) -> Iterator[list["Axes"]]:
     """Axes to draw on, in rows of `columns`. Leaving the block writes a PNG, SVG or PDF file.
 
@@ -59,7 +59,7 @@ def figure(
     cycle = rcsetup.cycler(linestyle=_DASHES) * rcsetup.cycler(color=COLOURS)
     columns, rows = min(columns, panels), -(-panels // columns)
     with _DRAWING, style.context(["default", {**_STYLE, "axes.prop_cycle": cycle}]):
-        size = columns * _PANEL_INCHES[0], rows * _PANEL_INCHES[1]
+        size = columns * width, rows * _PANEL_HEIGHT
         whole = Figure(size, layout="constrained")
         if title:
             whole.suptitle(label(title), x=0.01, horizontalalignment="left", wrap=False)

@@ -1,0 +1,82 @@
+"""The table and the chart of `race.py`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from race_entries import PLAIN, Entry
+from race_runners import Lap
+
+from specjax.evaluation import intervals
+from specjax.evaluation.markup import Cells, shown
+from specjax.pictures.plots import COLOURS, figure
+
+
+class Result(NamedTuple):
+    entry: Entry
+    laps: list[Lap]
+    peak_bytes: int
+    start_seconds: float
+
+
+def speed(laps: Sequence[Lap]) -> float:
+    """Tokens a second, after prefill."""
+    return sum(lap.decoded for lap in laps) / sum(lap.decode_seconds for lap in laps)
+
+
+def speed_up(laps: Sequence[Lap], baseline: Sequence[Lap]) -> intervals.Estimate:
+    """With prompts drawn for both alike."""
+    totals = [
+        (lap.decoded, lap.decode_seconds, base.decoded, base.decode_seconds)
+        for lap, base in zip(laps, baseline, strict=True)
+    ]
+    tokens, seconds, base_tokens, base_seconds = intervals.resampled_sums(np.array(totals))
+    return intervals.estimate(tokens / seconds / (base_tokens / base_seconds), len(laps))
+
+
+def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> Cells:
+    plain = next(result.laps for result in results if result.entry.name == PLAIN)
+    titles = "Entry", "Tokens/s", "Against specjax plain", "Tokens per round", "Prefill tokens/s"
+    rows = [[*titles, "First token, ms", "Start-up, s", "Peak MB", "Replies as specjax plain's"]]
+    for entry, laps, peak_bytes, start_seconds in results:
+        prefill = sum(lap.prefill_seconds for lap in laps)
+        same = sum(lap.tokens == other.tokens for lap, other in zip(laps, plain, strict=True))
+        ratio = speed_up(laps, plain)
+        rows.append(
+            [
+                _name(entry),
+                f"{speed(laps):.1f}",
+                shown(ratio.value, ".2f", None if entry.name == PLAIN else ratio.interval),
+                f"{sum(lap.decoded for lap in laps) / sum(lap.rounds for lap in laps):.2f}",
+                f"{prompt_tokens / prefill:.0f}",
+                f"{1e3 * prefill / len(laps):.0f}",
+                f"{start_seconds:.1f}",
+                f"{peak_bytes / 1e6:.0f}",
+                f"{same} of {len(laps)}" if is_greedy else "-",
+            ]
+        )
+    return rows
+
+
+def chart(results: Sequence[Result], limit: float, title: str, path: Path) -> None:
+    """`limit` is the tokens a second that memory allows any plain decoder at 16 bits."""
+    ranked = sorted(results, key=lambda result: speed(result.laps))
+    libraries = list(dict.fromkeys(result.entry.name.split(",")[0] for result in results))
+    with figure(path, title=title, width=7.5) as (axes,):
+        for entry, laps, *_ in ranked:
+            colour = COLOURS[libraries.index(entry.name.split(",")[0])]
+            bar = axes.barh(
+                _name(entry), speed(laps), color=colour, alpha=1 - 0.6 * (not entry.is_exact)
+            )
+            axes.bar_label(bar, fmt="%.0f", padding=3)
+        line = {"color": COLOURS[-1], "linestyle": ":", "linewidth": 1}
+        axes.axvline(limit, label="Memory's limit for plain decoding at 16 bits", **line)
+        axes.set(xlabel="Tokens a second")
+        axes.margins(x=0.08)
+        axes.grid(visible=False, axis="y")
+        axes.legend(loc="lower right", frameon=True, edgecolor="white", framealpha=1)
+
+
+def _name(entry: Entry) -> str:
+    return entry.name + " (not exact)" * (not entry.is_exact)

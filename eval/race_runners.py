@@ -1,0 +1,133 @@
+"""The processes of `race.py`, on Linux. One that waits is stopped, so that it takes no core."""
+
+import http.client
+import json
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    max_new_tokens: int
+    temperature: float
+    seed: int
+
+
+class Lap(NamedTuple):
+    """One answer. After its prefill, it `decoded` some of its tokens in `rounds` passes."""
+
+    tokens: list[int]
+    decoded: int
+    rounds: int
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class RunnerError(Exception):
+    """With the end of the process's own output."""
+
+
+class Runner:
+    """`start_seconds` run from the start of the process to its first token."""
+
+    def __init__(self, settings: dict[str, Any], first: Request) -> None:
+        self._folder, began = tempfile.TemporaryDirectory(), time.perf_counter()
+        self._log, pipe = Path(self._folder.name, "log"), subprocess.PIPE
+        with self._log.open("w") as log:
+            self._process = subprocess.Popen(
+                self._command(settings), stdin=pipe, stdout=pipe, stderr=log, text=True
+            )
+        try:
+            self.run(first._replace(max_new_tokens=1))
+        except BaseException:
+            self.close()
+            raise
+        self.start_seconds = time.perf_counter() - began
+
+    def run(self, request: Request) -> Lap:
+        self._process.send_signal(signal.SIGCONT)
+        try:
+            return self._answer(request)
+        except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
+            output = self._log.read_text(errors="replace")[-1500:]
+            raise RunnerError(f"{error!r}\n{output}") from error
+        finally:
+            self._process.send_signal(signal.SIGSTOP)
+
+    def peak_bytes(self) -> int:
+        """Resident, with the pages of mapped files."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+        self._folder.cleanup()
+
+    def _command(self, settings: dict[str, Any]) -> list[str]:
+        raise NotImplementedError
+
+    def _answer(self, request: Request) -> Lap:
+        raise NotImplementedError
+
+
+class Worker(Runner):
+    def _command(self, settings: dict[str, Any]) -> list[str]:
+        script, own = Path(__file__).with_name("race_worker.py"), dict(settings)
+        return [sys.executable, str(script), own.pop("library"), json.dumps(own)]
+
+    def _answer(self, request: Request) -> Lap:
+        assert self._process.stdin and self._process.stdout
+        print(json.dumps(request._asdict()), file=self._process.stdin, flush=True)
+        return Lap(**json.loads(self._process.stdout.readline()))
+
+
+class LlamaServer(Runner):
+    """llama.cpp's server, which has all its kinds of speculation. The times are its own."""
+
+    def _command(self, settings: dict[str, Any]) -> list[str]:
+        self._socket, own = str(Path(self._folder.name, "llama.sock")), dict(settings)
+        command = [own.pop("program"), "--host", self._socket, "--parallel", "1", "--offline"]
+        return command + [word for name, value in own.items() for word in (f"--{name}", str(value))]
+
+    def _answer(self, request: Request) -> Lap:
+        body = {
+            **{"prompt": request.prompt, "n_predict": request.max_new_tokens, "seed": request.seed},
+            **{"temperature": request.temperature, "cache_prompt": False, "return_tokens": True},
+            # Keeping one token is much quicker than a temperature of 0 over the whole vocabulary.
+            **({"samplers": ["temperature"]} if request.temperature else {"top_k": 1}),
+        }
+        while (reply := self._post(body)) is None:
+            time.sleep(0.02)
+        times = reply["timings"]
+        decoded = max(times["predicted_n"] - 1, 0)
+        rounds = decoded - times.get("draft_n_accepted", 0)
+        seconds = times["prompt_ms"] / 1e3, times["predicted_ms"] / 1e3
+        return Lap(reply["tokens"], decoded, rounds, *seconds)
+
+    def _post(self, body: dict[str, Any]) -> Any:
+        """None while the server starts."""
+        with socket.socket(socket.AF_UNIX) as stream:
+            if stream.connect_ex(self._socket):
+                if self._process.poll() is not None:
+                    raise OSError("The server has ended.")
+                return None
+            connection = http.client.HTTPConnection("llama")
+            connection.sock = stream
+            connection.request("POST", "/completion", json.dumps(body))
+            response = connection.getresponse()
+            text = response.read()
+        if response.status not in (http.HTTPStatus.OK, http.HTTPStatus.SERVICE_UNAVAILABLE):
+            raise ValueError(text.decode(errors="replace"))
+        return json.loads(text) if response.status == http.HTTPStatus.OK else None
+
+
+def start(settings: dict[str, Any], first: Request) -> Runner:
+    return (Worker if "library" in settings else LlamaServer)(settings, first)

@@ -1,0 +1,118 @@
+"""specjax or transformers as a runner of `race.py`: a request and a lap on each line, in JSON.
+
+Each library is imported only in its own process, so that its memory and start-up are its own.
+"""
+
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Answer = Callable[..., dict[str, Any]]
+
+
+def start_specjax(threads: int, target: str, drafter: str | None, **settings: Any) -> Answer:
+    os.environ["SPECJAX_THREADS"] = str(threads)
+    import specjax
+
+    engine = specjax.load(target, drafter, dtype="bfloat16", **settings)
+
+    def answer(prompt: list[int], **options: Any) -> dict[str, Any]:
+        reply = engine.generate(prompt, top_k=0, top_p=1, repetition_penalty=1, **options)
+        return {
+            "tokens": reply.tokens,
+            "decoded": sum(reply.rounds),
+            "rounds": len(reply.rounds),
+            "prefill_seconds": reply.prefill_seconds,
+            "decode_seconds": reply.decode_seconds,
+        }
+
+    return answer
+
+
+class _Clock:
+    """A streamer. transformers hands it the prompt, and then the tokens of each pass."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+        self.counts: list[int] = []
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(time.perf_counter())
+        self.counts.append(tokens.numel())
+
+    def end(self) -> None:
+        pass
+
+
+def start_transformers(
+    threads: int,
+    target: str,
+    attention: str = "sdpa",
+    compiled: bool = False,
+    assistant: str | None = None,
+    **settings: Any,
+) -> Answer:
+    import torch
+    import transformers
+
+    def load(name: str) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.bfloat16, use_safetensors=True, attn_implementation=attention
+        )
+
+    torch.set_num_threads(threads)
+    model = load(target)
+    if assistant:
+        settings["assistant_model"] = load(assistant)
+        for name in [name for name in settings if "assistant_" in name and "model" not in name]:
+            setattr(settings["assistant_model"].generation_config, name, settings.pop(name))
+    if compiled:  # Only decoding, whose shapes a cache of one size keeps constant.
+        eager, step = model.forward, torch.compile(model.forward, fullgraph=True, dynamic=False)
+        model.forward = _by_length(eager, step)
+
+    def answer(
+        prompt: list[int], max_new_tokens: int, temperature: float, seed: int
+    ) -> dict[str, Any]:
+        torch.manual_seed(seed)
+        options = settings | {"do_sample": temperature > 0}
+        if temperature:
+            options |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
+        if compiled:
+            room = max(256, 1 << (len(prompt) + max_new_tokens - 1).bit_length())
+            options["past_key_values"] = transformers.StaticCache(model.config, room)
+        clock, ids = _Clock(), torch.tensor([prompt])
+        options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": max_new_tokens}
+        output = model.generate(ids, streamer=clock, repetition_penalty=1.0, **options)
+        return {
+            "tokens": output[0, len(prompt) :].tolist(),
+            "decoded": sum(clock.counts[2:]),
+            "rounds": len(clock.counts) - 2,
+            "prefill_seconds": clock.times[1] - clock.times[0],
+            "decode_seconds": clock.times[-1] - clock.times[1],
+        }
+
+    return answer
+
+
+def _by_length(prefill: Any, step: Any) -> Any:
+    @functools.wraps(prefill)  # `generate` reads the signature.
+    def forward(**inputs: Any) -> Any:
+        return (step if inputs["input_ids"].shape[1] == 1 else prefill)(**inputs)
+
+    return forward
+
+
+def main(library: str, settings: str) -> None:
+    laps, sys.stdout = sys.stdout, sys.stderr
+    start = {"specjax": start_specjax, "transformers": start_transformers}[library]
+    answer = start(**json.loads(settings))
+    for line in sys.stdin:
+        print(json.dumps(answer(**json.loads(line))), file=laps, flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
