@@ -37,8 +37,12 @@ def mixed_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> l
     return list(itertools.islice(itertools.cycle(mixed), count))
 
 
-def with_useless_drafter(plain: specjax.Engine, drafter: Path) -> specjax.Engine:
-    """The same drafter with its logits negated: it costs as much, and is sure of wrong tokens."""
+def with_useless_drafter(plain: specjax.Engine, drafter: Path | None) -> specjax.Engine:
+    """A drafter with its logits negated: it costs as much, and is sure of wrong tokens."""
+    if drafter is None and (shipped := shipped_drafter(plain.target)):
+        drafter = shipped.checkpoint.folder
+    if drafter is None:
+        raise SystemExit("The package has no drafter for this target. Name one with --drafter.")
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(drafter, folder, dirs_exist_ok=True)
         tensors = load_file(path := Path(folder) / "model.safetensors")
@@ -104,18 +108,14 @@ def auto(
     """Speed against plain decoding, of "auto" with a good and a useless drafter and of budgets.
 
     Args:
-        drafter: A block drafter's folder. By default, the package's.
+        drafter: A block drafter's folder. By default, what `load` takes.
         most_rows: Of the budgets after the second, a batch runs those that fit in this many rows.
         requests: The prompts in a cell, or a quarter more than fill the batch.
     """
     plain = specjax.load(target, None, max_length=512)
-    if drafter is None and (shipped := shipped_drafter(plain.target)):
-        drafter = shipped.checkpoint.folder
-    if drafter is None:
-        raise SystemExit("The package has no drafter for this target. Name one with --drafter.")
-    engines = {"plain": plain, "auto": plain.with_drafter(drafter)}
+    engines = {"plain": plain, "auto": plain.with_drafter(drafter or "auto")}
     engines["useless"] = with_useless_drafter(plain, drafter)
-    fixed = {nodes: plain.with_drafter(drafter, nodes=nodes) for nodes in budgets}
+    fixed = {nodes: plain.with_drafter(drafter or "auto", nodes=nodes) for nodes in budgets}
     print(f"{device_name()}, {plain.kernels} kernels, {plain.dtype}, {max_new_tokens} new tokens")
     print("batch  temperature  plain tokens/s  same text  auto/best  speed-up (tokens per round)")
     for batch in batches:

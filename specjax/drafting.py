@@ -142,9 +142,13 @@ def plan_drafter(
     def build(model: Decoder) -> tuple[AnyDrafter, Origin | None]:
         if "auto" not in named:
             return _build(model, named, drafting, is_sparse=False)
-        shipped = shipped_drafter(model)
-        members = [shipped or "lookup" if n == "auto" else n for n in named]
-        return _build(model, list(dict.fromkeys(members)), drafting, is_sparse=True)
+        automatic, chosen = ["lookup"], drafting
+        if shipped := shipped_drafter(model):
+            # Its vocabulary is small, and the weight of the noise was chosen for it.
+            automatic = [shipped, "lookup"]
+            chosen = dataclasses.replace(drafting, noise_aware=drafting.noise_aware is not False)
+        members = [m for n in named for m in (automatic if n == "auto" else [n])]
+        return _build(model, list(dict.fromkeys(members)), chosen, is_sparse=True)
 
     return build
 

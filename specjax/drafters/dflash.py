@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
 from specjax.drafters.block_config import DFlashConfig, read_block_fields
@@ -100,14 +100,16 @@ class DFlash(Trained):
         anchor: Int[Array, " batch"],
         sampler: Sampler | None = None,
     ) -> Candidates:
-        length = cache.length
-        states = self._block(state, target, length, anchor, self._modes(len(anchor)))
+        length, live = cache.length, cache.length > 0
+        states = self._block(state, target, length, anchor, self._modes(len(anchor)), live=live)
         hidden, noise = self._predicting(states), None
         if sampler is not None:
             tokens, kernels = self._tokens(self.head), target.precision.implementation
             noise = read_noise(sampler, length, self.depth, tokens, kernels)
-        anchor, noise = jax.tree.map(lambda x: jnp.repeat(x, states.shape[1], 0), (anchor, noise))
-        found = self._grow(target, anchor, hidden, self._logits(target, hidden), noise)
+        anchor, noise, size = jax.tree.map(
+            lambda x: jnp.repeat(x, states.shape[1], 0), (anchor, noise, live * self.depth)
+        )
+        found = self._grow(target, anchor, hidden, self._logits(target, hidden, size), noise)
         if self.head is not None:
             found = found._replace(tokens=self.head.token(found.tokens))
         return self._mix(found, states)
@@ -151,11 +153,15 @@ class DFlash(Trained):
         return self.layers[index](x, context, visibility, rotation)[0]
 
     def _logits(
-        self, target: Target, hidden: Float[Array, "blocks depth hidden"]
+        self,
+        target: Target,
+        hidden: Float[Array, "blocks depth hidden"],
+        size: Int[Array, " blocks"] | None = None,
     ) -> Float[Array, "blocks depth columns"]:
         """Hook."""
-        norm = self.norm.operand
-        return target.logits(hidden, norm=norm) if self.head is None else self.head(hidden, norm)
+        if self.head is None:
+            return target.logits(hidden, size, norm=self.norm.operand)
+        return self.head(hidden, self.norm.operand, size)
 
     def _grow(
         self,
@@ -213,9 +219,13 @@ class DFlash(Trained):
         anchor: Int[Array, " batch"],
         modes: Float[Array, "modes hidden"] | None,
         *,
+        live: Bool[Array, " batch"] | bool = True,
         remat: bool = False,
     ) -> Float[Array, "batch modes slots hidden"]:
-        """The last layer's output. The modes' copies are rows that share the one context."""
+        """The last layer's output. The modes' copies are rows that share the one context.
+
+        Kernels may skip the rows that are not `live`, as in a batch whose requests are ending.
+        """
         batch, slots = len(anchor), self.config.block_size
         block = jnp.full((batch, slots), self.config.mask_token_id, jnp.int32).at[:, 0].set(anchor)
 
@@ -233,7 +243,7 @@ class DFlash(Trained):
             mask = jnp.broadcast_to(copy[:, None] == copy, (batch, rows, rows))
             if (window := self.config.blocks[index].attention.window) and window < slots:
                 mask = jnp.tril(mask, window - 1)  # Attention itself bounds only the look back.
-            size = jnp.full(batch, rows, jnp.int32)
+            size = jnp.full(batch, rows, jnp.int32) * live
             visibility = Visibility(jnp.tril(mask) if causal else mask, steps(rows), size, length)
             run = functools.partial(self._layer, index)
             turn = rotation(self.config.blocks[index].attention.rope, rows)

@@ -127,9 +127,12 @@ class DFlash2(Paired):
         return _run_layer(*parts, x, context, visibility, rotation)
 
     def _logits(
-        self, target: Target, hidden: Float[Array, "blocks depth hidden"]
+        self,
+        target: Target,
+        hidden: Float[Array, "blocks depth hidden"],
+        size: Int[Array, " blocks"] | None = None,
     ) -> Float[Array, "blocks depth columns"]:
-        return soft_cap(self.logit_scale * super()._logits(target, hidden), self.logit_cap)
+        return soft_cap(self.logit_scale * super()._logits(target, hidden, size), self.logit_cap)
 
 
 @jax.jit  # Equal layers are then traced once.

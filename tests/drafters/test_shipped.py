@@ -28,7 +28,10 @@ def test_auto_knows_a_target_by_its_weights(plain, tmp_path, monkeypatch, caplog
     record = {"format": 1, "target_fingerprint": plain.target.fingerprint()}
     write_json(folder / "training.json", record)
     copy = write_target(tmp_path / "copy")
-    assert isinstance(specjax.load(copy).drafter, DFlash)
+    union = specjax.load(copy).drafter
+    assert [type(member) for member in union.members] == [DFlash, Lookup] and union.noise_aware
+    union = plain.with_drafter(["lookup", "auto"], noise_aware=False).drafter
+    assert [type(member) for member in union.members] == [Lookup, DFlash] and not union.noise_aware
     assert not caplog.text
 
     edit_tensors(copy, lambda tensors: tensors["model.norm.weight"].put(0, 3))
