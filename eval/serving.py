@@ -32,7 +32,7 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def mixed_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:
     """The first prompt of each file, then the second of each, and so on, round and round."""
-    sets = first_prompts(engine, open_prompts(files), {"max_new_tokens": 64}, count).values()
+    sets = first_prompts(engine, open_prompts(files), {"max_new_tokens": 128}, count).values()
     mixed = [ids for some in itertools.zip_longest(*sets) for ids in some if ids]
     return list(itertools.islice(itertools.cycle(mixed), count))
 
@@ -102,15 +102,15 @@ def auto(
     temperatures: tuple[float, ...] = (0.0, 1.0, 2.0),
     budgets: tuple[int, ...] = (1, 3, 7),
     most_rows: int = 32,
-    requests: int = 12,
-    max_new_tokens: int = 64,
+    requests: int = 10,
+    max_new_tokens: int = 128,
 ) -> None:
     """Speed against plain decoding, of "auto" with a good and a useless drafter and of budgets.
 
     Args:
         drafter: A block drafter's folder. By default, what `load` takes.
-        most_rows: Of the budgets after the second, a batch runs those that fit in this many rows.
-        requests: The prompts in a cell, or a quarter more than fill the batch.
+        most_rows: Of the budgets after the first, a batch runs those that fit in this many rows.
+        requests: The prompts in a cell, beside those that fill the batch twice.
     """
     plain = specjax.load(target, None, max_length=512)
     engines = {"plain": plain, "auto": plain.with_drafter(drafter or "auto")}
@@ -119,8 +119,8 @@ def auto(
     print(f"{device_name()}, {plain.kernels} kernels, {plain.dtype}, {max_new_tokens} new tokens")
     print("batch  temperature  plain tokens/s  same text  auto/best  speed-up (tokens per round)")
     for batch in batches:
-        ids = mixed_prompts(plain, prompts, max(requests, batch + batch // 4))
-        fitting = [n for n in budgets if n in budgets[:2] or batch * (n + 1) <= most_rows]
+        ids = mixed_prompts(plain, prompts, requests + 2 * batch)
+        fitting = [n for n in budgets if n == budgets[0] or batch * (n + 1) <= most_rows]
         arms = engines | {f"{nodes} nodes": fixed[nodes] for nodes in fitting}
         # This compiles, and measures costs.
         race(arms, [ids[0][:4]] * (batch + 1), batch, max_new_tokens=2, eos_token_id=[])

@@ -73,8 +73,8 @@ def decode(
 ) -> tuple[Rows, Seen]:
     """`Runner.decode` within a budget. What was seen is on the host."""
     shape = rows.state.tokens.shape
-    numbers = map(np.int32, (budget.least, max_rounds, min_active))
-    arguments = runner.models, *rows, *runner.put((budget.floors.astype(np.float32), *numbers))
+    given = budget.floors.astype(np.float32), *map(np.int32, (budget.least, max_rounds, min_active))
+    arguments = runner.models, *rows, *runner.for_one_call(given)
     sizes = {"nodes": budget.nodes, "ranked": sizes_for(runner, shape[0])[0]}
     state, seen = runner.call(seconds, "decode", budget_program, shape, *arguments, **sizes)
     return rows._replace(state=state), jax.tree.map(runner.get, seen)

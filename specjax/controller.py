@@ -46,7 +46,7 @@ class Controller:
         *,
         is_last: bool,
     ) -> Rows:
-        """Up to `max_rounds` rounds, which end when a row does. `is_last` if no request waits."""
+        """Up to `max_rounds` rounds, which may end with a row. `is_last` if no request waits."""
         slots, lengths, left, temperatures = map(np.array, zip(*live, strict=True))
         shape = rows.state.tokens.shape
         key = *shape, costs.context_of(lengths.mean(), shape[1])
@@ -60,7 +60,9 @@ class Controller:
             account = accounts.setdefault(kind, Account(len(live)))
             now = Situation(slots, left if is_last else None, self._costs[key], account)
             budget, rounds = policy.choose(now)
-            limits = min(rounds, max_rounds), len(live)
+            # With no slot to refill, a rest need only end when another account takes over.
+            fewest = 1 << kind[0] - 1 if is_last and not budget.nodes else len(live)
+            limits = min(rounds, max_rounds), fewest
             rows, seen = budgets.decode(self._runner, spent, rows, budget, *limits)
             policy.learn(seen)
             seconds["decode"] += time.perf_counter() - began  # Choosing is part of decoding.

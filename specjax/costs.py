@@ -20,7 +20,7 @@ from specjax.runner import Rows, Runner, Seconds
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 """It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
 
 _SHORTEST_CONTEXT = 256
@@ -43,10 +43,14 @@ class Grid(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """The seconds of a round at each point of a grid. Between the points they are interpolated."""
+    """The seconds of a round at each point of a grid. Between the points they are interpolated.
+
+    A `call` of the loop costs some more, however many rounds it has.
+    """
 
     grid: Grid
     seconds: Float[np.ndarray, "rows trees"]
+    call: float = 0.0
 
     def of(self, rows: int, nodes: int, live: Any = 0) -> Any:
         """With room for `nodes` drafts, of which a row verifies `live` on average."""
@@ -79,7 +83,8 @@ def find(runner: Runner, seconds: Seconds, rows: Rows, context: int) -> tuple[Ro
         if is_steady:  # What a busy machine gave serves this engine alone.
             with contextlib.suppress(OSError), replacing(path) as partial:
                 partial.write_text(json.dumps({"format": FORMAT, "seconds": times}))
-    return rows, Costs(grid, np.array(times))
+    rounds, call = np.array(times)[:, :-1], float(np.array(times)[:, -1].min())
+    return rows, Costs(grid, np.maximum(rounds - call, rounds / 2), call)
 
 
 def _measure(
@@ -87,7 +92,8 @@ def _measure(
 ) -> tuple[Rows, list[list[float]], bool]:
     """Rounds of the batch itself that may emit nothing, so they need no cache of their own.
 
-    They write nothing but `done`. All their time counts as compilation.
+    They write nothing but `done`. All their time counts as compilation. The times are of calls with
+    one round, and in the last column with none.
     """
     batch, stop, samples = len(rows.state.done), rows.stop, []
     own = runner.get(rows.state.done), runner.get(rows.state.cache.length)
@@ -99,20 +105,21 @@ def _measure(
         cache = rows.state.cache._replace(length=runner.put(lengths))
         return runner.with_done(rows._replace(state=rows.state._replace(cache=cache)), done)
 
+    calls = [*((*tree, 1) for tree in grid.trees), (0, 0, 0)]
     best, is_steady = np.zeros(0), False
     with runner.lock:
         while not is_steady and len(samples) < _PASSES:
-            times = np.zeros((len(grid.rows), len(grid.trees)))
-            for row, tree in np.ndindex(times.shape):
-                (nodes, live), spent = grid.trees[tree], Seconds(float)
+            times = np.zeros((len(grid.rows), len(calls)))
+            for row, column in np.ndindex(times.shape):
+                (nodes, live, rounds), spent = calls[column], Seconds(float)
                 rows = with_rows(np.arange(batch) >= grid.rows[row], np.full(batch, context, "i4"))
                 budget = budgets.Budget(nodes, np.full(batch, np.inf), live)
-                rows, _ = budgets.decode(runner, spent, rows, budget, 1, 1)
-                times[row, tree] = spent["decode"]
+                rows, _ = budgets.decode(runner, spent, rows, budget, rounds, 1)
+                times[row, column] = spent["decode"]
                 seconds["compile"] += sum(spent.values())
             samples.append(agreed(times.tolist(), runner.mesh))
             best, *others = np.sort(samples, axis=0)
-            is_steady = len(others) > 1 and bool(np.all(others[0] <= _STEADY * best))
+            is_steady = len(others) > 1 and bool(np.all((others[0] <= _STEADY * best)[:, :-1]))
     return (
         with_rows(*own)._replace(stop=stop),
         [list(map(float, row)) for row in np.atleast_2d(best)],
@@ -142,7 +149,8 @@ def _read(path: Path, grid: Grid) -> list[list[float]] | None:
     try:
         stored = json.loads(path.read_bytes())
         times = np.array(stored["seconds"], float)
-        is_whole = stored["format"] == FORMAT and times.shape == tuple(map(len, grid))
+        shape = len(grid.rows), len(grid.trees) + 1
+        is_whole = stored["format"] == FORMAT and times.shape == shape
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
         return None
     return times.tolist() if is_whole and np.all(np.isfinite(times) & (times > 0)) else None

@@ -26,6 +26,8 @@ _STAKE = 0.3
 _FIRST_STRETCH, _SHORTEST_REST = 4, 8
 # Measured rounds emit nothing, and so leave out the choice and commit of accepted tokens.
 _UNMEASURED = 1.02
+# With the choosing and the reports between them, a call takes about twice its measured time.
+_CALLS = 2
 # A path's true chance is taken to be the drafter's, to the one of these powers that best explains
 # what was accepted. That keeps the order of nodes, and lets an error grow with depth.
 _POWERS = 1.2 ** np.arange(-6, 24, dtype=np.float32)
@@ -138,6 +140,8 @@ class Policy:
         counts = np.maximum(was_active.sum(axis=0), 1)
         progress = 1 + self._worth[slots] @ accepted / counts
         spent = _relative(costs, len(slots), self._budget.nodes, verified.sum(axis=0) / counts)
+        # Plain decoding would have gone on without this call.
+        spent += _CALLS * costs.call / costs.of(len(slots), 0) / max(rounds, 1)
         for gain in (progress - spent).tolist():
             account.book(gain)
 

@@ -166,6 +166,10 @@ class Runner:
         """Inputs, from the host."""
         return place_rows(arrays, self.mesh) if self.mesh else jax.device_put(arrays)
 
+    def for_one_call(self, arrays: Any) -> Any:
+        """Inputs that are not kept. On one device, a call takes them faster than `put` does."""
+        return self.put(arrays) if self.mesh else arrays
+
     def get(self, array: Array) -> np.ndarray:
         """A copy on the host. A view would keep the next call from reusing the buffer."""
         return to_host(array)
@@ -215,7 +219,7 @@ class Runner:
         return Rows(sampler, stop, state)
 
     def decode(self, seconds: Seconds, rows: Rows, max_rounds: int, min_active: int) -> Rows:
-        limits = self.put((np.int32(max_rounds), np.int32(min_active)))
+        limits = self.for_one_call((np.int32(max_rounds), np.int32(min_active)))
         shape, arguments = rows.state.tokens.shape, (self.models, *rows, *limits)
         return rows._replace(state=self.call(seconds, "decode", decode_program, shape, *arguments))
 
