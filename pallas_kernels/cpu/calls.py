@@ -135,8 +135,11 @@ def append_rows(
     variant: str,
 ) -> KeyValues:
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
+    # XLA spreads many independent calls over its threads, which takes longer than these calls do.
+    # It gives every layer's unused result the same memory, and so runs them in turn.
+    results.append(jax.ShapeDtypeStruct((1,), jnp.int32))
     call = handler("append_rows", variant, results, input_output_aliases={0: 0, 1: 1})
-    return KeyValues(*call(*cache, *new, *map(integers, (start, rows, count)), ring=ring))
+    return KeyValues(*call(*cache, *new, *map(integers, (start, rows, count)), ring=ring)[:2])
 
 
 def score_cutoff(

@@ -89,7 +89,8 @@ inline Error tree_attention(Any queries, Any new_keys, Any new_values, Any old_k
 EXPORT_HANDLER(tree_attention, "scale", "window")
 
 inline Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_values, S32 start,
-                         S32 rows, S32 count, bool ring, Result<Any> keys, Result<Any> values) {
+                         S32 rows, S32 count, bool ring, Result<Any> keys, Result<Any> values,
+                         Result<S32> /* unused */) {
   const Index batch = extent(*keys, 0), kv_heads = extent(*keys, 1), capacity = extent(*keys, 2);
   const Index head_size = extent(*keys, 3), nodes = extent(new_keys, 2), path = extent(rows, 1);
   const ffi::DataType type = keys->element_type();

@@ -33,8 +33,9 @@ struct RotaryHeads {
     float* normed = scratch.floats(head_size);
     const float* from = projected + first * (heads + 2 * kv_heads) * head_size;
     for (Index row = first; row < end; ++row) {
+      const Index b = quick_div(row, nodes), node = row - b * nodes;
       const auto kv_offset = [&](Index head) {
-        return ((row / nodes * kv_heads + head) * nodes + row % nodes) * head_size;
+        return ((b * kv_heads + head) * nodes + node) * head_size;
       };
       for (Index head = 0; head < heads; ++head, from += head_size) {
         rotate(normalise(from, query_norm, normed), row,
@@ -44,9 +45,8 @@ struct RotaryHeads {
         rotate(normalise(from, key_norm, normed), row, keys + kv_offset(head));
       }
       for (Index head = 0; head < kv_heads; ++head, from += head_size) {
-        Element* __restrict to = values + kv_offset(head);
         const float* value = normalise(from, value_norm, normed);
-        for (Index i = 0; i < head_size; ++i) narrow(value[i], to[i]);
+        put(values + kv_offset(head), head_size, [=](Index i) { return value[i]; });
       }
     }
   }
@@ -58,11 +58,22 @@ struct RotaryHeads {
     return to;
   }
 
-  void rotate(const float* x, Index row, Element* __restrict to) const {
+  void rotate(const float* x, Index row, Element* to) const {
     const float *c = cos + row * pairs, *s = sin + row * pairs, *partner = x + pairs;
-    for (Index i = 0; i < pairs; ++i) narrow(x[i] * c[i] - partner[i] * s[i], to[i]);
-    for (Index i = 0; i < pairs; ++i) narrow(partner[i] * c[i] + x[i] * s[i], to[pairs + i]);
-    for (Index i = 2 * pairs; i < head_size; ++i) narrow(x[i], to[i]);
+    const float* rest = partner + pairs;
+    put(to, pairs, [=](Index i) { return x[i] * c[i] - partner[i] * s[i]; });
+    put(to + pairs, pairs, [=](Index i) { return partner[i] * c[i] + x[i] * s[i]; });
+    put(to + 2 * pairs, head_size - 2 * pairs, [=](Index i) { return rest[i]; });
+  }
+
+  // In runs of a constant length, because a head is too short for a compiler's widest loop.
+  template <typename Value>
+  static INLINE void put(Element* __restrict to, Index count, const Value& value) {
+    Index first = 0;
+    for (; first + 32 <= count; first += 32) {
+      for (Index i = first; i < first + 32; ++i) narrow(value(i), to[i]);
+    }
+    for (Index i = first; i < count; ++i) narrow(value(i), to[i]);
   }
 };
 
