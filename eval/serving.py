@@ -100,7 +100,7 @@ def auto(
     drafter: Path | None = None,
     batches: tuple[int, ...] = (1, 4, 8, 32),
     temperatures: tuple[float, ...] = (0.0, 1.0, 2.0),
-    budgets: tuple[int, ...] = (1, 3, 7),
+    budgets: tuple[int, ...] = (1, 3, 5),
     most_rows: int = 32,
     requests: int = 10,
     max_new_tokens: int = 128,
@@ -122,9 +122,10 @@ def auto(
         ids = mixed_prompts(plain, prompts, requests + 2 * batch)
         fitting = [n for n in budgets if n == budgets[0] or batch * (n + 1) <= most_rows]
         arms = engines | {f"{nodes} nodes": fixed[nodes] for nodes in fitting}
-        # This compiles, and measures costs.
-        race(arms, [ids[0][:4]] * (batch + 1), batch, max_new_tokens=2, eos_token_id=[])
         for temperature in temperatures:
+            # This compiles, and measures costs.
+            brief = {"temperature": temperature, "max_new_tokens": 2, "eos_token_id": []}
+            race(arms, [ids[0][:4]] * (batch + 1), batch, **brief)
             lanes = race(arms, ids, batch, temperature=temperature, max_new_tokens=max_new_tokens)
             rounds = {n: [c for r in lane.ended for c in r.rounds] for n, lane in lanes.items()}
             speed = {name: sum(rounds[name]) / lanes[name].seconds for name in arms}

@@ -1,7 +1,7 @@
 """Rounds whose trees are cut to a budget: the programs that `nodes="auto"` chooses among.
 
 A drafter's tree is best first, so its first nodes are the best tree of their number. The number
-that a program has room for is static. Within it, each row verifies only the nodes above a floor.
+that a program has room for is static. Within it, each row verifies only the nodes above their floors.
 """
 
 import functools
@@ -28,14 +28,17 @@ LONGEST_STRETCH = 16
 
 # The rows of a pass beyond which it is bound by arithmetic. For the CPU kernels, that is where they
 # cost this many one-row passes.
-_GPU_ROWS, _XLA_ROWS, _NATIVE_PASSES = 512, 32, 1.6
+_GPU_ROWS, _XLA_ROWS, _NATIVE_PASSES = 512, 32, 0.8
 
 
 class Budget(NamedTuple):
-    """Room for `nodes` drafts. A row verifies those likelier than its floor, and `least` anyway."""
+    """Room for `nodes` drafts. A row verifies those likelier than their floors, and `least`.
+
+    A row's `floors` are for its best node, its second best and so on, and never fall.
+    """
 
     nodes: int
-    floors: Float[np.ndarray, " batch"]
+    floors: Float[np.ndarray, "#batch #ranked"]
     least: int = 0
 
 
@@ -73,9 +76,10 @@ def decode(
 ) -> tuple[Rows, Seen]:
     """`Runner.decode` within a budget. What was seen is on the host."""
     shape = rows.state.tokens.shape
-    given = budget.floors.astype(np.float32), *map(np.int32, (budget.least, max_rounds, min_active))
-    arguments = runner.models, *rows, *runner.for_one_call(given)
     sizes = {"nodes": budget.nodes, "ranked": sizes_for(runner, shape[0])[0]}
+    floors = np.full((shape[0], sizes["ranked"]), budget.floors, np.float32)
+    given = floors, *map(np.int32, (budget.least, max_rounds, min_active))
+    arguments = runner.models, *rows, *runner.for_one_call(given)
     state, seen = runner.call(seconds, "decode", budget_program, shape, *arguments, **sizes)
     return rows._replace(state=state), jax.tree.map(runner.get, seen)
 
@@ -86,7 +90,7 @@ def budget_program(
     sampler: Sampler,
     stop: Stop,
     state: loop.State,
-    floors: Float[Array, " batch"],
+    floors: Float[Array, "batch ranked"],
     least: Int[Array, ""],
     max_rounds: Int[Array, ""],
     min_active: Int[Array, ""],
@@ -95,6 +99,7 @@ def budget_program(
 ) -> tuple[loop.State, Seen]:
     """With no `nodes` the drafter only observes, so that it can draft again at any time."""
     target, drafter = models.modules()
+    _narrow(drafter, ranked)
 
     def one_round(carry: tuple[loop.State, Seen]) -> tuple[loop.State, Seen]:
         state, seen = carry
@@ -102,7 +107,7 @@ def budget_program(
         if nodes:
             with jax.named_scope("propose"):
                 tree, chances = _propose(target, drafter, sampler, state, nodes, ranked)
-            likely = jnp.sum(chances > floors[:, None], axis=1, dtype=jnp.int32)
+            likely = jnp.sum(chances > floors, axis=1, dtype=jnp.int32)
             tree = tree._replace(size=jnp.minimum(1 + jnp.maximum(likely, least), tree.size))
         tree = tree._replace(size=tree.size * state.active)
         state, path = loop.advance(target, drafter, sampler, stop, state, tree)
@@ -121,15 +126,21 @@ def budget_program(
     return place_rows(found, target.precision.mesh)
 
 
+def _narrow(drafter: Any, nodes: int) -> None:
+    """Spare this trace's copy of a drafter the search for nodes that no tree has room for."""
+    for part in (drafter, *getattr(drafter, "members", ())):
+        for name in {"depth", "width", "beam"} & vars(part).keys():
+            setattr(part, name, min(getattr(part, name), nodes))
+
+
 def _propose(
     target: Any, drafter: Any, sampler: Sampler, state: loop.State, nodes: int, ranked: int
 ) -> tuple[Tree, Float[Array, "batch ranked"]]:
-    """A tree with every node live, and the chances of the best. Below the drafter's floor, 0."""
-    cache, floor = loop.shown_cache(state), drafter.search.floor
+    """A tree with every node live, and the chances of the best."""
+    cache = loop.shown_cache(state)
     found = candidates_of(drafter, sampler, state.draft, target, cache, state.anchor)
     scores = found.scores.reshape(len(found.scores), -1)
-    best = lax.top_k(scores, min(ranked, scores.shape[1]))[0]
-    chances = jnp.where(best > floor, jnp.exp(best), 0)
-    tree = select_tree(state.anchor, found, nodes, floor)
+    chances = jnp.exp(lax.top_k(scores, min(ranked, scores.shape[1]))[0])
+    tree = select_tree(state.anchor, found, nodes, -np.inf)
     whole = tree._replace(size=jnp.full_like(tree.size, tree.tokens.shape[1]))
     return whole, jnp.pad(chances, ((0, 0), (0, ranked - chances.shape[1])))

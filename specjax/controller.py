@@ -49,7 +49,7 @@ class Controller:
         """Up to `max_rounds` rounds, which may end with a row. `is_last` if no request waits."""
         slots, lengths, left, temperatures = map(np.array, zip(*live, strict=True))
         shape = rows.state.tokens.shape
-        key = *shape, costs.context_of(lengths.mean(), shape[1])
+        key = *shape, bool(temperatures.any()), costs.context_of(lengths.mean(), shape[1])
         with self._runner.lock:
             if key not in self._costs:
                 rows = self._compile(seconds, rows)
@@ -72,7 +72,7 @@ class Controller:
         """Every budget at once, so that no later request has to wait for one."""
         batch, spent = len(rows.state.done), Seconds(float)
         for nodes in (*budgets.sizes_for(self._runner, batch), 0):
-            budget = budgets.Budget(nodes, np.zeros(batch))
+            budget = budgets.Budget(nodes, np.zeros((1, 1)))
             rows, _ = budgets.decode(self._runner, spent, rows, budget, 0, 1)
         seconds["compile"] += spent["compile"]
         return rows

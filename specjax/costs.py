@@ -24,8 +24,8 @@ FORMAT = 2
 """It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
 
 _SHORTEST_CONTEXT = 256
-# Every point is timed once a pass, until the two best times of each are this close.
-_PASSES, _STEADY = 5, 1.1
+# Every point is timed once a pass, until so many times of each are this close to their median.
+_PASSES, _AGREEING, _STEADY = 7, 3, 1.05
 
 
 class Grid(NamedTuple):
@@ -75,7 +75,8 @@ def grid_for(runner: Runner, batch: int) -> Grid:
 def find(runner: Runner, seconds: Seconds, rows: Rows, context: int) -> tuple[Rows, Costs]:
     """The costs for a batch of this shape, and the batch as it was. Processes agree on them."""
     grid = grid_for(runner, len(rows.state.done))
-    path = _path(runner, rows.state.tokens.shape, context, grid)
+    samples = bool(runner.get(rows.sampler.temperature).any())
+    path = _path(runner, (*rows.state.tokens.shape, samples, context), grid)
     times = agreed(_read(path, grid), runner.mesh)
     if times is None:
         logger.info("Measuring what rounds cost with %d tokens of context", context)
@@ -106,33 +107,37 @@ def _measure(
         return runner.with_done(rows._replace(state=rows.state._replace(cache=cache)), done)
 
     calls = [*((*tree, 1) for tree in grid.trees), (0, 0, 0)]
-    best, is_steady = np.zeros(0), False
+    typical, is_steady = np.zeros(0), False
     with runner.lock:
         while not is_steady and len(samples) < _PASSES:
             times = np.zeros((len(grid.rows), len(calls)))
             for row, column in np.ndindex(times.shape):
                 (nodes, live, rounds), spent = calls[column], Seconds(float)
                 rows = with_rows(np.arange(batch) >= grid.rows[row], np.full(batch, context, "i4"))
-                budget = budgets.Budget(nodes, np.full(batch, np.inf), live)
+                budget = budgets.Budget(nodes, np.full((1, 1), np.inf), live)
                 rows, _ = budgets.decode(runner, spent, rows, budget, rounds, 1)
                 times[row, column] = spent["decode"]
                 seconds["compile"] += sum(spent.values())
             samples.append(agreed(times.tolist(), runner.mesh))
-            best, *others = np.sort(samples, axis=0)
-            is_steady = len(others) > 1 and bool(np.all((others[0] <= _STEADY * best)[:, :-1]))
-    return (
-        with_rows(*own)._replace(stop=stop),
-        [list(map(float, row)) for row in np.atleast_2d(best)],
-        is_steady,
-    )
+            typical, is_steady = _summarise(np.array(samples))
+    return with_rows(*own)._replace(stop=stop), typical.tolist(), is_steady
 
 
-def _path(runner: Runner, shape: tuple[int, ...], context: int, grid: Grid) -> Path:
+def _summarise(samples: Float[np.ndarray, "passes rows calls"]) -> tuple[np.ndarray, bool]:
+    """A machine's speed drifts, so each time counts as a share of its own pass."""
+    paces = np.exp(np.log(samples[..., :-1]).mean(axis=(1, 2)))
+    shares = samples / paces[:, None, None]
+    typical = np.median(shares, axis=0)
+    agreeing = np.sum(np.abs(np.log(shares / typical)) <= np.log(_STEADY), axis=0)
+    return typical * paces.min(), bool(np.all(agreeing[:, :-1] >= _AGREEING))
+
+
+def _path(runner: Runner, work: tuple[int, ...], grid: Grid) -> Path:
     """Named after all that the times depend on. The values of weights are not among that."""
     target: Any = runner.target
     drafters = getattr(runner.drafter, "members", ())
     facts = [
-        *(FORMAT, jax.__version__, device_name(), thread_count(), shape, context, grid),
+        *(FORMAT, jax.__version__, device_name(), thread_count(), work, grid),
         *(target.precision.dtype, target.precision.implementation, target.config),
         runner.mesh and dict(runner.mesh.shape),
         [(x.shape, x.dtype.name) for x in runner.models.leaves],

@@ -23,9 +23,10 @@ _HOPELESS = 0.9  # a forecast of the speed-up
 # A stretch of rounds risks the balance and this much more.
 _STAKE = 0.3
 # Each stretch returns to Python, which is not free.
-_FIRST_STRETCH, _SHORTEST_REST = 4, 8
-# Measured rounds emit nothing, and so leave out the choice and commit of accepted tokens.
-_UNMEASURED = 1.02
+_FIRST_STRETCH, _SHORTEST_REST = 8, 8
+# Measured rounds emit nothing, and so leave out the choice and commit of accepted tokens. And the
+# measured plain round is dearer than plain decoding: it starts cold, and the drafter observes it.
+_UNMEASURED = 1.06
 # With the choosing and the reports between them, a call takes about twice its measured time.
 _CALLS = 2
 # A path's true chance is taken to be the drafter's, to the one of these powers that best explains
@@ -83,7 +84,7 @@ class Policy:
         self._surplus = np.zeros((batch, len(_POWERS)))  # promised by each power, less accepted
         # Hopeful, so that a costly drafter gets to show what it can do.
         self._chances, self._owners = 0.8 ** np.arange(1, max(sizes) + 1)[None], np.zeros(1, int)
-        self._budget, self._worth = Budget(0, np.zeros(batch)), np.ones(batch)
+        self._budget, self._worth = Budget(0, np.zeros((1, 1))), np.ones(batch)
         self._situation: Situation | None = None
         self._stretch, self._left, self._has_news = 0, 0, False
 
@@ -156,19 +157,23 @@ class Policy:
         powers = _POWERS[np.abs(self._surplus + _CREDIT * (0.5**_POWERS - 0.5)).argmin(axis=1)]
         gains = self._chances ** powers[self._owners, None] * self._worth[self._owners, None]
 
-        def appraised(nodes: int) -> tuple[float, int, float]:
+        def appraised(nodes: int) -> tuple[float, int, list[float]]:
             tokens = 1 + np.cumsum([0, *np.sort(gains[:, :nodes], axis=None)[::-1]]) / len(gains)
             live = np.arange(len(tokens)) / len(gains)
             rates = tokens / _relative(now.costs, rows, nodes, live)
+            # The nodes of many rows share one price. A single row's first nodes are the cheapest.
             span = min(2, nodes)
-            start = min(live[rates.argmax()], nodes - span)
-            low, high = _relative(now.costs, rows, nodes, [start, start + span])
-            return rates.max(), nodes, max(rates.max(), 1) * max(high - low, 0) / span
+            starts = np.arange(max(self._sizes)) if rows == 1 else live[[rates.argmax()]]
+            starts = np.minimum(starts, nodes - span)
+            low, high = (_relative(now.costs, rows, nodes, starts + step) for step in (0, span))
+            times = np.maximum.accumulate(np.maximum(high - low, 0)) / span
+            return rates.max(), nodes, (max(rates.max(), 1) * times).tolist()
 
-        forecast, nodes, price = max(map(appraised, self._sizes))
-        floors = (price / np.maximum(self._worth, 1e-3)) ** (1 / powers)
+        forecast, nodes, prices = max(map(appraised, self._sizes))
+        floors = (prices / np.maximum(self._worth, 1e-3)[:, None]) ** (1 / powers[:, None])
         # A try that verifies nothing shows little, so it takes a node if that is cheap.
-        return Budget(nodes, floors, int(now.account.balance <= 0 and price < _STAKE)), forecast
+        least = int(now.account.balance <= 0 and prices[0] < _STAKE)
+        return Budget(nodes, floors, least), forecast
 
 
 def _relative(costs: Costs, rows: int, nodes: int, live: Any) -> Any:

@@ -42,7 +42,8 @@ def choose_at_random(monkeypatch):
     random, choose = np.random.default_rng(0), policy.Policy.choose
 
     def whimsical(self, now):
-        floors = random.choice([0, 0.2, 1], len(choose(self, now)[0].floors))
+        floors = random.choice([0, 0.2, 1], (self._batch, 1))
+        choose(self, now)
         nodes = int(random.choice([0, *self._sizes]))
         self._budget = budgets.Budget(nodes, floors, int(random.choice([0, 0, 3])))
         return self._budget, int(random.integers(1, 4))
@@ -154,7 +155,7 @@ def test_measuring_leaves_the_batch_as_it_was_and_is_done_once(engine, plain, me
     check_texts(engine, plain, 2)
     assert len(measuring) == 1
     check_texts(engine, plain, 1)
-    assert len(measuring) == len(list(tmp_path.iterdir())) == 2
+    assert len(measuring) == len(list(tmp_path.iterdir())) == 3  # One row: greedy, and sampling.
 
 
 @pytest.mark.parametrize(
@@ -177,8 +178,18 @@ def test_a_damaged_or_older_file_is_measured_anew(engine, measuring, tmp_path, d
     assert len(measuring) == 2 and path.read_text() == whole
 
 
+def test_a_machine_that_drifts_gives_the_same_ratios():
+    times = np.array([[10.0, 13, 20, 1]])
+    samples = times * np.array([1.4, 1, 1.2, 1.5])[:, None, None]
+    samples[1, 0, 1] *= 2
+    typical, is_steady = costs._summarise(samples)
+    np.testing.assert_allclose(typical / typical[0, 0], times / 10)
+    assert is_steady and not costs._summarise(samples[:3])[1]
+
+
 def test_times_that_do_not_repeat_are_not_kept(engine, measuring, tmp_path, monkeypatch):
-    slowing = (tick**2 for tick in itertools.count())
-    monkeypatch.setattr(runner.time, "perf_counter", slowing.__next__)
+    random = np.random.default_rng(0)
+    erratic = itertools.accumulate(random.exponential() for _ in itertools.count())
+    monkeypatch.setattr(runner.time, "perf_counter", erratic.__next__)
     engine.generate([1], max_new_tokens=2)
     assert measuring and not list(tmp_path.iterdir())

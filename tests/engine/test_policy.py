@@ -31,8 +31,8 @@ class World:
 
     def play(self, budget, rounds, right):
         """What was seen, and its time in plain rounds. A node is right with the chance `right`."""
-        shape = self.batch, rounds
-        likely = self.chances[: budget.nodes] > budget.floors[:, None]
+        shape, room = (self.batch, rounds), (self.batch, self.sizes[0])
+        likely = self.chances[: budget.nodes] > np.full(room, budget.floors)[:, : budget.nodes]
         verified = np.broadcast_to(likely.sum(axis=1, keepdims=True), shape)
         verified = np.maximum(verified, budget.least * (budget.nodes > 0))
         runs = self.random.geometric(1 - np.broadcast_to(right, self.batch)[:, None], shape)
@@ -106,14 +106,14 @@ def test_a_new_request_is_tried_at_once():
 def test_each_row_gets_the_tree_that_its_own_text_repays():
     world = World("cpu", 2)
     world.speedup(np.array([0.9, 0.05]), 100)
-    good, bad = world.budgets[-1].floors
+    good, bad = world.budgets[-1].floors[:, 0]
     assert bad > 2 * good
 
 
 def test_the_row_that_would_end_last_gets_the_larger_tree():
     world = World("cpu", 2)
     world.speedup(0.7, 1, left=np.array([20, 60]))
-    ahead, behind = world.budgets[0].floors
+    ahead, behind = world.budgets[0].floors[:, 0]
     assert ahead > 3 * behind
 
 
@@ -131,6 +131,24 @@ def test_a_batch_that_is_bound_by_arithmetic_does_not_even_try_at_first():
     world.costs = made_up(world.costs.grid, drafting=1.2, node=0.07, row=0.07)
     world.policy.admit(0)
     assert world.speedup(0.7, 64) == 1
+
+
+def test_a_single_row_takes_the_nodes_that_are_cheap_and_asks_more_of_the_rest():
+    world = World("cpu", 1, claim=0.5)
+    world.costs = world.costs._replace(seconds=np.array([[1, 1.1, 1.11, 1.12, 3]]))
+    world.speedup(0.5, 40)
+    (floors,) = world.budgets[-1].floors
+    assert floors[3] < 0.05 and floors[5] > 0.25
+
+
+def test_calls_that_cost_more_than_drafting_gains_make_it_rest():
+    resting = []
+    for call in (0, 20):
+        world = World("cpu", 1)
+        world.costs = world.costs._replace(call=call)
+        world.speedup(0.7, 200)
+        resting.append(np.mean([budget.nodes == 0 for budget in world.budgets]))
+    assert resting[0] == 0 and resting[1] > 0.8
 
 
 def test_a_costly_drafter_that_is_accurate_is_used_from_the_first_request():
