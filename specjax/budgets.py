@@ -1,7 +1,7 @@
 """Rounds whose trees are cut to a budget: the programs that `nodes="auto"` chooses among.
 
 A drafter's tree is best first, so its first nodes are the best tree of their number. The number
-that a program has room for is static. Within it, each row verifies only the nodes above their floors.
+that a program has room for is static. Within it, each row verifies the nodes above their floors.
 """
 
 import functools
