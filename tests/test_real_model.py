@@ -32,7 +32,7 @@ def test_float32_gives_transformers_tokens_with_and_without_a_drafter(caplog):
             assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
     assert reply.tokens_per_round > 2
 
-    # It gives 1.68 here. A drafter that knows nothing gives 1.
+    # A drafter that knows nothing gives 1.
     reply = shipped.generate("Why is the sky blue?", max_new_tokens=48)
     assert reply.tokens_per_round > 1.5
 
