@@ -1,11 +1,14 @@
 """Tokens per round, by really decoding with the drafter as it was saved."""
 
-from collections.abc import Sequence
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from specjax import runner, scheduler
 from specjax.engine import Engine
 from specjax.options import Options
 from specjax.recipe import SAMPLING
@@ -24,6 +27,21 @@ class Acceptance(NamedTuple):
         return f"{self.tokens_per_round:.2f} tokens per round; accepted by position: {shares}"
 
 
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Amid training's progress, the engine's own would read as if the run had begun again."""
+
+    def is_warning(record: logging.LogRecord) -> bool:
+        return record.levelno > logging.INFO
+
+    with contextlib.ExitStack() as stack:
+        for logger in (runner.logger, scheduler.logger):
+            logger.addFilter(is_warning)
+            stack.callback(logger.removeFilter, is_warning)
+        yield
+
+
+@_quietly()
 def measure(
     plain: Engine,
     drafter: Path,

@@ -133,7 +133,8 @@ class _Run:
     def complete(self) -> None:
         plan, batches = self.plan, self.batches
         logger.info(
-            "Training on %d of the %d examples, with %d answer tokens. --examples sets the most.",
+            "Training on %d of the %d examples, with %d answer tokens. "
+            "The budget and --examples limit how many.",
             *(self.examples, len(self.job.store.examples), batches.answer_tokens),
         )
         if batches.too_short:
