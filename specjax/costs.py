@@ -107,7 +107,7 @@ def _measure(
         return runner.with_done(rows._replace(state=rows.state._replace(cache=cache)), done)
 
     calls = [*((*tree, 1) for tree in grid.trees), (0, 0, 0)]
-    typical, is_steady = np.zeros(0), False
+    typical, is_steady = np.zeros((0, 0)), False
     with runner.lock:
         while not is_steady and len(samples) < _PASSES:
             times = np.zeros((len(grid.rows), len(calls)))
