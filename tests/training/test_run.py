@@ -373,11 +373,10 @@ def test_warm_start_with_the_papers_recipe_and_a_draft_vocabulary(settings, plai
     tokens = json.loads((out / "draft_vocabulary.json").read_text())["token_ids"]
     whole = shutil.copytree(out, tmp_path / "whole", ignore=shutil.ignore_patterns("draft_voc*"))
     reduced, full = (plain.with_drafter(folder, nodes=7).drafter for folder in (out, whole))
-    arguments = reduced.init_state(1, 8), plain.target, jnp.array([0]), jnp.array([9])
+    arguments = reduced.init_state(1, 8), plain.target, jnp.array([1]), jnp.array([9])
     logits = jax.jit(DFlash.draft_logits)(full, *arguments)[0][:, np.array(tokens)]
-    tree = jax.jit(DFlash.propose)(
-        reduced, *arguments[:2], plain.target.init_cache(1, 8), arguments[3]
-    )
+    cache = plain.target.init_cache(1, 8)._replace(length=arguments[2])
+    tree = jax.jit(DFlash.propose)(reduced, *arguments[:2], cache, arguments[3])
     expected = [tuple(tokens[c] for c in path) for path in slow.best_first(logits, 7)]
     assert len(tokens) == 50 and tree.tokens[0, 0] == 9
     assert set(slow.paths_of(tree)) == set(expected)
