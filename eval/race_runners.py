@@ -40,9 +40,11 @@ class Runner:
     def __init__(self, settings: dict[str, Any], first: Request) -> None:
         self._folder, began = tempfile.TemporaryDirectory(), time.perf_counter()
         self._log, pipe = Path(self._folder.name, "log"), subprocess.PIPE
+        command = self._command(settings)
         with self._log.open("w") as log:
+            # In the script's own group, a stopped process would be hung up when the shell ends.
             self._process = subprocess.Popen(
-                self._command(settings), stdin=pipe, stdout=pipe, stderr=log, text=True
+                command, stdin=pipe, stdout=pipe, stderr=log, text=True, process_group=0
             )
         try:
             self.run(first._replace(max_new_tokens=1))
@@ -117,7 +119,7 @@ class LlamaServer(Runner):
         with socket.socket(socket.AF_UNIX) as stream:
             if stream.connect_ex(self._socket):
                 if self._process.poll() is not None:
-                    raise OSError("The server has ended.")
+                    raise OSError(f"The server has ended, with status {self._process.returncode}.")
                 return None
             connection = http.client.HTTPConnection("llama")
             connection.sock = stream
