@@ -54,6 +54,8 @@ class Recipe:
     """Train on the data's own answers. The target's, which are the default, draft better."""
     examples: Setting[int] = None
     """The most examples to train on."""
+    skip_examples: Setting[int] = None
+    """Leave out the first so many of the shuffled examples, such as those that init has seen."""
     max_prompt_tokens: Setting[int] = None
     """Longer prompts are dropped."""
     max_new_tokens: Setting[int] = None
@@ -187,6 +189,7 @@ _RULES: dict[str, Rule] = {
     ),
     **dict.fromkeys(("steps", "examples", "eval_every", "save_every"), _whole(1)),
     **dict.fromkeys(("seed", "window", "mask_token_id", "draft_vocabulary"), _whole(0)),
+    "skip_examples": _whole(0),
     **dict.fromkeys(("answer_batch", "batch", "accumulate", "anchors"), _whole(1, 2**14)),
     **dict.fromkeys(("max_prompt_tokens", "mlp_width"), _whole(1, 2**20)),
     **dict.fromkeys(("label_temperature", "gamma", "clip"), _real(1e-3, 1e6)),

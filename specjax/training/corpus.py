@@ -67,6 +67,7 @@ def open_store(
         "keep_answers": bool(recipe.keep_answers),
         "max_prompt_tokens": plan.max_prompt_tokens,
         "options": dataclasses.asdict(options) | {"eos_token_id": sorted(options.eos_token_id)},
+        **({"skip_examples": recipe.skip_examples} if recipe.skip_examples else {}),
     }
     return Store(root, inputs, read, tally.lines)
 

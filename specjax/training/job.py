@@ -157,6 +157,7 @@ class Job:
             "dtype": self._dtype,
             "data": [name for source in recipe.data or () for name in _data_names(source)],
             "data_digest": self._sources["data"][0],
+            "skip_examples": recipe.skip_examples or 0,
             "keep_answers": bool(recipe.keep_answers),
             "chat_template_kwargs": dict(self.options.chat_template_kwargs),
             "sampling": {name: getattr(self.options, name) for name in SAMPLING},

@@ -61,14 +61,22 @@ class Table:
         write_at(self._tokens, end * _TOKEN.itemsize, tokens.tobytes())
         write_at(self._index, count * _ENTRY.itemsize, entries.tobytes())
 
-    def fill_shuffled(self, rows: Iterable[Row]) -> None:
-        """Replace the contents. Any stretch of the rows is then a fair sample of them all."""
+    def fill_shuffled(self, rows: Iterable[Row], skip: int = 0) -> None:
+        """Replace the contents, less the first `skip` after shuffling.
+
+        Any stretch of the rows is then a fair sample of them all.
+        """
         self._index.unlink(missing_ok=True)
         rows = iter(rows)
         while some := list(itertools.islice(rows, 1024)):
             self.append(some)
-        entries = self.entries()
-        write_at(self._index, 0, entries[np.random.RandomState(0).permutation(len(self))].tobytes())
+        if skip and skip >= len(self):
+            raise SpecjaxError(
+                f"skip_examples is {skip}, and the data has only {len(self)} examples. Lower it, "
+                "or add data."
+            )
+        order = np.random.RandomState(0).permutation(len(self))[skip:]
+        write_at(self._index, 0, self.entries()[order].tobytes())
 
 
 class FeatureFile:
@@ -118,7 +126,7 @@ class Store:
             with self.lock:
                 if not manifest.exists():
                     logger.info("Reading the data")
-                    self.examples.fill_shuffled(read())
+                    self.examples.fill_shuffled(read(), inputs.get("skip_examples", 0))
                     about = {"inputs": inputs, "examples": len(self.examples), "report": report()}
                     write_json(manifest, {"format": FORMAT, **about})
         about = read_versioned(manifest, FORMAT)

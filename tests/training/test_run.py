@@ -408,3 +408,14 @@ def test_files_that_others_add_to_the_hubs_cache_do_not_make_another_target(tiny
     assert target_digest(files, None) == target_digest(files, "other") == before
     counting_all = target_digest(TargetFiles(folder), None)
     assert target_digest(files, counting_all) == counting_all != before
+
+
+def test_a_later_stage_skips_the_examples_of_an_earlier_one(settings, tmp_path):
+    def examples(**more):
+        table = Job(check_recipe(settings | {"out": tmp_path / "o", **more})).store.examples
+        return [table[index].tokens.tolist() for index in range(len(table))]
+
+    every = examples()
+    assert examples(skip_examples=7) == every[7:] and examples(skip_examples=0) == every
+    with pytest.raises(SpecjaxError, match="skip_examples is 20, and the data has only 20"):
+        examples(skip_examples=20)
