@@ -9,7 +9,16 @@ from gpu_plans import Case, Plan
 from jaxtyping import Array
 from verdicts import verdict
 
-from pallas_kernels import Implementation, KeyValues, Visibility, score_cutoff, tree_attention
+from pallas_kernels import (
+    Implementation,
+    KeyValues,
+    Norm,
+    Visibility,
+    append_rows,
+    rotary_heads,
+    score_cutoff,
+    tree_attention,
+)
 from specjax.tree import Tree
 
 TOLERANCES = {"bfloat16": 3e-2, "float32": 5e-5}  # TF32 would miss the second by far.
@@ -59,6 +68,35 @@ def attention_error(case: Case, kv_heads: int, kernels: Implementation) -> float
     return float(np.abs(np.asarray(difference(queries, new, cache, visibility))).max())
 
 
+def rows_error(case: Case, kv_heads: int, kernels: Implementation) -> float:
+    """The largest difference in the queries, and in a cache that has taken half of the nodes."""
+    batch, size = len(case.lengths), case.head_size
+    tokens = batch, case.nodes
+    projected, _ = random_rows(3, (*tokens, kv_heads * (case.group + 2) * size), "float32")
+    angles, _ = random_rows(4, (*tokens, size // 2 - 4 * bool(case.window)), "float32")
+    cache = random_rows(2, (batch, kv_heads, case.ring or max(case.lengths), size), case.dtype)
+    rows = jnp.broadcast_to(jnp.arange(case.nodes)[::-1], tokens)
+    path = jnp.array(case.lengths), rows, jnp.full(batch, (case.nodes + 1) // 2)
+
+    @functools.partial(jax.jit, static_argnames="implementation")
+    def run(projected: Array, cache: KeyValues, implementation: Implementation) -> list[Array]:
+        norm = Norm(jnp.linspace(0.1, 0.5, size), 1e-6)
+        queries, new = rotary_heads(
+            *(projected, jnp.cos(angles), jnp.sin(angles)),
+            query_norm=norm,
+            key_norm=norm,
+            kv_heads=kv_heads,
+            head_size=size,
+            dtype=case.dtype,
+            implementation=implementation,
+        )
+        cache = append_rows(cache, new, *path, ring=bool(case.ring), implementation=implementation)
+        return [array.astype(jnp.float32) for array in (queries, *cache)]
+
+    both = zip(run(projected, cache, kernels), run(projected, cache, "xla"), strict=True)
+    return float(np.max([np.abs(np.asarray(ours - theirs)).max() for ours, theirs in both]))
+
+
 def wrong_cutoffs(vocabulary: int, kernels: Implementation) -> int:
     """How many rows miss the reference by more than a change of 1e-4 in top-p explains."""
     scores = 3 * jax.random.normal(jax.random.key(3), (2 * len(FILTERS), vocabulary))
@@ -76,9 +114,8 @@ def wrong_cutoffs(vocabulary: int, kernels: Implementation) -> int:
 def check_kernels(plan: Plan, kernels: Implementation) -> bool:
     kv_heads = plan.model["num_key_value_heads"]
     passed = [
-        verdict(
-            f"attention {case}", attention_error(case, kv_heads, kernels), TOLERANCES[case.dtype]
-        )
+        verdict(f"{name} {case}", error(case, kv_heads, kernels), TOLERANCES[case.dtype])
+        for name, error in (("attention", attention_error), ("heads and cache", rows_error))
         for case in plan.cases
     ]
     wrong = wrong_cutoffs(plan.model["vocab_size"], kernels)

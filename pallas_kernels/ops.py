@@ -75,6 +75,10 @@ def rotary_heads(
     arguments = (projected, cos, sin, query_norm, key_norm, value_norm, kv_heads, head_size, dtype)
     if is_native(implementation):
         return calls.rotary_heads(*arguments, implementation)
+    if is_pallas(implementation):
+        from pallas_kernels.gpu import heads  # Importing Pallas takes time a CPU can save.
+
+        return heads.rotary_heads(*arguments, interpret=implementation == "interpret")
     return reference.rotary_heads(*arguments)
 
 
@@ -100,7 +104,7 @@ def tree_attention(
     if is_native(implementation, queries.shape[-1:]):
         return calls.tree_attention(*arguments, implementation)
     if is_pallas(implementation):
-        from pallas_kernels.gpu import attention  # Importing Pallas takes time a CPU can save.
+        from pallas_kernels.gpu import attention
 
         return attention.tree_attention(*arguments, interpret=implementation == "interpret")
     if cache.keys.shape[2] > chunked.LEAST_ROWS and window is None and branches_are_cheap("xla"):
@@ -123,9 +127,14 @@ def append_rows(
     Nothing else changes. Rows that would land past the cache's end are dropped; in a `ring` they go
     on from its start, and of two for one slot the later stays.
     """
+    arguments = (cache, new, start, rows, count, ring)
     if is_native(implementation):
-        return calls.append_rows(cache, new, start, rows, count, ring, implementation)
-    return reference.append_rows(cache, new, start, rows, count, ring)
+        return calls.append_rows(*arguments, implementation)
+    if is_pallas(implementation):
+        from pallas_kernels.gpu import append
+
+        return append.append_rows(*arguments, interpret=implementation == "interpret")
+    return reference.append_rows(*arguments)
 
 
 def score_cutoff(

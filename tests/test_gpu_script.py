@@ -11,7 +11,7 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from pallas_kernels import score_cutoff
-from pallas_kernels.gpu import attention, cutoff
+from pallas_kernels.gpu import append, attention, cutoff
 
 SCRIPT = Path(__file__).parent.parent / "eval" / "gpu.py"
 
@@ -25,7 +25,8 @@ def run(*arguments):
 def test_the_tiny_run_checks_and_times_everything():
     done = run("--tiny")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^ok .*\)  (\w+)", done.stdout, re.M) == ["attention", "cutoff", "logits"]
+    checks = re.findall(r"^ok .*\)  (\w+)", done.stdout, re.M)
+    assert checks == ["attention", "heads", "cutoff", "logits"]
     timed = re.findall(r"^(pass|attention) +(\d+) .*%$", done.stdout, re.M)
     assert timed == [("pass", "4"), ("attention", "4")]
     rounds = re.findall(r"^round +toy.*, (\w+): \d+ us", done.stdout, re.M)
@@ -47,5 +48,6 @@ def test_wrong_kernels_fail_the_run(monkeypatch, capsys):
     monkeypatch.setattr("gpu_checks.score_cutoff", functools.partial(score_cutoff))
     monkeypatch.setattr(attention, "tree_attention", lambda q, *_, **__: q * jnp.nan)
     monkeypatch.setattr(cutoff, "score_cutoff", lambda scores, *_, **__: scores.max(axis=1))
+    monkeypatch.setattr(append, "append_rows", lambda cache, *_, **__: cache)
     assert script.main(["--tiny"]) == 1
-    assert capsys.readouterr().out.count("MISMATCH") == 2
+    assert capsys.readouterr().out.count("MISMATCH") == 3

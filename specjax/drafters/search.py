@@ -5,6 +5,7 @@ modes or drafters, and `select_tree` takes the best.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -190,7 +191,12 @@ def _by_depth(advance: Callable[[Any, Any], Any], carry: Any, levels: Any) -> Ca
     def swapped(arrays: Any) -> Any:
         return jax.tree.map(lambda array: array.swapaxes(0, 1), arrays)
 
-    return swapped(lax.scan(advance, carry, swapped(levels))[1])
+    def scan(unroll: bool, carry: Any, levels: Any) -> Candidates:
+        return swapped(lax.scan(advance, carry, swapped(levels), unroll=unroll)[1])
+
+    # On a GPU, most of a loop's launches would only count its turns and store their results.
+    rolled, unrolled = (functools.partial(scan, unroll) for unroll in (False, True))
+    return lax.platform_dependent(carry, levels, cuda=unrolled, default=rolled)
 
 
 def top_tokens(

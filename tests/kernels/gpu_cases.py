@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import KeyValues, Visibility
-from pallas_kernels.gpu import attention, memory
+from pallas_kernels.gpu import append, attention, heads, memory
 
 
 def ancestry(parents):
@@ -109,10 +109,15 @@ def watch_memory():
         return wrapper
 
     load, store = watched(memory.load, accesses.loads), watched(memory.store, accesses.stores)
-    attention.attend_in_tiles.clear_cache()
+
+    def forget_traces():
+        for jitted in (attention.attend_in_tiles, heads.heads_of_parts, append.append_rows):
+            jitted.clear_cache()
+
+    forget_traces()
     try:
         with mock.patch.multiple(memory, load=load, store=store):
             yield accesses
             jax.effects_barrier()
     finally:
-        attention.attend_in_tiles.clear_cache()
+        forget_traces()

@@ -8,7 +8,7 @@ import pytest
 from jax.experimental import pallas as pl
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from pallas_kernels import score_cutoff, tree_attention
+from pallas_kernels import Norm, append_rows, rotary_heads, score_cutoff, tree_attention
 from pallas_kernels.gpu import memory
 from tests.kernels.gpu_cases import attention_inputs, equations, watch_memory
 
@@ -25,7 +25,24 @@ def cutoff_call():
     return functools.partial(score_cutoff, implementation="pallas"), arguments
 
 
+def heads_call():
+    sizes = {"kv_heads": 1, "head_size": 80, "dtype": jnp.bfloat16, "implementation": "pallas"}
+
+    def function(projected, cos, sin, weight):
+        return rotary_heads(projected, cos, sin, key_norm=Norm(weight, 1e-6), **sizes)
+
+    return function, (jnp.ones((1, 5, 400)), *[jnp.ones((1, 5, 12))] * 2, jnp.ones(80))
+
+
+def append_call():
+    _, new, cache, (_, rows, count, start) = attention_inputs([5], 11, head_size=24)
+    function = functools.partial(append_rows, ring=True, implementation="pallas")
+    return function, (cache, new, start, rows, count)
+
+
 CALLS = {
+    "heads": heads_call,
+    "append": append_call,
     "one node": lambda: attention_call(None, nodes=1, head_size=128, dtype=jnp.bfloat16),
     "odd sizes": lambda: attention_call(300, nodes=63, head_size=80, group=3),
     "cutoff": cutoff_call,
