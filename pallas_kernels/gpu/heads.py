@@ -22,11 +22,11 @@ _ELEMENTS_PER_PROGRAM = 1024
 
 
 class _Part(NamedTuple):
-    """The queries, the keys or the values: `count` heads of the projection from `first` on."""
+    """The queries, the keys or the values: `heads` of the projection from `first` on."""
 
     name: str
     first: int
-    count: int
+    heads: int
     eps: float | None  # None without a norm
 
 
@@ -51,7 +51,7 @@ def rotary_heads(
         ("keys", heads, kv_heads, key_norm),
         ("values", heads + kv_heads, kv_heads, value_norm),
     )
-    parts = tuple(_Part(*place, norm and norm.eps) for *place, norm in layout if place[2])
+    parts = tuple(_Part(name, first, n, norm and norm.eps) for name, first, n, norm in layout if n)
     weights = {name: norm.weight for name, _, count, norm in layout if count and norm}
     dtype = jnp.dtype(dtype)
     found = heads_of_parts(projected, cos, sin, weights, parts, head_size, dtype, interpret)
@@ -77,14 +77,14 @@ def heads_of_parts(
     tile = min(pl.next_power_of_2(batch * nodes), most)
 
     def result(part: _Part) -> jax.ShapeDtypeStruct:
-        middle = (nodes, part.count) if part.name == "queries" else (part.count, nodes)
+        middle = (nodes, part.heads) if part.name == "queries" else (part.heads, nodes)
         return jax.ShapeDtypeStruct((batch, *middle, head_size), dtype)
 
     def kernel(x: Ref, cos: Ref, sin: Ref, weights: dict[str, Ref], out: dict[str, Ref]) -> None:
         token, head = (pl.program_id(0) * tile + jnp.arange(tile))[:, None], pl.program_id(1)
         for part in parts:
             refs = x, cos, sin, weights.get(part.name), out[part.name]
-            is_own = (head >= part.first) & (head < part.first + part.count)
+            is_own = (head >= part.first) & (head < part.first + part.heads)
             pl.when(is_own)(functools.partial(_write_head, part, token, head, *refs))
 
     return pl.pallas_call(

@@ -14,7 +14,7 @@ from tests.gpu_compile.compiler import Program
 
 _HLO_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 # These name or pass on buffers and write none themselves.
-_FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call"}
+FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call"}
 _TRANSFERS = {"infeed", "outfeed", "send", "recv"}
 _COLLECTIVE = re.compile(r"(all-\w+(?:-all)?|reduce-scatter|collective-\w+?)(?:-start)?")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(,.*)?$")
@@ -26,6 +26,7 @@ class Instruction(NamedTuple):
     opcode: str
     operands: list[str]
     attributes: str
+    literal: str  # what stands between its brackets, such as a parameter's number
 
     @property
     def arrays(self) -> list[tuple[str, tuple[int, ...]]]:
@@ -111,7 +112,7 @@ def collectives(program: Program) -> list[tuple[str, int]]:
                 is_paired = one.opcode.endswith("-start") and kind[1] != "all-reduce"
                 arrays = [array for array in one.arrays if array[1] or not is_paired]
                 arrays = arrays[len(arrays) // 2 * is_paired :]
-                yield kind[1], sum(_bytes(*array) for array in arrays)
+                yield kind[1], sum(size_in_bytes(*array) for array in arrays)
             elif one.opcode in ("while", "conditional", "call", "async-start"):
                 turns = re.search(r"known_trip_count\W+n\W+(\d+)", one.attributes)
                 for callee in one.callees * (int(turns[1]) if turns else 1):
@@ -156,7 +157,7 @@ def copies(
         operands = [by_name[name] for name in instruction.operands]
         read = {x for one in operands for x in (*buffers(one), *buffers(source(one)))} & watched
         seen |= read
-        if not read or instruction.opcode in _FREE:
+        if not read or instruction.opcode in FREE:
             continue
         kept = instruction.in_place if instruction.opcode == "custom-call" else []
         written = [x for index, x in enumerate(buffers(instruction)) if index not in kept]
@@ -164,7 +165,7 @@ def copies(
             target = source(by_name[inner.operands[0]]) if inner.operands else inner
             if inner.opcode in ("dot", "custom-call"):
                 written = [buffer for buffer in written if buffer in read]
-            elif inner.opcode in ("scatter", "dynamic-update-slice") and target.opcode in _FREE:
+            elif inner.opcode in ("scatter", "dynamic-update-slice") and target.opcode in FREE:
                 written = _without(written, buffers(inner))
         if any(8 * size >= least for _, size, _ in written for _, least, _ in read):
             found.append(str(instruction))
@@ -186,7 +187,7 @@ def tf32_products(program: Program) -> list[str]:
     return found
 
 
-def _bytes(kind, shape):
+def size_in_bytes(kind, shape):
     return math.prod(shape) * int(re.sub(r"\D", "", kind) or 8) // 8
 
 
@@ -202,4 +203,5 @@ def _parse(line: str) -> Instruction:
     parts = _INSTRUCTION.match(line)
     assert parts, f"The format of HLO has changed: {line[:300]}"
     name, result, opcode, operands, attributes = parts.groups("")
-    return Instruction(name, result, opcode, re.findall(r"%([\w.-]+)", operands), attributes)
+    names = re.findall(r"%([\w.-]+)", operands)
+    return Instruction(name, result, opcode, names, attributes, operands)

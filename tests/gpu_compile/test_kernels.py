@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import KeyValues, Visibility, score_cutoff, tree_attention
+from pallas_kernels import (
+    KeyValues,
+    Norm,
+    Visibility,
+    append_rows,
+    rotary_heads,
+    score_cutoff,
+    tree_attention,
+)
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
@@ -101,6 +109,30 @@ def test_every_tile_fits_the_least_shared_memory(nodes, dtype, head_size, batch)
     call = functools.partial(tree_attention, scale=0.1, window=1000, implementation="pallas")
     program = compile_for(CARDS["rtx4090"], jax.jit(call), *case.arguments())
     assert program.launches("tree_attention") == ((head_size, dtype) != (512, "float32"))
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("card", CARDS)
+def test_heads_go_into_the_cache_in_two_launches(case, card):
+    case = CASES[case]
+    _, _, cache, (_, rows, count, start) = case.arguments()
+    projected = Shape((*rows.shape, 8 * (case.group + 2) * case.head_size), "float32")
+    angles, weight = Shape((*rows.shape, case.head_size // 4), "f4"), Shape((case.head_size,), "f4")
+
+    def call(cache, projected, cos, sin, weight, *path):
+        sizes = {"kv_heads": 8, "head_size": case.head_size, "dtype": case.dtype}
+        norms = dict.fromkeys(("query_norm", "key_norm"), Norm(weight, 1e-6))
+        queries, new = rotary_heads(projected, cos, sin, **norms, **sizes, implementation="pallas")
+        return append_rows(
+            cache, new, *path, ring=bool(case.window), implementation="pallas"
+        ), queries
+
+    arguments = cache, projected, angles, angles, weight, start, rows, count
+    program = compile_for(CARDS[card], jax.jit(call, donate_argnums=0), *arguments)
+    assert program.launches() == 2
+    assert copies(program, cache, by_shape=True) == []
+    for kernel in ("rotary_heads", "append_rows"):
+        assert program.resources(kernel).spilled_bytes == 0
 
 
 @pytest.mark.parametrize("vocabulary", [pytest.param(151936, marks=pytest.mark.quick), 50257, 20])

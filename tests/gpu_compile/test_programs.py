@@ -64,7 +64,7 @@ def arguments(models):
 
 
 def budget_arguments(batch):
-    return jnp.zeros(batch), *[jnp.int32(1)] * 3
+    return jnp.zeros((batch, NODES)), *[jnp.int32(1)] * 3
 
 
 def instances(kind, tree):
@@ -140,7 +140,13 @@ def test_prefill(card, drafter, layers, dtype, report):
     program = compile_and_report(report, card, prefill_program, *common, *prompt)
     # Before its loop, prefill makes the caches, and may fill one by copying another's zeros.
     assert copies(program, instances(KeyValues, state), in_loops_only=True) == []
-    assert copies(program, instances(Matrix, common[0].modules())) == []
+    target, model = common[0].modules()
+    observer = getattr(model, "members", [model])[0]
+    read = target, getattr(observer, "fc", ()), getattr(observer, "layers", ())
+    # A library's float32 product needs the drafter's rows for keys and values as an array of their
+    # own. For a whole chunk, that copy costs less than the queries' rows would.
+    found = copies(program, instances(Matrix, read))
+    assert [x for x in found if dtype != "float32" or not x.endswith("observe/slice")] == []
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("tree_attention") == layers
     assert dtype != "float32" or tf32_products(program) == []

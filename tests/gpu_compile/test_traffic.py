@@ -1,0 +1,73 @@
+"""Holds the launches and the bytes of a round, so that a change which adds some is noticed."""
+
+import collections
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from specjax.runner import decode_program
+from tests.gpu_compile.cards import CARDS
+from tests.gpu_compile.compiler import compile_for
+from tests.gpu_compile.test_programs import LAYERS, named_shapes, shapes
+from tests.gpu_compile.traffic import round_launches
+
+# Launches, and MB of weights and caches and of other arrays, as docs/gpu.md gives them.
+COUNTS = {
+    ("qwen3-4b-2-layers", "dflash"): (172, 2587, 710),
+    ("qwen3-4b", "plain"): (573, 9254, 72),
+    ("qwen3-4b", "dflash"): (702, 11432, 3398),
+    ("qwen3-4b", "ubtree+lookup"): (815, 11441, 3386),
+    ("qwen3.5-4b", "plain"): (480, 8840, 47),
+    ("qwen3.5-4b", "dflash"): (655, 11624, 3686),
+    ("qwen3.5-4b", "mtp"): (593, 10578, 3445),
+}
+SLACK = 1.03  # Another release of XLA fuses a little differently.
+
+
+def totals(program):
+    launches = round_launches(program)
+    return len(launches), *(
+        sum(getattr(x, part) for x in launches) for part in ("stored", "passing")
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "drafter"),
+    [pytest.param(*case, marks=[pytest.mark.quick] * ("layers" in case[0])) for case in COUNTS],
+)
+def test_a_round_stays_within_its_counts(name, drafter, report):
+    if name.startswith("qwen3-"):
+        common, _, state = shapes(drafter, 2 if "layers" in name else LAYERS, "bfloat16")
+    else:
+        common, _, state = named_shapes(drafter, name)
+    program = compile_for(CARDS["h100"], decode_program, *common, state, jnp.int32(1))
+    launches, stored, passing = totals(program)
+    found = launches, round(stored / 1e6), round(passing / 1e6)
+    stages = collections.Counter(launch.stage for launch in round_launches(program))
+    report(f"{found}, launches by stage: {dict(stages)}")
+    assert all(n <= SLACK * most for n, most in zip(found, COUNTS[name, drafter], strict=True))
+
+
+@pytest.mark.quick
+def test_the_counts_of_a_loop_whose_traffic_is_known():
+    """A round reads a matrix and four rows of a table, and writes four rows of a cache."""
+
+    def run(matrix, table, cache, x, turns):
+        def one_round(state):
+            cache, x = state
+            slot = x[0, 0].astype(jnp.int32)
+            x = lax.fori_loop(0, turns, lambda _, x: jnp.cos(x), x @ matrix)
+            x += lax.dynamic_slice(table, (slot, 0), x.shape)
+            return lax.dynamic_update_slice(cache, x, (slot, 0)), x
+
+        return lax.while_loop(lambda state: state[1].sum() > 0, one_round, (cache, x))
+
+    arrays = [jax.ShapeDtypeStruct((rows, 1024), jnp.float32) for rows in (1024, 9000, 9000, 4)]
+    jitted = jax.jit(run, static_argnames="turns", donate_argnames="cache")
+    few, many = (totals(compile_for(CARDS["h100"], jitted, *arrays, turns=n)) for n in (10, 20))
+    matrix_bytes = 4 * 1024 * 1024
+    assert matrix_bytes <= few[1] < 1.1 * matrix_bytes
+    assert 0 < few[2] < 0.25 * matrix_bytes
+    assert many[0] >= few[0] + 10
