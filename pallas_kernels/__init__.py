@@ -6,6 +6,7 @@ This package serves `specjax` and is not part of its stable interface.
 
 from pallas_kernels.cache import cache_folder
 from pallas_kernels.clusters import picked_products
+from pallas_kernels.cpu.beam import paired_beam, pool_prefixes
 from pallas_kernels.cpu.calls import draw_tokens
 from pallas_kernels.cpu.threads import thread_count
 from pallas_kernels.cuts import Cut
@@ -57,7 +58,9 @@ __all__ = [
     "is_shape_invariant",
     "linear",
     "mix_experts",
+    "paired_beam",
     "picked_products",
+    "pool_prefixes",
     "prepare_matrix",
     "prepare_stack",
     "rms_norm",

@@ -20,7 +20,7 @@ from specjax.runner import Rows, Runner, Seconds
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 2
+FORMAT = 3
 """It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
 
 _SHORTEST_CONTEXT = 256

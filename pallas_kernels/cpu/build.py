@@ -50,6 +50,8 @@ _HANDLERS = (
     "append_rows",
     "score_cutoff",
     "draw_tokens",
+    "paired_beam",
+    "pool_prefixes",
     "delta_verify",
     "delta_commit",
     "delta_restore",

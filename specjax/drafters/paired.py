@@ -2,6 +2,7 @@
 
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import is_native
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.noise import Noise
@@ -28,7 +29,8 @@ class Paired(DFlash):
         logits: Float[Array, "blocks depth columns"],
         noise: Noise | None,
     ) -> Candidates:
-        columns, table = self.selector.transitions(
-            target, anchor, hidden, self.norm.operand, logits, self.count, noise
-        )
+        given = target, anchor, hidden, self.norm.operand, logits, self.count, noise
+        if is_native(target.precision.implementation):
+            return self.selector.beam(*given, self.width, self.depth_bonus)
+        columns, table = self.selector.transitions(*given)
         return chained(columns, table + self.depth_bonus, self.width)

@@ -137,8 +137,8 @@ def all_sources(
     return jnp.log(jnp.sum(jnp.where(same, jnp.exp(score)[:, None], 0), axis=-1))
 
 
-def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -> Candidates:
-    """The `width` best distinct prefixes of each depth."""
+def side_by_side(sources: Sequence[Candidates]) -> Candidates:
+    """The places of all the sources, as deep as the deepest. A prefix may then occur twice."""
     depth = max(source.tokens.shape[1] for source in sources)
     parts, offset = [], 0
     for tokens, prefixes, scores in sources:
@@ -146,8 +146,14 @@ def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -
         scores = jnp.pad(scores, padding, constant_values=-jnp.inf)
         parts.append((jnp.pad(tokens, padding), jnp.pad(prefixes, padding) + offset, scores))
         offset += tokens.shape[2]
-    entries = Candidates(*(jnp.concatenate(arrays, axis=2) for arrays in zip(*parts, strict=True)))
-    batch, width, numbers = len(entries.tokens), min(width, offset), jnp.arange(offset)
+    return Candidates(*(jnp.concatenate(arrays, axis=2) for arrays in zip(*parts, strict=True)))
+
+
+def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -> Candidates:
+    """The `width` best distinct prefixes of each depth."""
+    entries = side_by_side(sources)
+    batch, _, count = entries.tokens.shape
+    width, numbers = min(width, count), jnp.arange(count)
 
     def join(above: tuple[Array, ...], level: Candidates) -> tuple[tuple[Array, ...], Candidates]:
         places, own_scores, kept_scores = above  # An entry's place among those kept, or -1.
@@ -158,14 +164,14 @@ def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -
         step = jnp.where(alive, level.scores - pick(own_scores, level.prefixes), -jnp.inf)
         parent = pick(kept_scores, parents)
         scores = jnp.minimum(rule(same, level.scores, step, parent), parent)
-        first = jnp.min(jnp.where(same, numbers, offset), axis=-1)
+        first = jnp.min(jnp.where(same, numbers, count), axis=-1)
         scores, kept = lax.top_k(jnp.where(alive & (first == numbers), scores, -jnp.inf), width)
         is_kept = first[:, :, None] == kept[:, None]
         places = jnp.sum(is_kept * jnp.arange(1, width + 1), axis=-1, dtype=jnp.int32) - 1
         found = Candidates(pick(level.tokens, kept), pick(jnp.maximum(parents, 0), kept), scores)
         return (places, level.scores, scores), found
 
-    root = jnp.zeros((batch, offset), jnp.int32), *(jnp.zeros((batch, n)) for n in (offset, width))
+    root = jnp.zeros((batch, count), jnp.int32), *(jnp.zeros((batch, n)) for n in (count, width))
     return _by_depth(join, root, entries)
 
 

@@ -6,9 +6,9 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Norm
+from pallas_kernels import Norm, paired_beam
 from specjax.drafters.noise import Noise, with_noise
-from specjax.drafters.search import top_tokens
+from specjax.drafters.search import Candidates, top_tokens
 from specjax.interfaces import Target
 from specjax.layers.basic import Linear
 from specjax.weights import Weights
@@ -115,3 +115,31 @@ class Selector(nnx.Module):
             bonus = jnp.take_along_axis(noise.bonus, columns, -1)
             scores = noise.gain[..., None] * scores + bonus[:, :, None]
         return columns, jax.nn.log_softmax(scores)
+
+    def beam(
+        self,
+        target: Target,
+        anchor: Int[Array, " batch"],
+        hidden: Float[Array, "batch depth hidden"],
+        norm: Norm,
+        logits: Float[Array, "batch depth columns"],
+        count: int,
+        noise: Noise | None,
+        width: int,
+        bonus: float,
+    ) -> Candidates:
+        """`chained` on the `transitions` plus `bonus`, in one call of the CPU kernels."""
+        assert self.predecessors is not None and self.successors is not None, "not tabulated"
+        found = paired_beam(
+            with_noise(logits, noise),
+            with_noise(logits * self.scales(logits.shape[1])[0][:, None], noise),
+            self.context(hidden, norm) * (noise.gain if noise else 1),
+            self.phi(target, anchor[:, None])[:, 0],
+            self.predecessors,
+            self.successors,
+            count=count,
+            width=width,
+            bonus=bonus,
+            variant=target.precision.implementation,
+        )
+        return Candidates(*found)

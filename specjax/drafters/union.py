@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels import Implementation, is_native, pool_prefixes
 from specjax.drafters.lookup import Lookup
-from specjax.drafters.search import Candidates, Search, merge, select_tree
+from specjax.drafters.search import Candidates, Search, merge, select_tree, side_by_side
 from specjax.drafters.trained import Trained
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.sampling import Sampler
@@ -76,7 +77,9 @@ class Union(nnx.Module):
             member.candidates(entry, target, cache, anchor, sampler)
             for member, entry in zip(self.members, state, strict=True)
         ]
-        return sources[0] if len(sources) == 1 else merge(sources, self.width, pooled)
+        if len(sources) == 1:
+            return sources[0]
+        return pool(sources, self.width, target.precision.implementation)
 
 
 def candidates_of(
@@ -84,6 +87,14 @@ def candidates_of(
 ) -> Candidates:
     """Those behind the loop's tree. The `arguments` are those of `propose`."""
     return drafter.candidates(*arguments, sampler=sampler if isinstance(drafter, Union) else None)
+
+
+def pool(sources: Sequence[Candidates], width: int, implementation: Implementation) -> Candidates:
+    """`merge` by the rule `pooled`."""
+    if not is_native(implementation):
+        return merge(sources, width, pooled)
+    entries = side_by_side(sources)
+    return Candidates(*pool_prefixes(*entries, min(width, entries.tokens.shape[2]), implementation))
 
 
 def pooled(

@@ -26,14 +26,6 @@ INLINE void in_blocks(Index width, const Run& run) {
 
 INLINE Floats sigmoid_of(Floats x) { return 1.0f / (1.0f + exponential(-x)); }
 
-INLINE float dot(const float* a, const float* b, Index width) {
-  Floats sum{};
-  for (Index i = 0; i < width; i += kLanes) {
-    sum = multiply_add(load<Floats>(a + i), load<Floats>(b + i), sum);
-  }
-  return lane_sum(sum);
-}
-
 // The decay of each row, from the logarithm of each or of all.
 INLINE void decays_of(const float* logs, Index count, Index keys, float* to) {
   if (count == 1) return (void)std::fill_n(to, keys, exponential(splat(*logs))[0]);

@@ -1,5 +1,6 @@
 // The library's entry points. Each handler checks its shapes, so that no kernel leaves a buffer.
 #include "attention_handlers.h"
+#include "beam_handlers.h"
 #include "delta_handlers.h"
 #include "probes.h"
 #include "product_handlers.h"

@@ -145,6 +145,17 @@ INLINE float lane_max(Floats values) {
   return best;
 }
 
+INLINE float dot(const float* a, const float* b, Index width) {
+  Floats sum{};
+  Index i = 0;
+  for (; i + kLanes <= width; i += kLanes) {
+    sum = multiply_add(load<Floats>(a + i), load<Floats>(b + i), sum);
+  }
+  float total = lane_sum(sum);
+  for (; i < width; ++i) total += a[i] * b[i];
+  return total;
+}
+
 // e^x within two units in the last place; exactly 0 below -87, and e^88 above 88.
 INLINE Floats exponential(Floats x) {
   const auto vanishes = x < -87.0f;
