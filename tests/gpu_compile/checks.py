@@ -15,6 +15,7 @@ from tests.gpu_compile.compiler import Program
 _HLO_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 # These name or pass on buffers and write none themselves.
 FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call"}
+_CONTROL = {"while", "conditional", "call", "async-start"}
 _TRANSFERS = {"infeed", "outfeed", "send", "recv"}
 _COLLECTIVE = re.compile(r"(all-\w+(?:-all)?|reduce-scatter|collective-\w+?)(?:-start)?")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(,.*)?$")
@@ -73,9 +74,19 @@ class Module:
         """The instructions that run as launches or control flow, not those inside fusions."""
         for instruction in self.computations[computation]:
             yield instruction
-            if instruction.opcode in ("while", "conditional", "call", "async-start"):
+            if instruction.opcode in _CONTROL:
                 for callee in instruction.callees:
                     yield from self.executed(callee)
+
+    def in_turns(self, computation: str) -> Iterator[Instruction]:
+        """What is `executed`, without the control flow, and as often as known loops repeat it."""
+        for one in self.computations[computation]:
+            if one.opcode not in _CONTROL:
+                yield one
+                continue
+            turns = re.search(r"known_trip_count\W+n\W+(\d+)", one.attributes)
+            for callee in one.callees * (int(turns[1]) if turns else 1):
+                yield from self.in_turns(callee)
 
     def contents(self, instruction: Instruction) -> Iterator[Instruction]:
         """An instruction and everything that is fused into it."""
@@ -106,17 +117,13 @@ def collectives(program: Program) -> list[tuple[str, int]]:
     module = Module(program)
 
     def within(computation):
-        for one in module.computations[computation]:
+        for one in module.in_turns(computation):
             if kind := _COLLECTIVE.fullmatch(one.opcode):
                 # The start of any but a sum also lists its operands.
                 is_paired = one.opcode.endswith("-start") and kind[1] != "all-reduce"
                 arrays = [array for array in one.arrays if array[1] or not is_paired]
                 arrays = arrays[len(arrays) // 2 * is_paired :]
                 yield kind[1], sum(size_in_bytes(*array) for array in arrays)
-            elif one.opcode in ("while", "conditional", "call", "async-start"):
-                turns = re.search(r"known_trip_count\W+n\W+(\d+)", one.attributes)
-                for callee in one.callees * (int(turns[1]) if turns else 1):
-                    yield from within(callee)
 
     loops = [one for one in module.executed(module.entry) if one.is_open_loop]
     roots = loops[0].callees if loops else [module.entry]

@@ -26,11 +26,8 @@ COUNTS = {
 SLACK = 1.03  # Another release of XLA fuses a little differently.
 
 
-def totals(program):
-    launches = round_launches(program)
-    return len(launches), *(
-        sum(getattr(x, part) for x in launches) for part in ("stored", "passing")
-    )
+def totals(launches):
+    return len(launches), sum(x.stored for x in launches), sum(x.passing for x in launches)
 
 
 @pytest.mark.parametrize(
@@ -43,9 +40,10 @@ def test_a_round_stays_within_its_counts(name, drafter, report):
     else:
         common, _, state = named_shapes(drafter, name)
     program = compile_for(CARDS["h100"], decode_program, *common, state, jnp.int32(1))
-    launches, stored, passing = totals(program)
-    found = launches, round(stored / 1e6), round(passing / 1e6)
-    stages = collections.Counter(launch.stage for launch in round_launches(program))
+    launches = round_launches(program)
+    count, stored, passing = totals(launches)
+    found = count, round(stored / 1e6), round(passing / 1e6)
+    stages = collections.Counter(launch.stage for launch in launches)
     report(f"{found}, launches by stage: {dict(stages)}")
     assert all(n <= SLACK * most for n, most in zip(found, COUNTS[name, drafter], strict=True))
 
@@ -66,7 +64,8 @@ def test_the_counts_of_a_loop_whose_traffic_is_known():
 
     arrays = [jax.ShapeDtypeStruct((rows, 1024), jnp.float32) for rows in (1024, 9000, 9000, 4)]
     jitted = jax.jit(run, static_argnames="turns", donate_argnames="cache")
-    few, many = (totals(compile_for(CARDS["h100"], jitted, *arrays, turns=n)) for n in (10, 20))
+    programs = (compile_for(CARDS["h100"], jitted, *arrays, turns=n) for n in (10, 20))
+    few, many = (totals(round_launches(program)) for program in programs)
     matrix_bytes = 4 * 1024 * 1024
     assert matrix_bytes <= few[1] < 1.1 * matrix_bytes
     assert 0 < few[2] < 0.25 * matrix_bytes

@@ -8,7 +8,6 @@ card's own caches are not modelled.
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from tests.gpu_compile.checks import FREE, Instruction, Module, size_in_bytes
@@ -40,26 +39,20 @@ def round_launches(program: Program) -> list[Launch]:
     """
     module = Module(program)
     (loop,) = (one for one in module.computations[module.entry] if one.is_open_loop)
-    return [launch for callee in loop.callees for launch in _launches(module, callee)]
-
-
-def _launches(module, computation) -> Iterator[Launch]:
-    by_name = {one.name: one for one in module.computations[computation]}
+    by_name = {one.name: one for body in module.computations.values() for one in body}
 
     def is_stored(name):
         one = by_name[name]
         return is_stored(one.operands[0]) if one.opcode in _VIEWS else one.opcode == "parameter"
 
-    for one in by_name.values():
-        if one.opcode in ("while", "conditional", "call"):
-            turns = re.search(r"known_trip_count\W+n\W+(\d+)", one.attributes)
-            for callee in one.callees * (int(turns[1]) if turns else 1):
-                yield from _launches(module, callee)
-        elif one.opcode not in FREE | {"constant"}:
-            reads, written = _moved(module, one, [by_name[name] for name in one.operands])
-            stored = sum(n for name, n in zip(one.operands, reads, strict=True) if is_stored(name))
-            kept = _written_in_place(one)
-            yield Launch(one, stored + kept, sum(reads) - stored + written - kept)
+    def launch(one):
+        reads, written = _moved(module, one, [by_name[name] for name in one.operands])
+        stored = sum(n for name, n in zip(one.operands, reads, strict=True) if is_stored(name))
+        kept = _written_in_place(one)
+        return Launch(one, stored + kept, sum(reads) - stored + written - kept)
+
+    executed = (one for callee in loop.callees for one in module.in_turns(callee))
+    return [launch(one) for one in executed if one.opcode not in FREE | {"constant"}]
 
 
 def _written_in_place(launch):
