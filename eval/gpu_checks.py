@@ -74,7 +74,8 @@ def rows_error(case: Case, kv_heads: int, kernels: Implementation) -> float:
     tokens = batch, case.nodes
     projected, _ = random_rows(3, (*tokens, kv_heads * (case.group + 2) * size), "float32")
     angles, _ = random_rows(4, (*tokens, size // 2 - 4 * bool(case.window)), "float32")
-    cache = random_rows(2, (batch, kv_heads, case.ring or max(case.lengths), size), case.dtype)
+    capacity = case.ring or max(case.lengths) + case.nodes
+    cache = random_rows(2, (batch, kv_heads, capacity, size), case.dtype)
     rows = jnp.broadcast_to(jnp.arange(case.nodes)[::-1], tokens)
     path = jnp.array(case.lengths), rows, jnp.full(batch, (case.nodes + 1) // 2)
 
