@@ -30,7 +30,7 @@ from specjax.training.files import read_versioned, size_of
 from specjax.training.folder import RESIZABLE, Record, RunFolder, identify
 from specjax.training.hosts import check_shared
 from specjax.training.initial import choose_mask_token
-from specjax.training.plan import Plan, make_plan, round_up
+from specjax.training.plan import Plan, draft_tokens, make_plan, round_up
 from specjax.training.store import Row, Store
 
 logger = logging.getLogger(__name__)
@@ -185,6 +185,8 @@ class Job:
         if dtype == "auto":
             is_narrow = stated.get("dtype", stated.get("torch_dtype", "bfloat16")) == "bfloat16"
             dtype = "bfloat16" if is_narrow else "float32"
+        tokens = draft_tokens(plan.draft_vocabulary, self.init, config)
+        plan = dataclasses.replace(plan, draft_vocabulary=tokens)
         estimate.check_memory(plan, config, dtype, self.mesh)
 
 

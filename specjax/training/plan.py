@@ -96,6 +96,13 @@ class Plan:
         return Setup(self.drafter(target), self.precision, part(Objective), part(Optimizer))
 
 
+def draft_tokens(setting: int | None, init: AnyFiles | None, target: DecoderConfig) -> int:
+    """The size of the draft vocabulary that this `draft_vocabulary` gives."""
+    if setting is None and init and init.vocabulary is not None:
+        return len(init.vocabulary)
+    return setting or target.vocab_size
+
+
 def make_plan(
     recipe: Recipe, target: DecoderConfig, init: AnyFiles | None, platform: str | None = None
 ) -> Plan:
@@ -136,12 +143,12 @@ def make_plan(
         vocabulary = 4096 if on_cpu and target.vocab_size > 8192 else 0
     if vocabulary == 1 or (vocabulary or 0) > target.vocab_size:
         raise SpecjaxError(f"draft_vocabulary must be 0 for all, or 2 to {target.vocab_size}.")
+    head = draft_tokens(vocabulary, init, target) * target.hidden_size
 
     def blocks_in_budget(config: dict[str, Any]) -> tuple[float, int]:
         """The anchors that the run can train, and the drafter's parameters."""
         drafter = drafter_config(Settings(config, "The drafter's settings"), target)
         count = sum(map(math.prod, tensor_shapes(drafter).values()))
-        head = (vocabulary or target.vocab_size) * target.hidden_size
         if recipe.steps:
             return recipe.steps * anchors * batch * (recipe.accumulate or 8), count
         return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * slots * shape.modes), count

@@ -1,5 +1,6 @@
 """Whole runs on a tiny target. They share their shapes, so that each program compiles once."""
 
+import importlib
 import json
 import os
 import resource
@@ -8,6 +9,7 @@ import signal
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -276,6 +278,29 @@ def test_no_other_run_is_overwritten(settings, unbroken, tmp_path):
         pytest.raises(SpecjaxError, match="Another process"),
     ):
         train(**settings, out=tmp_path / "busy")
+
+
+def test_a_run_is_sized_for_the_vocabulary_that_init_has(settings, tmp_path, capsys):
+    init = write_drafter(tmp_path / "init")
+    (init / "draft_vocabulary.json").write_text(json.dumps({"format": 1, "token_ids": [1, 2, 3]}))
+    kept = {name: settings[name] for name in settings.keys() - FRESH}
+    kept |= {"init": init, "out": tmp_path / "out"}
+
+    def needs(**changes):
+        assert main([*flags(kept | changes), "--dry-run"]) == 0
+        return next(line for line in capsys.readouterr().err.splitlines() if "Memory" in line)
+
+    assert needs() == needs(draft_vocabulary=3) != needs(draft_vocabulary=0)
+
+
+def test_drafters_are_ranked_on_prompts_that_no_stage_reaches(settings, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "train")
+    given = {name: settings[name] for name in ("target", "data", "max_prompt_tokens")}
+    last = importlib.import_module("rank_drafters").last_prompts(2, **given, max_new_tokens=8)
+    for skip in (0, 7):
+        job = Job(check_recipe(settings | {"out": tmp_path, "skip_examples": skip}))
+        rows = [job.store.examples[index].tokens.tolist() for index in range(20 - skip)]
+        assert rows[-2:] == last[::-1] and not any(row in last for row in rows[:-2])
 
 
 def test_fault_34_a_store_serves_only_its_own_inputs(settings, tmp_path):
