@@ -5,6 +5,7 @@ settings in heats, on other prompts. `OUT` keeps those choices, and gets the res
 """
 
 import contextlib
+import hashlib
 import itertools
 import json
 import statistics
@@ -29,50 +30,54 @@ from specjax.machine import device_name
 
 
 def warmed(stack: contextlib.ExitStack, settings: Settings, requests: Sequence[Request]) -> Runner:
-    """It has met the shortest prompt, the longest and one between, and so has compiled."""
-    ordered = sorted(requests, key=lambda request: len(request.prompt))
-    runner = stack.enter_context(contextlib.closing(start(settings, ordered[0])))
-    for request in (ordered[0], ordered[len(ordered) // 2], ordered[-1]):
-        # Backwards, so that a drafter which remembers text learns nothing of the race.
-        runner.run(request._replace(prompt=request.prompt[::-1]))
+    """It has answered once."""
+    first = min(requests, key=lambda request: len(request.prompt))
+    # Backwards, so that a drafter which remembers text learns nothing of the race.
+    first = first._replace(prompt=first.prompt[::-1])
+    runner = stack.enter_context(contextlib.closing(start(settings, first)))
+    runner.run(first)
     return runner
 
 
-def take_turns(runners: Sequence[Runner], request: Request, number: int) -> list[Lap]:
-    """A lap of each. Who goes first changes with the request's `number`."""
-    order = [(number + turn) % len(runners) for turn in range(len(runners))]
-    laps = {index: runners[index].run(request) for index in order}
-    return [laps[index] for index in sorted(laps)]
+def in_turn(indices: Sequence[int], number: int) -> list[int]:
+    """Who goes first changes with the request's `number`."""
+    return [indices[(number + turn) % len(indices)] for turn in range(len(indices))]
 
 
 def fastest(settings: Settings, changes: Sequence[Settings], heat: Sequence[Request]) -> Settings:
-    """A change that fails to start is named, and left out."""
+    """A change that fails is named, and left out."""
     if len(changes) == 1:
         return changes[0]
+    runners: dict[int, Runner] = {}
+    laps: list[list[Lap]] = [[] for _ in changes]
     with contextlib.ExitStack() as stack:
-        started = []
-        for change in changes:
+        for index, change in enumerate(changes):
             try:
-                started.append((change, warmed(stack, settings | change, heat)))
+                runners[index] = warmed(stack, settings | change, heat)
             except RunnerError as error:
                 print(f"  failed  {change}: {error}")
-        if not started:
-            raise SystemExit("None of these settings runs.")
-        changes, runners = zip(*started, strict=True)
-        turns = [take_turns(runners, request, number) for number, request in enumerate(heat)]
-    speeds = [race_report.speed(laps) for laps in zip(*turns, strict=True)]
-    for change, speed in zip(changes, speeds, strict=True):
-        print(f"  {speed:6.1f}  {change}", flush=True)
-    return changes[speeds.index(max(speeds))]
+        for number, request in enumerate(heat):
+            for index in in_turn(list(runners), number):
+                try:
+                    laps[index].append(runners[index].lap(request))
+                except RunnerError as error:
+                    print(f"  failed  {changes[index]}: {error}")
+                    del runners[index]
+    if not (speeds := {index: race_report.speed(laps[index]) for index in runners}):
+        raise SystemExit("None of these settings runs.")
+    for index, speed in speeds.items():
+        print(f"  {speed:6.1f}  {changes[index]}", flush=True)
+    return changes[max(speeds, key=speeds.__getitem__)]
 
 
 def tuned(entries: Sequence[Entry], heat: Sequence[Request], path: Path) -> list[Entry]:
     """Each with all its settings. The file has the winners of the heats that have been run."""
     winners, found = json.loads(path.read_text()) if path.exists() else {}, {}
+    requests = hashlib.sha256(json.dumps(heat).encode()).hexdigest()[:16]
     for entry in entries:
         settings = (found[entry.parent].settings if entry.parent else {}) | entry.settings
         for changes in entry.heats:
-            key = json.dumps([device_name(), heat[0].temperature, settings, changes])
+            key = json.dumps([device_name(), requests, settings, changes])
             if key not in winners:
                 print(f"Heat: {entry.name}", flush=True)
                 winners[key] = fastest(settings, changes, heat)
@@ -84,19 +89,23 @@ def tuned(entries: Sequence[Entry], heat: Sequence[Request], path: Path) -> list
 
 def race(
     entries: Sequence[Entry], requests: Sequence[Request], probes: Probes
-) -> tuple[list[race_report.Result], float]:
-    """The results, and the best bandwidth that a probe showed between the laps."""
+) -> tuple[list[race_report.Result], float, float]:
+    """The results, and the best bandwidth and arithmetic that probes showed between the laps."""
     with contextlib.ExitStack() as stack:
         runners = [warmed(stack, entry.settings, requests) for entry in entries]
-        turns, bandwidth = [], 0.0
+        laps: list[list[Lap]] = [[] for _ in entries]
+        bandwidth, arithmetic = 0.0, 0.0
         for number, request in enumerate(requests):
-            turns.append(take_turns(runners, request, number))
+            for index in in_turn(range(len(entries)), number):
+                laps[index].append(runners[index].lap(request))
             bandwidth = max(bandwidth, probes.bytes_per_second())
+            arithmetic = max(arithmetic, probes.operations_per_second())
             print(f"Prompt {number + 1} of {len(requests)}", end="\r", flush=True)
-        return [
-            race_report.Result(entry, list(laps), runner.peak_bytes(), runner.start_seconds)
-            for entry, runner, laps in zip(entries, runners, zip(*turns, strict=True), strict=True)
-        ], bandwidth
+        results = [
+            race_report.Result(entry, own, runner.peak_bytes(), runner.start_seconds)
+            for entry, runner, own in zip(entries, runners, laps, strict=True)
+        ]
+    return results, bandwidth, arithmetic
 
 
 def main(
@@ -117,7 +126,8 @@ def main(
 
     Args:
         heats: Files of other prompts, on which the peers' settings are chosen.
-        llama_cpp: Its source, with `llama-server` built in `build`.
+        llama_cpp: Its source, with `llama-server` and `llama-quantize` built in `build`.
+        drafter: It drafts together with lookup, as the default does.
         assistant: A smaller model of the same family, for the peers to draft with.
         limit: The prompts of each file.
         heat_limit: The same for the heats.
@@ -144,18 +154,23 @@ def main(
         entries += race_entries.llama_entries(llama_cpp, target, assistant, threads, out)
     if transformers:
         entries += race_entries.transformers_entries(target, assistant, threads)
-    results, bandwidth = race(
+    results, bandwidth, arithmetic = race(
         tuned(entries, heat, out / "heats.json"), requests, Probes(engine.kernels)
     )
 
     lengths = [len(request.prompt) for request in requests]
     memory_limit = bandwidth / work(engine, 1, statistics.mean(lengths) + max_new_tokens / 2)[0]
+    config = engine.target.config  # Prefill needs the head only for its last row.
+    operations = sum(work(engine, length, 0)[1] for length in lengths) / sum(lengths)
+    prefill_limit = arithmetic / (operations - 2 * config.vocab_size * config.hidden_size)
     title = f"{Path(target).name} on {threads} cores: {device_name()}"
     cells = race_report.table(results, sum(lengths), is_greedy=not temperature)
     text = (
         f"{title}, {engine.kernels} kernels. {len(requests)} prompts at temperature "
         f"{temperature:g}. Memory read at best {bandwidth / 1e9:.1f} GB/s, which limits plain "
-        f"decoding at 16 bits to {memory_limit:.0f} tokens a second.\n\n{markdown_table(cells)}\n"
+        f"decoding at 16 bits to {memory_limit:.0f} tokens a second. Arithmetic reached "
+        f"{arithmetic / 1e9:.0f} GFLOP/s, which limits prefill to {prefill_limit:.0f}.\n\n"
+        f"{markdown_table(cells)}\n\n{race_report.choices(results)}\n"
     )
     print(text)
     (out / "race.md").write_text(text)

@@ -10,6 +10,7 @@ from specjax.checkpoint import Checkpoint
 
 Settings = dict[str, Any]
 PLAIN = "specjax, plain"
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # specjax asks for them itself.
 
 
 class Entry(NamedTuple):
@@ -26,26 +27,40 @@ class Entry(NamedTuple):
 
 
 def specjax_entries(target: str, drafter: str, threads: int) -> list[Entry]:
-    """With its defaults."""
+    """With its defaults. Another drafter than the default takes its place beside lookup."""
     settings = {"library": "specjax", "threads": threads, "target": target, "drafter": None}
-    return [Entry(PLAIN, settings), Entry("specjax", {"drafter": drafter}, parent=PLAIN)]
+    own: Settings = {"drafter": drafter}
+    if drafter not in ("auto", "lookup"):
+        own = {"drafter": [drafter, "lookup"], "noise_aware": True}
+    return [Entry(PLAIN, settings), Entry("specjax", own, parent=PLAIN)]
 
 
 def transformers_entries(target: str, assistant: str | None, threads: int) -> list[Entry]:
     settings = {"library": "transformers", "threads": threads, "target": target}
-    plain, eager = "transformers, plain", {"compiled": False}
+    heats = [
+        [{}, {"attention": "eager"}, {"compiled": "static"}],
+        [{}, {"dtype": "float16"}],
+        # Inductor's freezing is not tried: it takes the first answer's cache for a constant.
+        [{}, {"TORCHINDUCTOR_CPP_WRAPPER": 1}],
+        [{}, {"THP_MEM_ALLOC_ENABLE": 1, **_HUGE_PAGES}],
+    ]
     lookups = [
         {"prompt_lookup_num_tokens": count, "max_matching_ngram_size": match}
         for count, match in ((3, 2), (6, 3), (10, 3))
     ]
+    # Drafts differ in length, so one compiled shape does not serve them.
+    plain, ways = "transformers, plain", [{"compiled": None}, {"compiled": "dynamic"}]
     entries = [
-        Entry(plain, settings, [[{}, {"attention": "eager"}, {"compiled": True}]]),
-        Entry("transformers, lookup", eager, [lookups], plain),  # It needs a cache that grows.
+        Entry(plain, settings, heats),
+        Entry("transformers, lookup", lookups[1], [ways, lookups], plain),
     ]
     if assistant:
-        drafts = [{}, *({"num_assistant_tokens": count} for count in (2, 4))]
-        own = eager | {"assistant": assistant}
-        entries.append(Entry("transformers, assisted", own, [drafts], plain))
+        drafts = [
+            *({"assistant_confidence_threshold": least} for least in (0.4, 0.6, 0.8)),
+            *({"num_assistant_tokens": count} for count in (2, 4)),
+        ]
+        own = {"assistant": assistant}
+        entries.append(Entry("transformers, assisted", own, [ways, drafts], plain))
     return entries
 
 
@@ -53,52 +68,72 @@ def llama_entries(
     source: Path, target: str, assistant: str | None, threads: int, folder: Path
 ) -> list[Entry]:
     """`source` has been built. The models are converted into `folder`."""
-    if not (program := source / "build/bin/llama-server").is_file():
-        raise SystemExit(f"{program} does not exist. docs/results.md says how to build it.")
-    settings = {"program": str(program), "threads": threads, "ctx-size": 2048, "cache-ram": 0}
-    switches = [
-        [{"flash-attn": "on"}, {"flash-attn": "off"}],
-        [{"load-mode": "mmap"}, {"load-mode": "none"}],
-    ]
+    program = _program(source, "llama-server")
+    settings = {"program": program, "threads": threads, "ctx-size": 2048, "cache-ram": 0}
+    attention = [{"flash-attn": "on"}, {"flash-attn": "off"}]
+    memory = [{"load-mode": "mmap"}, {"load-mode": "none"}, {"load-mode": "none", **_HUGE_PAGES}]
     speculations = [
         *(
             {"spec-type": kind, f"spec-{kind}-size-n": match, f"spec-{kind}-size-m": count}
-            for kind in ("ngram-simple", "ngram-map-k")
-            for match, count in ((2, 3), (3, 7), (5, 11))
+            for kind in ("ngram-simple", "ngram-map-k", "ngram-map-k4v")
+            for match, count in ((2, 3), (3, 3), (3, 7), (5, 11))
         ),
         *(
             {"spec-type": "ngram-mod", "spec-ngram-mod-n-min": 1}
             | {"spec-ngram-mod-n-match": match, "spec-ngram-mod-n-max": count}
             for match, count in ((3, 3), (4, 7))
         ),
+        {"spec-type": "ngram-cache"},
     ]
-    if assistant:
-        model = {
-            "spec-type": "draft-simple",
-            "model-draft": _gguf(source, assistant, "q8_0", folder),
-        }
-        speculations += [model | {"spec-draft-n-max": count} for count in (2, 4)]
     entries = []
     for bits, types in ((16, ("bf16", "f16")), (8, ("q8_0",))):
         models = [{"model": _gguf(source, target, kind, folder)} for kind in types]
         name, is_exact = f"llama.cpp, {bits} bits", bits == 16
+        plain = f"{name}, plain"
+        # Several rows take other kernels than one, so the type and the attention are chosen again.
         entries += [
-            Entry(f"{name}, plain", settings, [models, *switches], None, is_exact),
-            Entry(f"{name}, speculative", {}, [speculations], f"{name}, plain", is_exact),
+            Entry(plain, settings, [models, attention, memory], None, is_exact),
+            Entry(f"{name}, n-grams", {}, [speculations, models, attention], plain, is_exact),
         ]
+        if assistant:
+            heats = _draft_heats([_gguf(source, assistant, k, folder) for k in ("q8_0", "q4_0")])
+            entries.append(Entry(f"{name}, assisted", heats[0][0], heats, plain, is_exact))
     return entries
+
+
+def _draft_heats(models: Sequence[str]) -> list[list[Settings]]:
+    """The text is the target's, however few bits its assistant has."""
+    ngrams = {"spec-ngram-simple-size-n": 3, "spec-ngram-simple-size-m": 7}
+    return [
+        [{"spec-type": "draft-simple", "model-draft": model} for model in models],
+        [
+            {"spec-draft-n-max": count, "spec-draft-p-min": least}
+            for count, least in ((2, 0), (4, 0), (4, 0.6), (8, 0.6), (8, 0.8))
+        ],
+        [{}, {"spec-type": "ngram-simple,draft-simple", **ngrams}],
+    ]
+
+
+def _program(source: Path, name: str) -> str:
+    if not (path := source / "build/bin" / name).is_file():
+        raise SystemExit(f"{path} does not exist. docs/results.md says how to build it.")
+    return str(path)
 
 
 def _gguf(source: Path, model: str, kind: str, folder: Path) -> str:
     path = folder.resolve() / f"{Path(model).name}-{kind}.gguf"
-    if not path.exists():
-        script, partial = source / "convert_hf_to_gguf.py", path.with_suffix(".partial")
+    if path.exists():
+        return str(path)
+    partial = path.with_suffix(".partial")
+    if kind == "q4_0":
+        whole = _gguf(source, model, "f16", folder)
+        command = [_program(source, "llama-quantize"), whole, partial, kind]
+    else:
         checkpoint, options = Checkpoint(model), ("--outtype", kind, "--outfile", partial)
         checkpoint.tensors()  # It downloads the weights, and refuses pickled ones.
         for name in ("tokenizer.json", "tokenizer_config.json"):
             checkpoint.find(name)
-        command = [sys.executable, script, checkpoint.folder, *options]
-        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
-            raise SystemExit(f"llama.cpp could not convert {model}:\n{done.stderr[-1500:]}")
-        partial.rename(path)
-    return str(path)
+        command = [sys.executable, source / "convert_hf_to_gguf.py", checkpoint.folder, *options]
+    if (done := subprocess.run(command, capture_output=True, errors="replace")).returncode:
+        raise SystemExit(f"llama.cpp could not convert {model}:\n{done.stderr[-1500:]}")
+    return str(partial.rename(path))

@@ -38,7 +38,8 @@ def speed_up(laps: Sequence[Lap], baseline: Sequence[Lap]) -> intervals.Estimate
 def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> Cells:
     plain = next(result.laps for result in results if result.entry.name == PLAIN)
     titles = "Entry", "Tokens/s", "Against specjax plain", "Tokens per round", "Prefill tokens/s"
-    rows = [[*titles, "First token, ms", "Start-up, s", "Peak MB", "Replies as specjax plain's"]]
+    times = "First token, ms", "Whole reply, ms", "Start-up, s"
+    rows = [[*titles, *times, "Peak MB", "Replies as specjax plain's"]]
     for entry, laps, peak_bytes, start_seconds in results:
         prefill = sum(lap.prefill_seconds for lap in laps)
         same = sum(lap.tokens == other.tokens for lap, other in zip(laps, plain, strict=True))
@@ -51,12 +52,23 @@ def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> 
                 f"{sum(lap.decoded for lap in laps) / sum(lap.rounds for lap in laps):.2f}",
                 f"{prompt_tokens / prefill:.0f}",
                 f"{1e3 * prefill / len(laps):.0f}",
+                f"{1e3 * sum(lap.whole_seconds for lap in laps) / len(laps):.0f}",
                 f"{start_seconds:.1f}",
                 f"{peak_bytes / 1e6:.0f}",
                 f"{same} of {len(laps)}" if is_greedy else "-",
             ]
         )
     return rows
+
+
+def choices(results: Sequence[Result]) -> str:
+    """A list of each entry's settings. Of a path, only its last part is shown."""
+
+    def spelled(entry: Entry) -> str:
+        pairs = (f"{name}={Path(str(value)).name}" for name, value in entry.settings.items())
+        return f"- {_name(entry)}: `{' '.join(pairs)}`"
+
+    return "\n".join(spelled(result.entry) for result in results)
 
 
 def chart(results: Sequence[Result], limit: float, title: str, path: Path) -> None:

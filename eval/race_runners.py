@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import signal
 import socket
@@ -12,6 +13,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+_ATTEMPTS = 4
+
 
 class Request(NamedTuple):
     prompt: list[int]
@@ -21,13 +24,18 @@ class Request(NamedTuple):
 
 
 class Lap(NamedTuple):
-    """One answer. After its prefill, it `decoded` some of its tokens in `rounds` passes."""
+    """One answer. After its prefill, it `decoded` some of its tokens in `rounds` passes.
+
+    The entry times those two itself. `whole_seconds` is taken from outside its process.
+    """
 
     tokens: list[int]
     decoded: int
     rounds: int
     prefill_seconds: float
     decode_seconds: float
+    has_compiled: bool = False
+    whole_seconds: float = 0.0
 
 
 class RunnerError(Exception):
@@ -35,16 +43,26 @@ class RunnerError(Exception):
 
 
 class Runner:
-    """`start_seconds` run from the start of the process to its first token."""
+    """Settings in capitals are variables of the environment.
+
+    `start_seconds` run from the start of the process to its first token.
+    """
 
     def __init__(self, settings: dict[str, Any], first: Request) -> None:
         self._folder, began = tempfile.TemporaryDirectory(), time.perf_counter()
         self._log, pipe = Path(self._folder.name, "log"), subprocess.PIPE
-        command = self._command(settings)
+        own = {name: value for name, value in settings.items() if not name.isupper()}
+        variables = os.environ | {name: str(settings[name]) for name in settings.keys() - own}
         with self._log.open("w") as log:
             # In the script's own group, a stopped process would be hung up when the shell ends.
             self._process = subprocess.Popen(
-                command, stdin=pipe, stdout=pipe, stderr=log, text=True, process_group=0
+                self._command(own),
+                stdin=pipe,
+                stdout=pipe,
+                stderr=log,
+                text=True,
+                env=variables,
+                process_group=0,
             )
         try:
             self.run(first._replace(max_new_tokens=1))
@@ -56,12 +74,20 @@ class Runner:
     def run(self, request: Request) -> Lap:
         self._process.send_signal(signal.SIGCONT)
         try:
-            return self._answer(request)
+            began = time.perf_counter()
+            return self._answer(request)._replace(whole_seconds=time.perf_counter() - began)
         except (OSError, ValueError, KeyError, http.client.HTTPException) as error:
             output = self._log.read_text(errors="replace")[-1500:]
             raise RunnerError(f"{error!r}\n{output}") from error
         finally:
             self._process.send_signal(signal.SIGSTOP)
+
+    def lap(self, request: Request) -> Lap:
+        """A run in which nothing had to be compiled."""
+        for _ in range(_ATTEMPTS):
+            if not (lap := self.run(request)).has_compiled:
+                return lap
+        raise RunnerError(f"It compiled in each of {_ATTEMPTS} runs of one prompt.")
 
     def peak_bytes(self) -> int:
         """Resident, with the pages of mapped files."""

@@ -3,15 +3,15 @@
 Each library is imported only in its own process, so that its memory and start-up are its own.
 """
 
-import functools
 import json
 import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 Answer = Callable[..., dict[str, Any]]
+_LONGEST_DRAFT = 10
 
 
 def start_specjax(threads: int, target: str, drafter: str | None, **settings: Any) -> Answer:
@@ -28,6 +28,7 @@ def start_specjax(threads: int, target: str, drafter: str | None, **settings: An
             "rounds": len(reply.rounds),
             "prefill_seconds": reply.prefill_seconds,
             "decode_seconds": reply.decode_seconds,
+            "has_compiled": reply.compile_seconds > 0,
         }
 
     return answer
@@ -52,17 +53,23 @@ def start_transformers(
     threads: int,
     target: str,
     attention: str = "sdpa",
-    compiled: bool = False,
+    dtype: str = "bfloat16",
+    compiled: Literal["static", "dynamic"] | None = None,
     assistant: str | None = None,
     **settings: Any,
 ) -> Answer:
     import torch
     import transformers
+    from torch._dynamo.utils import counters
 
     def load(name: str) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.bfloat16, use_safetensors=True, attn_implementation=attention
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, attn_implementation=attention
         )
+        if "THP_MEM_ALLOC_ENABLE" in os.environ:  # A mapped file gets no huge pages.
+            for weight in model.parameters():
+                weight.data = weight.data.clone()
+        return model
 
     torch.set_num_threads(threads)
     model = load(target)
@@ -70,9 +77,12 @@ def start_transformers(
         settings["assistant_model"] = load(assistant)
         for name in [name for name in settings if "assistant_" in name and "model" not in name]:
             setattr(settings["assistant_model"].generation_config, name, settings.pop(name))
-    if compiled:  # Only decoding, whose shapes a cache of one size keeps constant.
-        eager, step = model.forward, torch.compile(model.forward, fullgraph=True, dynamic=False)
-        model.forward = _by_length(eager, step)
+    if compiled:  # transformers then compiles all but prefill, though on a CPU only if told to.
+        config = transformers.CompileConfig(
+            fullgraph=True, dynamic=compiled == "dynamic", mode="default"
+        )
+        config._compile_all_devices = True  # pyright: ignore[reportAttributeAccessIssue]
+        settings["compile_config"] = config
 
     def answer(
         prompt: list[int], max_new_tokens: int, temperature: float, seed: int
@@ -82,9 +92,9 @@ def start_transformers(
         if temperature:
             options |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
         if compiled:
-            room = max(256, 1 << (len(prompt) + max_new_tokens - 1).bit_length())
+            room = max(256, 1 << (len(prompt) + max_new_tokens + _LONGEST_DRAFT).bit_length())
             options["past_key_values"] = transformers.StaticCache(model.config, room)
-        clock, ids = _Clock(), torch.tensor([prompt])
+        clock, ids, graphs = _Clock(), torch.tensor([prompt]), counters["stats"]["unique_graphs"]
         options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": max_new_tokens}
         output = model.generate(ids, streamer=clock, repetition_penalty=1.0, **options)
         return {
@@ -93,17 +103,10 @@ def start_transformers(
             "rounds": len(clock.counts) - 2,
             "prefill_seconds": clock.times[1] - clock.times[0],
             "decode_seconds": clock.times[-1] - clock.times[1],
+            "has_compiled": counters["stats"]["unique_graphs"] > graphs,
         }
 
     return answer
-
-
-def _by_length(prefill: Any, step: Any) -> Any:
-    @functools.wraps(prefill)  # `generate` reads the signature.
-    def forward(**inputs: Any) -> Any:
-        return (step if inputs["input_ids"].shape[1] == 1 else prefill)(**inputs)
-
-    return forward
 
 
 def main(library: str, settings: str) -> None:
