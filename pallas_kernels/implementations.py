@@ -8,11 +8,13 @@ import jax
 
 from pallas_kernels.cpu import build, packing
 
-Implementation = Literal["xla", "pallas", "interpret", "avx512bf16", "avx512", "avx2", "portable"]
+Implementation = Literal[
+    "xla", "pallas", "interpret", "amx", "avx512bf16", "avx512", "avx2", "portable"
+]
 """Plain XLA; the GPU kernels, compiled or interpreted; or one variant of the CPU kernels."""
 
 # The time that one more live node adds to a pass, as a share of a one-node pass.
-_ROW_COSTS = {"avx512bf16": 0.03, "avx512": 0.1, "avx2": 0.1, "portable": 0.4}
+_ROW_COSTS = {"amx": 0.02, "avx512bf16": 0.03, "avx512": 0.1, "avx2": 0.1, "portable": 0.4}
 
 
 def default_implementation(*, on_mesh: bool = False) -> Implementation:

@@ -21,20 +21,25 @@ from pallas_kernels.cpu.threads import thread_count
 
 logger = logging.getLogger(__name__)
 
-VariantName = Literal["avx512bf16", "avx512", "avx2", "portable"]
+VariantName = Literal["amx", "avx512bf16", "avx512", "avx2", "portable"]
 
 
 class Variant(NamedTuple):
     features: tuple[str, ...]  # as /proc/cpuinfo names them
-    macros: tuple[str, ...]
+    lanes: int
+    pairs: bool = False  # whether it multiplies pairs of bfloat16 without widening them
+    matrix: bool = False  # whether it does so in a matrix unit
 
+
+_BF16 = ("fma", "avx512f", "avx512bw", "avx512_bf16")
 
 # Fastest first.
 VARIANTS: dict[VariantName, Variant] = {
-    "avx512bf16": Variant(("fma", "avx512f", "avx512bw", "avx512_bf16"), ("LANES=16", "PAIRS=1")),
-    "avx512": Variant(("fma", "avx512f"), ("LANES=16", "PAIRS=0")),
-    "avx2": Variant(("fma", "avx2"), ("LANES=8", "PAIRS=0")),
-    "portable": Variant((), ("LANES=4", "PAIRS=0")),
+    "amx": Variant((*_BF16, "amx_tile", "amx_bf16"), lanes=16, pairs=True, matrix=True),
+    "avx512bf16": Variant(_BF16, lanes=16, pairs=True),
+    "avx512": Variant(("fma", "avx512f"), lanes=16),
+    "avx2": Variant(("fma", "avx2"), lanes=8),
+    "portable": Variant((), lanes=4),
 }
 
 _SOURCES = Path(__file__).parent / "src"
@@ -106,6 +111,8 @@ def load(name: VariantName) -> ctypes.CDLL:
         library = ctypes.CDLL(str(build(name, instructions=native)))
     except OSError as error:
         raise BuildError(f"The CPU kernels could not be built or loaded: {error}.") from error
+    if not library.specjax_request_instructions():
+        raise BuildError(f"The system does not let this process use the {name} instructions.")
     library.specjax_start_threads(thread_count())
     for handler in _HANDLERS:
         capsule = jax.ffi.pycapsule(getattr(library, f"specjax_{handler}"))
@@ -115,8 +122,11 @@ def load(name: VariantName) -> ctypes.CDLL:
 
 def build(name: VariantName, instructions: VariantName) -> Path:
     """The shared library of a variant, compiled now unless the cache holds it whole."""
-    flags = [*_FLAGS, *(f"-DSPECJAX_{macro}" for macro in VARIANTS[name].macros)]
-    flags += [f"-m{feature.replace('_', '')}" for feature in VARIANTS[instructions].features]
+    _, lanes, pairs, matrix = VARIANTS[name]
+    flags = [*_FLAGS, f"-DSPECJAX_LANES={lanes}"]
+    flags += [f"-DSPECJAX_PAIRS={pairs:d}", f"-DSPECJAX_MATRIX={matrix:d}"]
+    for feature in VARIANTS[instructions].features:
+        flags.append("-m" + feature.replace("amx_", "amx-").replace("_", ""))
     flags += ["-O1"] * (instructions != name)  # Only tests run such a build.
     recipe = [
         *flags,

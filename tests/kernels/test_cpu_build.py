@@ -6,6 +6,7 @@ import os
 import platform
 import subprocess
 import sys
+import types
 
 import jax
 import numpy as np
@@ -57,13 +58,21 @@ def test_without_a_working_compiler_xla_runs_and_says_so_once(tmp_path, compiler
 
 def test_an_old_compiler_gets_the_next_best_variant(monkeypatch, caplog):
     def load(name):
-        if name == "avx512bf16":
+        if name in ("amx", "avx512bf16"):
             raise build.BuildError("unrecognized option.")
 
     monkeypatch.setattr(build, "supported_variants", lambda: tuple(build.VARIANTS))
     monkeypatch.setattr(build, "load", load)
     assert inspect.unwrap(build.load_best)() == "avx512"
     assert "unrecognized option. Decoding falls back to the avx512 kernels" in caplog.text
+
+
+def test_instructions_that_the_system_refuses_are_not_used(monkeypatch):
+    refusing = types.SimpleNamespace(specjax_request_instructions=lambda: 0)
+    monkeypatch.setattr(build, "build", lambda name, instructions: "library")
+    monkeypatch.setattr(build.ctypes, "CDLL", lambda path: refusing)
+    with pytest.raises(build.BuildError, match="does not let this process use the amx"):
+        inspect.unwrap(build.load)("amx")
 
 
 def test_an_unusable_cache_folder_is_named_and_replaced(tmp_path, monkeypatch, caplog):
@@ -75,12 +84,13 @@ def test_an_unusable_cache_folder_is_named_and_replaced(tmp_path, monkeypatch, c
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize(
-    "variant", ["avx512bf16", *["avx512"] * bool(os.environ.get("SPECJAX_THOROUGH"))]
+    "variant", ["amx", *["avx512bf16", "avx512"] * bool(os.environ.get("SPECJAX_THOROUGH"))]
 )
 def test_each_variant_compiles_with_its_own_instructions(variant):
     code = subprocess.check_output(["objdump", "-d", build.build(variant, variant)], text=True)
     assert "zmm31" in code or "zmm23" in code
-    assert ("vdpbf16ps" in code) == (variant == "avx512bf16")
+    assert ("vdpbf16ps" in code) == build.VARIANTS[variant].pairs
+    assert ("tdpbf16ps" in code) == build.VARIANTS[variant].matrix
 
 
 def test_calls_from_several_threads_do_not_disturb_each_other():

@@ -71,6 +71,19 @@ def test_linear_at_every_number_of_live_rows(variant, stored, dtype, parts, inpu
         assert np.isfinite(found).all()
 
 
+def test_many_rows_equal_single_ones_and_a_panel_ends_where_the_next_begins(variant):
+    random = np.random.default_rng(0)
+    weight, x = normal(random, 80, 70, dtype="bfloat16"), normal(random, 1, 100, 70)
+    weight[16:32] = np.nan  # Any of it that the first panel read would show, even times zero.
+    matrix = kernels.prepare_matrix([weight], "bfloat16", variant)
+    alone = np.concatenate([linear(x[:, [row]], matrix) for row in range(100)], axis=1)
+    expected = x.astype(weight.dtype).astype("f4") @ weight.astype("f4").T
+    np.testing.assert_allclose(alone, expected, atol=2e-5)
+    for count in (32, 33, 48, 49, 64, 65, 100):
+        found = linear(x, matrix, np.array([count]))
+        np.testing.assert_array_equal(found[:, :count], alone[:, :count])
+
+
 @pytest.mark.parametrize("gelu", [False, True])
 def test_the_gate_is_exact_over_its_whole_range(variant, gelu):
     x = np.concatenate([np.linspace(-30, 30, 999), [-1e4, -88, 0, 88, 1e4]]).astype("f4")

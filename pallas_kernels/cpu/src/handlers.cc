@@ -8,6 +8,8 @@
 
 namespace specjax {
 
+extern "C" EXPORTED int specjax_request_instructions() { return request_matrix_unit(); }
+
 extern "C" EXPORTED void specjax_start_threads(int threads) { Pool::instance().start(threads); }
 
 extern "C" EXPORTED void specjax_read_memory(const char* memory, Index bytes, Index streams) {

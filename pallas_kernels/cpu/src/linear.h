@@ -29,7 +29,7 @@ struct Units {
   Index words, count, partners;
 
   // How many units one call of `multiply` takes.
-  Index streams(Index rows) const { return (rows <= kTileRows ? kGroup : 2) / partners; }
+  Index streams(Index rows) const { return (rows <= kPassRows ? kGroup : 2) / partners; }
 
   // Calls `finish(unit, sums)` for the units first, first + step, ... below `end`. The sums of
   // successive rows are kRowStride apart.

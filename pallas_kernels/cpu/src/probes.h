@@ -1,6 +1,7 @@
 // Work that measures the machine's limits, with the kernels' own threads and instructions.
 #pragma once
 
+#include "matrix_unit.h"
 #include "pool.h"
 
 namespace specjax {
@@ -22,8 +23,21 @@ inline void read_memory(const char* memory, Index bytes, Index streams) {
   });
 }
 
+inline double multiply_in_matrix_unit(Index repeats) {
+  const Index tasks = 16 * Pool::instance().threads();
+  Pool::instance().run(tasks, [&](Index) {
+    MatrixUnit unit({kSide, kSide, kSide, kSide, kSide, kSide, kSide, kSide});
+    for (Index i = 0; i < repeats; ++i) {
+      unit.accumulate<0, 4, 6>(), unit.accumulate<1, 4, 7>();
+      unit.accumulate<2, 5, 6>(), unit.accumulate<3, 5, 7>();
+    }
+  });
+  return 4.0 * kSide * kSide * kSide * 4 * repeats * tasks;
+}
+
 // Multiplies and adds in registers, as fast as bfloat16 products go. Returns the operations done.
 inline double multiply_in_registers(Index repeats) {
+  if (SPECJAX_MATRIX) return multiply_in_matrix_unit(ceil_div(repeats, 8));
   constexpr int chains = kLanes == 16 ? 24 : 12;
   const Index tasks = 16 * Pool::instance().threads();
   Pool::instance().run(tasks, [&](Index task) {
