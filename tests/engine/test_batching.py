@@ -191,7 +191,7 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
 
 def test_memory_stays_flat_over_many_requests(small):
     """`eval/serving.py many` runs ten thousand."""
-    replies = small.generate_each([[i % 200] for i in range(220)], max_new_tokens=2, batch_size=2)
+    replies = small.generate_each([[i % 200] for i in range(400)], max_new_tokens=2, batch_size=2)
 
     def after(count):
         assert sum(len(reply.tokens) for reply in itertools.islice(replies, count)) == 2 * count
@@ -200,11 +200,11 @@ def test_memory_stays_flat_over_many_requests(small):
     after(10)
     tracemalloc.start()
     try:
-        early, middle, late = after(50), after(75), after(75)
+        device, host = zip(*(after(75) for _ in range(5)), strict=True)
     finally:
         tracemalloc.stop()
-    # A leak shows in both stretches. One of JAX's tables may be rebuilt in either.
-    assert late[0] <= early[0] and min(middle[1] - early[1], late[1] - middle[1]) < 75 * 400
+    # A leak shows in every stretch. JAX's tables grow in the first few, and may be rebuilt in any.
+    assert device[-1] <= device[0] and np.diff(host).min() < 75 * 400
 
 
 def test_threads_share_an_engine_that_compiles_once(small, compilations):
