@@ -37,9 +37,10 @@ def specjax_entries(target: str, drafter: str, threads: int) -> list[Entry]:
 
 def transformers_entries(target: str, assistant: str | None, threads: int) -> list[Entry]:
     settings = {"library": "transformers", "threads": threads, "target": target}
+    types = [{"dtype": "bfloat16"}, {"dtype": "float16"}]
     heats = [
         [{}, {"attention": "eager"}, {"compiled": "static"}],
-        [{}, {"dtype": "float16"}],
+        types,
         # Inductor's freezing is not tried: it takes the first answer's cache for a constant.
         [{}, {"TORCHINDUCTOR_CPP_WRAPPER": 1}],
         [{}, {"THP_MEM_ALLOC_ENABLE": 1, **_HUGE_PAGES}],
@@ -50,26 +51,30 @@ def transformers_entries(target: str, assistant: str | None, threads: int) -> li
     ]
     # Drafts differ in length, so one compiled shape does not serve them.
     plain, ways = "transformers, plain", [{"compiled": None}, {"compiled": "dynamic"}]
+    # Several rows take other kernels than one, so the type is chosen again, before any compiling.
     entries = [
         Entry(plain, settings, heats),
-        Entry("transformers, lookup", lookups[1], [ways, lookups], plain),
+        Entry("transformers, lookup", lookups[1] | ways[0], [types, ways, lookups], plain),
     ]
     if assistant:
         drafts = [
             *({"assistant_confidence_threshold": least} for least in (0.4, 0.6, 0.8)),
             *({"num_assistant_tokens": count} for count in (2, 4)),
         ]
-        own = {"assistant": assistant}
-        entries.append(Entry("transformers, assisted", own, [ways, drafts], plain))
+        own = {"assistant": assistant} | ways[0]
+        entries.append(Entry("transformers, assisted", own, [types, ways, drafts], plain))
     return entries
 
 
 def llama_entries(
-    source: Path, target: str, assistant: str | None, threads: int, folder: Path
+    source: Path, target: str, assistant: str | None, threads: int, longest: int, folder: Path
 ) -> list[Entry]:
-    """`source` has been built. The models are converted into `folder`."""
-    program = _program(source, "llama-server")
-    settings = {"program": program, "threads": threads, "ctx-size": 2048, "cache-ram": 0}
+    """`source` has been built. The models are converted into `folder`.
+
+    `longest` counts the tokens of a prompt with its answer.
+    """
+    program, room = _program(source, "llama-server"), 2048 * (1 + longest // 2048)
+    settings = {"program": program, "threads": threads, "ctx-size": room, "cache-ram": 0}
     attention = [{"flash-attn": "on"}, {"flash-attn": "off"}]
     memory = [{"load-mode": "mmap"}, {"load-mode": "none"}, {"load-mode": "none", **_HUGE_PAGES}]
     speculations = [
@@ -91,13 +96,15 @@ def llama_entries(
         name, is_exact = f"llama.cpp, {bits} bits", bits == 16
         plain = f"{name}, plain"
         # Several rows take other kernels than one, so the type and the attention are chosen again.
+        again = [models, attention]
         entries += [
             Entry(plain, settings, [models, attention, memory], None, is_exact),
-            Entry(f"{name}, n-grams", {}, [speculations, models, attention], plain, is_exact),
+            Entry(f"{name}, n-grams", speculations[2], [*again, speculations], plain, is_exact),
         ]
         if assistant:
             heats = _draft_heats([_gguf(source, assistant, k, folder) for k in ("q8_0", "q4_0")])
-            entries.append(Entry(f"{name}, assisted", heats[0][0], heats, plain, is_exact))
+            own = heats[0][0] | heats[1][1]
+            entries.append(Entry(f"{name}, assisted", own, [*again, *heats], plain, is_exact))
     return entries
 
 

@@ -1,15 +1,17 @@
 """The table and the chart of `race.py`."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from race_entries import PLAIN, Entry
+from race_entries import PLAIN, Entry, Settings
 from race_runners import Lap
 
 from specjax.evaluation import intervals
 from specjax.evaluation.markup import Cells, shown
+from specjax.machine import device_name
 from specjax.pictures.plots import COLOURS, figure
 
 
@@ -20,9 +22,28 @@ class Result(NamedTuple):
     start_seconds: float
 
 
+class Trial(NamedTuple):
+    """One change of settings in a heat. One that failed has no speeds."""
+
+    heat: str
+    change: Settings
+    speed: float = 0.0
+    prefill_speed: float = 0.0
+
+
+def processor() -> str:
+    """With its numbers, since a virtual machine may give several generations one name."""
+    found = re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)", Path("/proc/cpuinfo").read_text())
+    return device_name() + (f" (family {found[1]}, model {found[2]})" if found else "")
+
+
 def speed(laps: Sequence[Lap]) -> float:
     """Tokens a second, after prefill."""
     return sum(lap.decoded for lap in laps) / sum(lap.decode_seconds for lap in laps)
+
+
+def prefill_speed(laps: Sequence[Lap], prompt_tokens: int) -> float:
+    return prompt_tokens / sum(lap.prefill_seconds for lap in laps)
 
 
 def speed_up(laps: Sequence[Lap], baseline: Sequence[Lap]) -> intervals.Estimate:
@@ -50,7 +71,7 @@ def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> 
                 f"{speed(laps):.1f}",
                 shown(ratio.value, ".2f", None if entry.name == PLAIN else ratio.interval),
                 f"{sum(lap.decoded for lap in laps) / sum(lap.rounds for lap in laps):.2f}",
-                f"{prompt_tokens / prefill:.0f}",
+                f"{prefill_speed(laps, prompt_tokens):.0f}",
                 f"{1e3 * prefill / len(laps):.0f}",
                 f"{1e3 * sum(lap.whole_seconds for lap in laps) / len(laps):.0f}",
                 f"{start_seconds:.1f}",
@@ -61,14 +82,17 @@ def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> 
     return rows
 
 
+def heat_table(trials: Sequence[Trial]) -> Cells:
+    rows = [["Heat", "Change", "Tokens/s", "Prefill tokens/s"]]
+    for heat, change, decoding, prefill in trials:
+        speeds = (f"{decoding:.1f}", f"{prefill:.0f}") if decoding else ("failed", "-")
+        rows.append([heat, _spelled(change) or "none", *speeds])
+    return rows
+
+
 def choices(results: Sequence[Result]) -> str:
-    """A list of each entry's settings. Of a path, only its last part is shown."""
-
-    def spelled(entry: Entry) -> str:
-        pairs = (f"{name}={Path(str(value)).name}" for name, value in entry.settings.items())
-        return f"- {_name(entry)}: `{' '.join(pairs)}`"
-
-    return "\n".join(spelled(result.entry) for result in results)
+    """A list of each entry's settings."""
+    return "\n".join(f"- {_name(entry)}: `{_spelled(entry.settings)}`" for entry, *_ in results)
 
 
 def chart(results: Sequence[Result], limit: float, title: str, path: Path) -> None:
@@ -88,6 +112,11 @@ def chart(results: Sequence[Result], limit: float, title: str, path: Path) -> No
         axes.margins(x=0.08)
         axes.grid(visible=False, axis="y")
         axes.legend(loc="lower right", frameon=True, edgecolor="white", framealpha=1)
+
+
+def _spelled(settings: Settings) -> str:
+    """Of a path, only its last part is shown."""
+    return " ".join(f"{name}={Path(str(value)).name}" for name, value in settings.items())
 
 
 def _name(entry: Entry) -> str:

@@ -1,5 +1,6 @@
 """The processes of `race.py`, on Linux. One that waits is stopped, so that it takes no core."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -157,5 +159,19 @@ class LlamaServer(Runner):
         return json.loads(text) if response.status == http.HTTPStatus.OK else None
 
 
-def start(settings: dict[str, Any], first: Request) -> Runner:
-    return (Worker if "library" in settings else LlamaServer)(settings, first)
+def warmed(
+    stack: contextlib.ExitStack, settings: dict[str, Any], requests: Sequence[Request]
+) -> Runner:
+    """It has answered once."""
+    first = min(requests, key=lambda request: len(request.prompt))
+    # Backwards, so that a drafter which remembers text learns nothing of the race.
+    first = first._replace(prompt=first.prompt[::-1])
+    kind = Worker if "library" in settings else LlamaServer
+    runner = stack.enter_context(contextlib.closing(kind(settings, first)))
+    runner.run(first)
+    return runner
+
+
+def in_turn(indices: Sequence[int], number: int) -> list[int]:
+    """Who goes first changes with the request's `number`."""
+    return [indices[(number + turn) % len(indices)] for turn in range(len(indices))]

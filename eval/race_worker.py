@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 Answer = Callable[..., dict[str, Any]]
 _LONGEST_DRAFT = 10
+_CACHE_STEP = 128  # Attention covers all of a static cache, and each size is compiled anew.
 
 
 def start_specjax(threads: int, target: str, drafter: str | None, **settings: Any) -> Answer:
@@ -83,6 +84,7 @@ def start_transformers(
         )
         config._compile_all_devices = True  # pyright: ignore[reportAttributeAccessIssue]
         settings["compile_config"] = config
+        torch._dynamo.config.recompile_limit = 64  # pyright: ignore[reportAttributeAccessIssue]
 
     def answer(
         prompt: list[int], max_new_tokens: int, temperature: float, seed: int
@@ -92,7 +94,8 @@ def start_transformers(
         if temperature:
             options |= {"temperature": temperature, "top_k": 0, "top_p": 1.0}
         if compiled:
-            room = max(256, 1 << (len(prompt) + max_new_tokens + _LONGEST_DRAFT).bit_length())
+            longest = len(prompt) + max_new_tokens + _LONGEST_DRAFT
+            room = _CACHE_STEP * (1 + longest // _CACHE_STEP)
             options["past_key_values"] = transformers.StaticCache(model.config, room)
         clock, ids, graphs = _Clock(), torch.tensor([prompt]), counters["stats"]["unique_graphs"]
         options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": max_new_tokens}

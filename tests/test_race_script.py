@@ -7,6 +7,8 @@ from unittest import mock
 
 import pytest
 
+from tests.support.checkpoints import END, write_json, write_target
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The race reads /proc.")
 
 SERVER = """
@@ -60,26 +62,34 @@ def test_heats_keep_the_fastest_settings_and_run_once(race, server, tmp_path, ca
         race.Entry("a", server, [[{"step": 20}, {"step": 5}, {"broken": 1}]]),
         race.Entry("b", {"shift": 1}, [[{"FACTOR": 2}, {"FACTOR": 0.5}, dying]], "a"),
     ]
-    first, second = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
+    (first, second), trials = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
     assert first.settings == server | {"step": 5}
     assert second.settings == server | {"step": 5, "shift": 1, "FACTOR": 0.5}
     assert "unknown flag" in capsys.readouterr().out
+    assert race.race_report.heat_table(trials)[1:4] == [
+        ["a (1)", "step=20", "50.0", "500"],
+        ["a (1)", "step=5", "200.0", "500"],
+        ["a (1)", "broken=1", "failed", "-"],
+    ]
     Path(server["program"]).unlink()
-    assert race.tuned(entries, requests_of(race), tmp_path / "heats.json") == [first, second]
+    again = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
+    assert again == ([first, second], trials)
     with pytest.raises(FileNotFoundError):  # Other prompts need new heats.
         race.tuned(entries, requests_of(race)[:2], tmp_path / "heats.json")
 
 
 def test_a_lap_that_compiled_is_run_again(race):
+    lap = importlib.import_module("race_runners").Runner.lap
     cold, warm = race.Lap([1], 1, 1, 1.0, 60.0, True), race.Lap([1], 1, 1, 1.0, 2.0)
-    assert race.Runner.lap(mock.Mock(**{"run.side_effect": [cold, warm]}), None) == warm
+    assert lap(mock.Mock(**{"run.side_effect": [cold, warm]}), None) == warm
     with pytest.raises(race.RunnerError, match="compiled in each"):
-        race.Runner.lap(mock.Mock(**{"run.return_value": cold}), None)
+        lap(mock.Mock(**{"run.return_value": cold}), None)
 
 
 def test_the_report_gives_each_entry_its_own_laps(race, server, tmp_path):
     entries = [
         race.Entry(race.race_entries.PLAIN, server),
+        race.Entry("dying", server | {"dies-at": 1}),
         race.Entry("peer", server | {"step": 4, "shift": 1}, is_exact=False),
     ]
     probes = mock.Mock(**{"bytes_per_second.side_effect": [1.0, 3.0, 2.0]})
@@ -95,6 +105,30 @@ def test_the_report_gives_each_entry_its_own_laps(race, server, tmp_path):
     assert all(text in (tmp_path / "race.svg").read_text() for text in (">250<", "A processor"))
 
 
-def test_the_heats_refuse_the_races_own_prompts(race, tmp_path):
+@pytest.mark.parametrize("way", ["plain", "lookup", "assistant"])
+def test_transformers_tokens_and_passes_are_counted(race, tmp_path, plain, way):
+    """As its own assistant, the target accepts every draft."""
+    torch, worker = pytest.importorskip("torch"), importlib.import_module("race_worker")
+    prompt, folder = [5, 6, 7] * 3, str(write_target(tmp_path))
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": END})
+    own = {
+        "plain": {},
+        "lookup": {"prompt_lookup_num_tokens": 3},
+        "assistant": {
+            "assistant": folder,
+            "num_assistant_tokens": 2,
+            "assistant_confidence_threshold": 0.0,
+        },
+    }[way]
+    answer = worker.start_transformers(torch.get_num_threads(), folder, dtype="float32", **own)
+    lap = race.Lap(**answer(prompt, 12, 0.0, 0))
+    assert lap.tokens == plain.generate(prompt, temperature=0, max_new_tokens=12).tokens
+    if way != "lookup":  # The first pass counts as prefill, with all that it yields.
+        assert (lap.decoded, lap.rounds) == {"plain": (11, 11), "assistant": (9, 3)}[way]
+
+
+def test_options_that_cannot_work_are_refused_before_the_heats(race, tmp_path):
+    with pytest.raises(SystemExit, match="neither takes part"):
+        race.main(["a.jsonl"], ["b.jsonl"], tmp_path, transformers=False, assistant="small")
     with pytest.raises(SystemExit, match="other prompts"):
         race.main(["a.jsonl"], ["./a.jsonl"], tmp_path)
