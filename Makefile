@@ -9,8 +9,9 @@ PIP = $(BIN)/python -m pip install --quiet
 demo: $(VENV)/.installed  ## Answer a question speculatively, with plain decoding's speed beside it
 	$(BIN)/python eval/demo.py
 
+# Without reordering, the files of one long test each are not left for last, when a core would idle.
 test: $(VENV)/.test  ## PYTEST_ARGS='-m "not hub and not install"' needs no network
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 test-sharding: $(VENV)/.test  ## Every check on simulated devices and in two processes; the suite has only some
 	JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q \

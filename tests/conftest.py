@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 from pathlib import Path
@@ -12,6 +13,9 @@ if not os.environ.get("SPECJAX_GPU_COMPILE"):
     if importlib.metadata.version("jaxlib").startswith("0.10."):
         _FLAGS += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", _FLAGS)
+
+# Tracing makes millions of objects, and at the default threshold Python keeps searching them all.
+gc.set_threshold(50_000, 20, 20)
 
 # Shapes are enforced in the modules that compute. The others must meet wrong types themselves.
 _CHECKED = ["tree", "loop", "sampling", "interfaces", "layers", "targets", "drafters", "runner"]
