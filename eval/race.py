@@ -18,7 +18,7 @@ import tyro
 from race_entries import Entry
 from race_heats import tuned
 from race_runners import Lap, Request, RunnerError, in_turn, warmed
-from roofline import work
+from roofline import prefill_work, work
 
 import specjax
 from pallas_kernels import thread_count
@@ -118,9 +118,7 @@ def main(
 
     lengths = [len(request.prompt) for request in requests]
     memory_limit = bandwidth / work(engine, 1, statistics.mean(lengths) + max_new_tokens / 2)[0]
-    config = engine.target.config  # Prefill needs the head only for its last row.
-    operations = sum(work(engine, length, 0)[1] for length in lengths) / sum(lengths)
-    prefill_limit = arithmetic / (operations - 2 * config.vocab_size * config.hidden_size)
+    prefill_limit = arithmetic * sum(lengths) / sum(prefill_work(engine, n)[1] for n in lengths)
     title = f"{Path(target).name} on {threads} cores: {race_report.processor()}"
     cells = race_report.table(results, sum(lengths), is_greedy=not temperature)
     text = (

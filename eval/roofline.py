@@ -87,6 +87,12 @@ def work(engine: specjax.Engine, rows: int, cached: float, batch: int = 1) -> tu
     return size, 2.0 * batch * rows * products
 
 
+def prefill_work(engine: specjax.Engine, length: int) -> tuple[float, float]:
+    """The same for a prompt, which needs the head only for its last row."""
+    (size, operations), config = work(engine, length, 0), engine.target.config
+    return size, operations - 2.0 * (length - 1) * config.vocab_size * config.hidden_size
+
+
 def main(
     target: str = DEFAULT_TARGET,
     dtype: str = "bfloat16",
