@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import race_entries
@@ -17,7 +17,7 @@ import race_report
 import tyro
 from race_entries import Entry
 from race_heats import tuned
-from race_runners import Lap, Request, RunnerError, in_turn, warmed
+from race_runners import Lap, Request, Runner, RunnerError, in_turn, warmed
 from roofline import prefill_work, work
 
 import specjax
@@ -35,21 +35,30 @@ def race(
 ) -> tuple[list[race_report.Result], float, float]:
     """The results, and the best bandwidth and arithmetic that probes showed between the laps.
 
-    A peer that fails on the way has no result.
+    A peer that fails to start, or on the way, has no result.
     """
+    runners: dict[int, Runner] = {}
+    laps: list[list[Lap]] = [[] for _ in entries]
+
+    @contextlib.contextmanager
+    def may_fail(index: int) -> Iterator[None]:
+        try:
+            yield
+        except RunnerError as error:
+            if entries[index].name == race_entries.PLAIN:
+                raise
+            print(f"  failed  {entries[index].name}: {error}")
+            runners.pop(index, None)
+
     with contextlib.ExitStack() as stack:
-        runners = dict(enumerate(warmed(stack, entry.settings, requests) for entry in entries))
-        laps: list[list[Lap]] = [[] for _ in entries]
+        for index, entry in enumerate(entries):
+            with may_fail(index):
+                runners[index] = warmed(stack, entry.settings, requests)
         bandwidth, arithmetic = 0.0, 0.0
         for number, request in enumerate(requests):
             for index in in_turn(list(runners), number):
-                try:
+                with may_fail(index):
                     laps[index].append(runners[index].lap(request))
-                except RunnerError as error:
-                    if entries[index].name == race_entries.PLAIN:
-                        raise
-                    print(f"  failed  {entries[index].name}: {error}")
-                    del runners[index]
             bandwidth = max(bandwidth, probes.bytes_per_second())
             arithmetic = max(arithmetic, probes.operations_per_second())
             print(f"Prompt {number + 1} of {len(requests)}", end="\r", flush=True)
@@ -108,7 +117,9 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     if llama_cpp:
         longest = max_new_tokens + max(len(request.prompt) for request in (*requests, *heat))
-        entries += race_entries.llama_entries(llama_cpp, target, assistant, threads, longest, out)
+        entries += race_entries.llama_entries(
+            llama_cpp, target, assistant, threads, longest, out, samples=temperature > 0
+        )
     if transformers:
         entries += race_entries.transformers_entries(target, assistant, threads)
     entries, trials = tuned(entries, heat, out / "heats.json")

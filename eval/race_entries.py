@@ -26,13 +26,16 @@ class Entry(NamedTuple):
     is_exact: bool = True
 
 
+def with_lookup(drafter: str) -> Settings:
+    """The options with which another drafter takes the default's place beside lookup."""
+    if drafter in ("auto", "lookup"):
+        return {"drafter": drafter}
+    return {"drafter": [drafter, "lookup"], "noise_aware": True}
+
+
 def specjax_entries(target: str, drafter: str, threads: int) -> list[Entry]:
-    """With its defaults. Another drafter than the default takes its place beside lookup."""
     settings = {"library": "specjax", "threads": threads, "target": target, "drafter": None}
-    own: Settings = {"drafter": drafter}
-    if drafter not in ("auto", "lookup"):
-        own = {"drafter": [drafter, "lookup"], "noise_aware": True}
-    return [Entry(PLAIN, settings), Entry("specjax", own, parent=PLAIN)]
+    return [Entry(PLAIN, settings), Entry("specjax", with_lookup(drafter), parent=PLAIN)]
 
 
 def transformers_entries(target: str, assistant: str | None, threads: int) -> list[Entry]:
@@ -58,8 +61,8 @@ def transformers_entries(target: str, assistant: str | None, threads: int) -> li
     ]
     if assistant:
         drafts = [
-            *({"assistant_confidence_threshold": least} for least in (0.4, 0.6, 0.8)),
-            *({"num_assistant_tokens": count} for count in (2, 4)),
+            {"num_assistant_tokens": count, "assistant_confidence_threshold": least}
+            for count, least in ((1, 0.4), (2, 0.4), (4, 0.6), (10, 0.4), (10, 0.8))
         ]
         own = {"assistant": assistant} | ways[0]
         entries.append(Entry("transformers, assisted", own, [types, ways, drafts], plain))
@@ -67,7 +70,14 @@ def transformers_entries(target: str, assistant: str | None, threads: int) -> li
 
 
 def llama_entries(
-    source: Path, target: str, assistant: str | None, threads: int, longest: int, folder: Path
+    source: Path,
+    target: str,
+    assistant: str | None,
+    threads: int,
+    longest: int,
+    folder: Path,
+    *,
+    samples: bool,
 ) -> list[Entry]:
     """`source` has been built. The models are converted into `folder`.
 
@@ -102,21 +112,23 @@ def llama_entries(
             Entry(f"{name}, n-grams", speculations[2], [*again, speculations], plain, is_exact),
         ]
         if assistant:
-            heats = _draft_heats([_gguf(source, assistant, k, folder) for k in ("q8_0", "q4_0")])
+            drafters = [_gguf(source, assistant, kind, folder) for kind in ("q8_0", "q4_0")]
+            heats = _draft_heats(drafters, samples=samples)
             own = heats[0][0] | heats[1][1]
             entries.append(Entry(f"{name}, assisted", own, [*again, *heats], plain, is_exact))
     return entries
 
 
-def _draft_heats(models: Sequence[str]) -> list[list[Settings]]:
+def _draft_heats(models: Sequence[str], *, samples: bool) -> list[list[Settings]]:
     """The text is the target's, however few bits its assistant has."""
     ngrams = {"spec-ngram-simple-size-n": 3, "spec-ngram-simple-size-m": 7}
     return [
         [{"spec-type": "draft-simple", "model-draft": model} for model in models],
         [
             {"spec-draft-n-max": count, "spec-draft-p-min": least}
-            for count, least in ((2, 0), (4, 0), (4, 0.6), (8, 0.6), (8, 0.8))
+            for count, least in ((1, 0), (2, 0), (3, 0), (4, 0.6), (8, 0.6), (8, 0.8))
         ],
+        [{}, *[{"spec-draft-sampling": "probabilistic", "spec-draft-p-min": 0}] * samples],
         [{}, {"spec-type": "ngram-simple,draft-simple", **ngrams}],
     ]
 

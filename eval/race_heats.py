@@ -24,7 +24,8 @@ def tuned(
                 settings = settings | changes[0]
                 continue
             key = json.dumps([processor(), digest, settings, changes])
-            if key not in stored:
+            # A heat in which nothing ran is tried again. Its entry is left to fail in the race.
+            if not any(Trial(*fields).speed for fields in stored.get(key, ())):
                 stored[key] = _heat(f"{entry.name} ({number})", settings, changes, requests)
                 path.write_text(json.dumps(stored, indent=1))
             trials = [Trial(*fields) for fields in stored[key]]
@@ -53,8 +54,6 @@ def _heat(
                 except RunnerError as error:
                     print(f"  failed  {changes[index]}: {error}")
                     del runners[index]
-    if not runners:
-        raise SystemExit("None of these settings runs.")
     trials = [Trial(name, change) for change in changes]
     prompt_tokens = sum(len(request.prompt) for request in requests)
     for index in runners:

@@ -16,6 +16,7 @@ from typing import Any
 import jax
 import numpy as np
 import tyro
+from race_entries import with_lookup
 from race_report import processor
 from roofline import prefill_work, work
 
@@ -113,6 +114,7 @@ def main(
     """Prints milliseconds for each round, or for each prompt's prefill with the drafter.
 
     Args:
+        drafter: It drafts together with lookup, as the default does.
         limit: The prompts of each file.
         rounds: The most that are run on each prompt.
     """
@@ -125,7 +127,8 @@ def main(
     capacity = max(runner.FIRST_BUCKET, 1 << capacity.bit_length())
     stop = core.Stop.create(engine.vocab_size, capacity)
     request = core.Sampler.create(temperature=temperature), stop
-    drafters = {0: Plain()} | {n: engine.with_drafter(drafter, nodes=n).drafter for n in nodes}
+    drafted = {n: engine.with_drafter(**with_lookup(drafter), nodes=n).drafter for n in nodes}
+    drafters = {0: Plain()} | drafted
 
     probes, bandwidth, peak = Probes(engine.kernels), 0.0, 0.0
     decoders: dict[int, Program] = {}

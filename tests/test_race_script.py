@@ -78,6 +78,18 @@ def test_heats_keep_the_fastest_settings_and_run_once(race, server, tmp_path, ca
         race.tuned(entries, requests_of(race)[:2], tmp_path / "heats.json")
 
 
+def test_a_heat_in_which_nothing_ran_stops_no_other_and_is_not_kept(race, server, tmp_path):
+    changes = [[{"step": 20}, {"step": 5}]]
+    (late := tmp_path / "late").write_text("#!/bin/false")
+    late.chmod(0o755)
+    entries = [race.Entry("a", {"program": str(late)}, changes), race.Entry("b", server, changes)]
+    tuned, _ = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
+    assert [entry.settings["step"] for entry in tuned] == [20, 5]
+    late.write_text(Path(server["program"]).read_text())
+    tuned, _ = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
+    assert [entry.settings["step"] for entry in tuned] == [5, 5]
+
+
 def test_a_lap_that_compiled_is_run_again(race):
     lap = importlib.import_module("race_runners").Runner.lap
     cold, warm = race.Lap([1], 1, 1, 1.0, 60.0, True), race.Lap([1], 1, 1, 1.0, 2.0)
@@ -90,6 +102,7 @@ def test_the_report_gives_each_entry_its_own_laps(race, server, tmp_path):
     entries = [
         race.Entry(race.race_entries.PLAIN, server),
         race.Entry("dying", server | {"dies-at": 1}),
+        race.Entry("broken", server | {"broken": 1}),
         race.Entry("peer", server | {"step": 4, "shift": 1}, is_exact=False),
     ]
     probes = mock.Mock(**{"bytes_per_second.side_effect": [1.0, 3.0, 2.0]})

@@ -45,7 +45,8 @@ def test_a_round_stays_within_its_counts(name, drafter, report):
     found = count, round(stored / 1e6), round(passing / 1e6)
     stages = collections.Counter(launch.stage for launch in launches)
     report(f"{found}, launches by stage: {dict(stages)}")
-    assert all(n <= SLACK * most for n, most in zip(found, COUNTS[name, drafter], strict=True))
+    for number, stated in zip(found, COUNTS[name, drafter], strict=True):
+        assert 0.9 * stated <= number <= SLACK * stated  # After a real cut, state the new counts.
 
 
 @pytest.mark.quick
