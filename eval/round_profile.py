@@ -2,7 +2,8 @@
 
 JAX's profiler times each operation of the compiled programs, and the loop's named scopes say which
 part it belongs to. The programs take turns on each prompt. Their limit is the target's roofline, as
-in `roofline.py`, for the best bandwidth and arithmetic of the run.
+in `roofline.py`, for the best bandwidth and arithmetic of the run. A shared machine's bandwidth
+moves, so the limit at the median of its probes is shown too.
 """
 
 import collections
@@ -130,7 +131,7 @@ def main(
     drafted = {n: engine.with_drafter(**with_lookup(drafter), nodes=n).drafter for n in nodes}
     drafters = {0: Plain()} | drafted
 
-    probes, bandwidth, peak = Probes(engine.kernels), 0.0, 0.0
+    probes, bandwidths, peak = Probes(engine.kernels), [], 0.0
     decoders: dict[int, Program] = {}
     prefill, cached = None, collections.defaultdict(list)
     for ids in texts:
@@ -145,7 +146,7 @@ def main(
                 decoders[count] = Program(runner.decode_program, *given, start, np.int32(rounds))
             end = decoders[count].measure(*given, start, np.int32(rounds))
             cached[count].append((len(ids) + int(end.cache.length[0])) / 2)
-        bandwidth = max(bandwidth, probes.bytes_per_second())
+            bandwidths.append(probes.bytes_per_second())
         peak = max(peak, probes.operations_per_second())
 
     assert prefill
@@ -156,10 +157,13 @@ def main(
     cells = [["Milliseconds", *titles, f"Prefill of {np.mean([*map(len, texts)]):.0f} tokens"]]
     for part in (*PARTS, BETWEEN, TRACED, WHOLE):
         cells.append([part, *(f"{1e3 * own.seconds[part] / own.count:.2f}" for own in programs)])
-    cells.append(["Memory's limit", *(f"{1e3 * size / bandwidth:.2f}" for size, _ in needs)])
+    best, median = max(bandwidths), float(np.median(bandwidths))
+    for title, rate in (("Memory's limit", best), ("The same at the median bandwidth", median)):
+        cells.append([title, *(f"{1e3 * size / rate:.2f}" for size, _ in needs)])
     cells.append(["Arithmetic's limit", *(f"{1e3 * flops / peak:.2f}" for _, flops in needs)])
     print(f"{Path(target).name} on {processor()}, {engine.kernels} kernels")
-    print(f"Best bandwidth {bandwidth / 1e9:.1f} GB/s, best arithmetic {peak / 1e9:.0f} GFLOP/s\n")
+    print(f"Bandwidth {best / 1e9:.1f} GB/s at best, and {median / 1e9:.1f} at the median")
+    print(f"Arithmetic {peak / 1e9:.0f} GFLOP/s at best\n")
     print(markdown_table(cells))
 
 
