@@ -97,16 +97,19 @@ struct Linear {
       }
     });
 
-    // Each thread has a share of the panels, and reads it along a few streams.
+    // Each thread has a share of the panels, and reads it along a few streams. A tile of one panel
+    // is faster on neighbours, since what it fetches ahead is then what it reads next.
     const Index partners = gated ? 2 : 1;
     const Units units{panels, words, Index(spans.size()) / partners, partners};
-    const Index threads = Pool::instance().threads();
-    const Index share = ceil_div(units.count, threads),
-                steps = ceil_div(share, units.streams(count));
+    const Index threads = Pool::instance().threads(), streams = units.streams(count);
+    const Index share = ceil_div(units.count, threads), steps = ceil_div(share, streams);
+    const bool neighbours = count <= kPassRows && panels_at_once(count) == 1;
+    const Index task_gap = neighbours ? streams : 1, unit_gap = neighbours ? 1 : steps;
     Pool::instance().run(threads * steps, [&](Index task) {
       const Index owner = quick_div(task, steps), begin = owner * share;
-      const Index first = begin + task - owner * steps, end = std::min(begin + share, units.count);
-      units.multiply(mode, rows, first, end, steps, [&](Index unit, float* sums) {
+      const Index first = begin + (task - owner * steps) * task_gap;
+      const Index end = std::min({first + streams * unit_gap, begin + share, units.count});
+      units.multiply(mode, rows, first, end, unit_gap, [&](Index unit, float* sums) {
         finish(sums, live, spans[unit], spans[unit + (partners - 1) * units.count]);
       });
     });
