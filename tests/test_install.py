@@ -1,6 +1,8 @@
-"""The package as a user installs it: outside the checkout, and without PyTorch."""
+"""The package as a user installs it: outside the checkout, unpinned, and without PyTorch."""
 
 import json
+import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -12,29 +14,60 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
 
 
-def test_from_a_wheel_and_from_git(tmp_path, tiny_folder, plain, monkeypatch):
+def pythons():
+    """One interpreter of each supported version that is on the path or in pyenv, oldest first."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    folders = [*pyenv.glob("versions/*/bin"), *map(Path, os.get_exec_path())]
+    found = {sys.version_info.minor: sys.executable}
+    for path in (path for folder in folders for path in folder.glob("python3.*")):
+        minor = int(name[1]) if (name := re.fullmatch(r"python3\.(\d+)", path.name)) else 0
+        if minor >= 11 and minor not in found:
+            # A shim may stand for no interpreter, and Debian's may lack pip.
+            trial = subprocess.run([path, "-c", "import ensurepip"], capture_output=True)
+            found |= {} if trial.returncode else {minor: path}
+    return {f"3.{minor}": found[minor] for minor in sorted(found)}
+
+
+PYTHONS = pythons()
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    build = [sys.executable, "-m", "pip", "--quiet", "wheel", "--no-deps", ROOT]
+    subprocess.run(build, cwd=folder, check=True)
+    (path,) = folder.glob("specjax-*-py3-none-any.whl")
+    return path
+
+
+def test_the_wheel_holds_the_packages_and_the_drafter(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    folders = {name.partition("/")[0] for name in names}
+    assert {name for name in folders if "dist-info" not in name} == {"specjax", "pallas_kernels"}
+    assert any(name.endswith("/model.safetensors") for name in names)
+
+
+@pytest.mark.parametrize("version", PYTHONS)
+def test_a_fresh_environment_decodes(version, wheel, tmp_path, tiny_folder, plain, monkeypatch):
+    """Each Python resolves the dependencies in its own way. The newest also installs from git."""
     monkeypatch.delenv("XLA_FLAGS")  # A user's programs are optimised.
 
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout
 
-    run(sys.executable, "-m", "venv", "user")
+    run(PYTHONS[version], "-m", "venv", "user")
     python, command = tmp_path / "user/bin/python", tmp_path / "user/bin/specjax"
     pip = python, "-m", "pip", "--quiet"
-    run(*pip, "wheel", "--no-deps", ROOT)
-    (wheel,) = tmp_path.glob("specjax-*-py3-none-any.whl")
-    folders = {name.partition("/")[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert {name for name in folders if "dist-info" not in name} == {"specjax", "pallas_kernels"}
-    assert any(name.endswith("/model.safetensors") for name in zipfile.ZipFile(wheel).namelist())
-
-    expected = plain.generate("hi", max_new_tokens=8).tokens
     model = "--target", tiny_folder, "--dtype", "float32", "--max-new-tokens", "8", "--json"
-    (tmp_path / "prompts.txt").write_text("hi\n")
-    for source in (wheel, f"git+{ROOT.as_uri()}"):
-        run(*pip, "install", "--no-compile", source)
-        assert json.loads(run(command, "generate", "hi", *model))["tokens"] == expected
-        if source is wheel:
-            report = json.loads(run(command, "eval", "--prompts", "prompts.txt", *model))
-            assert (report["same_as_plain"], report["kernels"]) == (1, plain.kernels)
-        run(*pip, "uninstall", "--yes", "specjax")
+    expected = plain.generate("hi", max_new_tokens=8).tokens
+
+    run(*pip, "install", "--no-compile", wheel)
     assert b"\ntorch==" not in run(python, "-m", "pip", "freeze")
+    run(python, "-c", "import specjax.training")
+    (tmp_path / "prompts.txt").write_text("hi\n")
+    report = json.loads(run(command, "eval", "--prompts", "prompts.txt", "--nodes", "3", *model))
+    assert (report["same_as_plain"], report["kernels"]) == (1, plain.kernels)
+    if version == [*PYTHONS][-1]:
+        run(*pip, "uninstall", "--yes", "specjax")
+        run(*pip, "install", "--no-compile", f"git+{ROOT.as_uri()}")
+        assert json.loads(run(command, "generate", "hi", *model))["tokens"] == expected
