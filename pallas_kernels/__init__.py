@@ -4,7 +4,7 @@ Each has one specification, in `reference`, and faster implementations that test
 This package serves `specjax` and is not part of its stable interface.
 """
 
-from pallas_kernels.cache import cache_folder
+from pallas_kernels.cache import cache_folder, make_writable
 from pallas_kernels.clusters import picked_products
 from pallas_kernels.cpu.beam import paired_beam, pool_prefixes
 from pallas_kernels.cpu.calls import draw_tokens
@@ -57,6 +57,7 @@ __all__ = [
     "is_native",
     "is_shape_invariant",
     "linear",
+    "make_writable",
     "mix_experts",
     "paired_beam",
     "picked_products",

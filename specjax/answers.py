@@ -1,24 +1,33 @@
 """From the scheduler's reports to text and replies. Stop strings are found here."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+import math
+from collections.abc import Generator, Iterator, Sequence
 
+from specjax.errors import NotFiniteError
+from specjax.options import Options
 from specjax.reply import Reply
 from specjax.scheduler import Job, Report, Reports, Scheduler, in_order
-from specjax.text import TextStream
-
-Decode = Callable[[Sequence[int]], str]
+from specjax.text import TextStream, Tokenizer
 
 
-def replies(reports: Reports, decode: Decode) -> Iterator[Reply]:
+def text_stream(tokenizer: Tokenizer, options: Options) -> TextStream:
+    decode = functools.partial(tokenizer.decode, skip_special=options.skip_special_tokens)
+    return TextStream(decode, options.stop)
+
+
+def replies(
+    reports: Reports, tokenizer: Tokenizer
+) -> Generator[Reply | NotFiniteError, None, None]:
     """In the order of the jobs."""
 
-    def as_they_end() -> Iterator[tuple[int, Reply]]:
+    def as_they_end() -> Iterator[tuple[int, Reply | NotFiniteError]]:
         readers: dict[int, _Reader] = {}
         for report in reports:
             if report.number not in readers:
-                readers[report.number] = _Reader(report.job, decode)
+                readers[report.number] = _Reader(report.job, tokenizer)
             if reply := readers[report.number].read(report):
                 del readers[report.number]
                 yield report.number, reply
@@ -27,15 +36,27 @@ def replies(reports: Reports, decode: Decode) -> Iterator[Reply]:
         yield from in_order(as_they_end())
 
 
-def pieces(scheduler: Scheduler, job: Job, decode: Decode) -> Generator[str, None, Reply | None]:
+def raising(found: Generator[Reply | NotFiniteError, None, None]) -> Iterator[Reply]:
+    with contextlib.closing(found):
+        for reply in found:
+            if isinstance(reply, NotFiniteError):
+                raise reply
+            yield reply
+
+
+def pieces(
+    scheduler: Scheduler, job: Job, tokenizer: Tokenizer
+) -> Generator[str, None, Reply | None]:
     """One job's text as the rounds produce it, and then its reply."""
-    job.streamed, reader, reply = True, _Reader(job, decode), None
+    job.streamed, reader, reply = True, _Reader(job, tokenizer), None
     with contextlib.closing(scheduler.run([job])) as reports:
         for report in reports:
             if reply := reader.read(report):
                 break
             if piece := reader.text.take():
                 yield piece
+    if isinstance(reply, NotFiniteError):
+        raise reply
     if reader.rest:
         yield reader.rest
     return reply
@@ -44,11 +65,11 @@ def pieces(scheduler: Scheduler, job: Job, decode: Decode) -> Generator[str, Non
 class _Reader:
     """Follows one job. `rest` is the text that had not been taken when it ended."""
 
-    def __init__(self, job: Job, decode: Decode) -> None:
-        self.text, self.rest = TextStream(decode, job.options.stop), ""
+    def __init__(self, job: Job, tokenizer: Tokenizer) -> None:
+        self.text, self.rest = text_stream(tokenizer, job.options), ""
         self._lengths: list[int] = []  # of the text, after each token
 
-    def read(self, report: Report) -> Reply | None:
+    def read(self, report: Report) -> Reply | NotFiniteError | None:
         """Take in the new tokens. Returns the reply if they end it."""
         while len(self._lengths) < len(report.tokens) and not self.text.stopped:
             self.text.push(report.tokens[len(self._lengths)])
@@ -63,7 +84,7 @@ class _Reader:
         if surplus := len(report.tokens) - len(tokens):  # A stop string ended in the last round.
             rounds = [*rounds[:-1], rounds[-1] - surplus]
         has_stopped = self.text.stopped or tokens[-1] in options.eos_token_id
-        return Reply(
+        reply = Reply(
             tokens=tokens,
             text=self.text.text,
             finish_reason="stop" if has_stopped else "length",
@@ -78,6 +99,7 @@ class _Reader:
             decode_seconds=seconds["decode"],
             text_by_round=self._split(rounds),
         )
+        return NotFiniteError(reply) if math.isnan(report.logprobs[len(tokens) - 1]) else reply
 
     def _split(self, rounds: Sequence[int]) -> list[str]:
         *counts, _ = itertools.accumulate(rounds, initial=1)

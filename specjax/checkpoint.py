@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,11 @@ from specjax.weights import Index, Precision, Shape, Weights
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _FP8, _EXPONENTS, _SCALES = "F8_E4M3", "F8_E8M0", "_scale_inv"
+# What DDP, torch.compile, FSDP, activation checkpointing and peft put around a module.
+_WRAPPERS = re.compile(
+    r"^(_orig_mod\.|module\.)+"
+    r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
+)
 _TYPES = {
     "I32": np.int32,
     "I64": np.int64,
@@ -51,6 +57,11 @@ class Checkpoint:
             self.folder = fetch_config(self.name).parent
             self.revision = self.folder.name
         config = self.settings("config.json")
+        if config is None and (self.folder / "adapter_config.json").is_file():
+            raise SpecjaxError(
+                f"{self.name} holds an adapter and no model. Merge it into its base model, with "
+                "peft's merge_and_unload, and pass the folder that you save that in."
+            )
         if config is None:
             raise SpecjaxError(f"{self.name} has no config.json. Pass a model's own folder.")
         self.config = config
@@ -59,7 +70,7 @@ class Checkpoint:
         """The path of a file, downloaded if need be; None if the checkpoint has no such file."""
         path = self.folder / filename
         if self.revision and not path.is_file():
-            return fetch(self.name, filename, self.revision)
+            return fetch(self.name, filename, self.folder)
         return path if path.is_file() else None
 
     def settings(self, filename: str) -> Settings | None:
@@ -77,10 +88,12 @@ class Checkpoint:
     def tensors(self, filename: str = _WEIGHTS) -> dict[str, "Tensor"]:
         """Every tensor of this weight file, or else of the shards. Reads their headers only.
 
-        An FP8 matrix and its scales count as one tensor.
+        An FP8 matrix and its scales count as one tensor. Names are without trainers' wrappers.
         """
         filenames = [filename]
-        if self.find(filename) is None:
+        is_sharded = filename == _WEIGHTS and (self.folder / _INDEX).is_file()
+        # With an index at hand, the hub need not be asked for a single file.
+        if not ((self.folder / filename).is_file() if is_sharded else self.find(filename)):
             index = self.settings(_INDEX)
             if index is None:
                 raise SpecjaxError(
@@ -96,7 +109,7 @@ class Checkpoint:
             if path is None:
                 raise SpecjaxError(f"{self.name} lacks the shard {shard}. Download it again.")
             for tensor in _list_tensors(path):
-                if found.setdefault(tensor.name, tensor) is not tensor:
+                if found.setdefault(_WRAPPERS.sub("", tensor.name), tensor) is not tensor:
                     raise SpecjaxError(f"{self.name}: two shards hold {tensor.name}. Remove one.")
         quantised = [name for name, tensor in found.items() if tensor.dtype == _FP8]
         block = check_quantization(self.config) if quantised else None
@@ -111,6 +124,7 @@ class Tensor(NamedTuple):
     shape: Shape
     dtype: str
     offset: int
+    size: int  # in bytes
     scales: "Tensor | None" = None
     block: Block | None = None
 
@@ -224,8 +238,9 @@ def _list_tensors(path: Path) -> list[Tensor]:
             header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             entries, start = {name: header[name] for name in checked.offset_keys()}, file.tell()
         return [
-            Tensor(path, name, tuple(e["shape"]), e["dtype"], start + e["data_offsets"][0])
+            Tensor(path, name, tuple(e["shape"]), e["dtype"], start + first, last - first)
             for name, e in entries.items()
+            for first, last in [e["data_offsets"]]
         ]
     except OSError as error:
         raise SpecjaxError(f"{path} cannot be read ({error}). Check its permissions.") from None

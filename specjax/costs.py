@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from pallas_kernels import cache_folder, is_native, thread_count
+from pallas_kernels import cache_folder, is_native, make_writable, thread_count
 from specjax import budgets
 from specjax.atomic import replacing
 from specjax.machine import device_name
@@ -83,6 +83,7 @@ def find(runner: Runner, seconds: Seconds, rows: Rows, context: int) -> tuple[Ro
         rows, times, is_steady = _measure(runner, seconds, rows, context, grid)
         if is_steady:  # What a busy machine gave serves this engine alone.
             with contextlib.suppress(OSError), replacing(path) as partial:
+                make_writable(path.parent)
                 partial.write_text(json.dumps({"format": FORMAT, "seconds": times}))
     rounds, call = np.array(times)[:, :-1], float(np.array(times)[:, -1].min())
     return rows, Costs(grid, np.maximum(rounds - call, rounds / 2), call)

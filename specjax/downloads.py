@@ -1,11 +1,9 @@
-"""A model's files from the hub, one at a time."""
+"""A model's files from the hub, one at a time. The hub's client retries what may pass."""
 
-import logging
+import contextlib
 from pathlib import Path
 
 from specjax.errors import SpecjaxError, first_line
-
-logger = logging.getLogger(__name__)
 
 
 def fetch_config(repository: str) -> Path:
@@ -15,31 +13,46 @@ def fetch_config(repository: str) -> Path:
         return Path(hf_hub_download(repository, "config.json"))
     except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
         raise SpecjaxError(
-            f"{repository} is not a folder, and the hub did not serve it ({first_line(error)}). "
+            f"{repository} is not a folder, and the hub did not serve it ({_cause(error)}). "
             "Check the name and the connection; a gated model needs `hf auth login`."
         ) from None
 
 
-def fetch(repository: str, filename: str, revision: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+def fetch(repository: str, filename: str, snapshot: Path) -> Path | None:
+    """A file that the `snapshot` folder lacks. None only if the repository is known to lack it."""
+    from huggingface_hub import hf_hub_download
 
-    if try_to_load_from_cache(repository, filename, revision=revision) is not None:
-        return None  # The file is not in the snapshot, and the cache knows that the hub lacks it.
+    # The hub's client notes a missing file here, but not when a mirror answers.
+    absence = snapshot.parents[1] / ".no_exist" / snapshot.name / filename
+    if absence.exists() or _is_unlisted(repository, filename, snapshot.name):
+        return None
     try:
-        return Path(hf_hub_download(repository, filename, revision=revision))
-    except errors.LocalEntryNotFoundError as error:
-        # A mirror's plain 404 arrives as this error too.
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            return None
-        logger.warning(
-            "The hub is out of reach and %s is not cached. Going on as if %s had no such file.",
-            filename,
-            repository,
-        )
-        return None
-    except errors.EntryNotFoundError:
-        return None
+        return Path(hf_hub_download(repository, filename, revision=snapshot.name))
     except Exception as error:
-        raise SpecjaxError(
-            f"{repository}/{filename} could not be downloaded ({first_line(error)}). Try again."
-        ) from None
+        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        if not any(getattr(response, "status_code", None) == 404 for response in responses):
+            raise SpecjaxError(
+                f"{repository}/{filename} is not cached, and the hub did not serve it "
+                f"({_cause(error)}). Try again when the hub can be reached. If you know that the "
+                f"cached files are the whole model, pass their folder: {snapshot}"
+            ) from None
+    with contextlib.suppress(OSError):
+        absence.parent.mkdir(parents=True, exist_ok=True)
+        absence.touch()
+    return None
+
+
+def _is_unlisted(repository: str, filename: str, commit: str) -> bool:
+    """`hf download` leaves a list of the repository's files in the cache."""
+    try:
+        from huggingface_hub import get_cached_repo_tree
+
+        listed = get_cached_repo_tree(repository, revision=commit)
+    except Exception:  # There is no such list.
+        return False
+    return filename not in {file.path for file in listed}
+
+
+def _cause(error: Exception) -> str:
+    cause = error.__cause__
+    return first_line(cause if isinstance(cause, Exception) else error)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
-from specjax.drafters.block_config import SLIDING_RULE, TargetSizes
+from specjax.drafters.block_config import SLIDING_RULE, TargetSizes, with_target_scales
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import KINDS, TRAINABLE, read_drafter_config, tensor_shapes
 from specjax.drafters.layouts import stored_name, translate
@@ -39,7 +39,10 @@ class DrafterFiles:
 
     def __init__(self, name: Any, target: DecoderConfig, sliding: str | None = None) -> None:
         self.checkpoint = checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
-        stated = translate(checkpoint.config)
+        stated, self.origin = translate(checkpoint.config), read_origin(checkpoint)
+        if self.origin and self.origin.fingerprint:
+            scaled = with_target_scales(stated.values, target.embedding_scale, target.logit_cap)
+            stated = Settings(scaled, stated.source)
         chosen = {**stated.values, SLIDING_RULE: sliding or stated.get(SLIDING_RULE)}
         self.config = drafter_config(Settings(chosen, stated.source), target)
         kept = {key: value for key, value in stated.values.items() if key != "draft_vocab_size"}
@@ -73,7 +76,6 @@ class DrafterFiles:
                 "Remove the file."
             )
         self.vocabulary = mapped if listed is None else listed
-        self.origin = read_origin(checkpoint)
 
     def check_warm_start(self) -> None:
         """Training predicts from the masks alone, with the target's embedding and head."""
@@ -92,7 +94,9 @@ class DrafterFiles:
 
     def read(self, target: Decoder, search: Search) -> Trained:
         every = np.arange(target.config.vocab_size, dtype=np.int32)
-        embedding = self._own_table(_EMBEDDING, every, lambda ids: target.embed(ids[None])[0])
+        embedding = self._own_table(
+            _EMBEDDING, every, lambda ids: target.embed(ids[None], scaled=False)[0]
+        )
         config = dataclasses.replace(self.config, own_embedding=embedding is not None)
         del embedding
         tokens = every if self.vocabulary is None else self.vocabulary

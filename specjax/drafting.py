@@ -200,7 +200,7 @@ def _build(
     )
 
     for files in trained:
-        if files.origin and files.origin.fingerprint != model.fingerprint():
+        if files.origin and files.origin.fingerprint not in (None, model.fingerprint()):
             name = files.checkpoint.name
             logger.warning("%s was trained for another target, and may draft poorly.", name)
     drafters = [

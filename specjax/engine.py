@@ -13,6 +13,9 @@ from jaxtyping import Float
 
 from specjax import answers, parity
 from specjax.checkpoint import Checkpoint
+from specjax.data import Template
+from specjax.data.marks import turn_ends
+from specjax.defaults import Defaults
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
 from specjax.errors import SpecjaxError
 from specjax.inspection import inspect_round
@@ -25,10 +28,8 @@ from specjax.options import (
     check_batch_size,
     check_options,
     check_prompts,
-    fit_length,
     is_whole,
     of_prompt,
-    resolve_options,
 )
 from specjax.pictures.draft import Draft
 from specjax.processes import agreed, check_same, together
@@ -51,7 +52,7 @@ class Model(NamedTuple):
 
     target: Decoder
     tokenizer: Tokenizer
-    defaults: Options
+    defaults: Defaults
     max_length: int | None
     checkpoint: Checkpoint | None = None
 
@@ -104,11 +105,12 @@ def load(
                 f"not {max_length!r}."
             )
         drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
+        files.check_memory(dtype, mesh)  # before a drafter is downloaded
         build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint)
         read_target = files.plan(dtype, mesh)
-        tokenizer = files.tokenizer()
+        tokenizer, defaults = files.tokenizer(), files.defaults
         max_length = max_length and int(max_length)
-        model = Model(read_target(), tokenizer, files.defaults, max_length, files.checkpoint)
+        model = Model(read_target(), tokenizer, defaults, max_length, files.checkpoint)
     return Engine(model, *build_drafter(model.target), adapts=drafting.adapts(drafter))
 
 
@@ -119,8 +121,9 @@ class Engine:
     list of `{"role", "content"}` messages, or a list of token ids.
 
     The options are `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
-    `repetition_penalty`, `presence_penalty`, `eos_token_id`, `seed`, `stop`, `logprobs` and
-    `chat_template_kwargs`. They default to the checkpoint's `generation_config.json`.
+    `repetition_penalty`, `presence_penalty`, `eos_token_id`, `seed`, `stop`, `logprobs`,
+    `chat_template_kwargs`, `suppress_tokens`, `begin_suppress_tokens`, `skip_special_tokens` and
+    `ignore_settings`. They default to the checkpoint's `generation_config.json`.
 
     Attributes:
         target, drafter: The modules, as the functions of `specjax.core` take them.
@@ -219,14 +222,16 @@ class Engine:
 
         requests = [checked(index) for index in range(len(prompts))]
         errors = [None if isinstance(request, Job) else request for request in requests]
-        replies = self._answer([job for job in requests if isinstance(job, Job)], batch_size)
+        replies = self._answer(
+            [job for job in requests if isinstance(job, Job)], batch_size, return_errors
+        )
         return (error or next(replies) for error in errors)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The reply's text, in pieces as the rounds produce it."""
         job = self._job(prompt, options)
         check_same([job], "requests", self.mesh)
-        return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer.decode))
+        return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer))
 
     def draft(self, prompt: Prompt, *, round: int = 0, **options: Any) -> Draft:
         """The tree of one round, with its probabilities and the accepted path.
@@ -281,7 +286,13 @@ class Engine:
 
     def _resolve(self, given: Mapping[str, Any]) -> Options:
         with together(self.mesh):
-            options = resolve_options(self._model.defaults, given, self.vocab_size)
+            defaults = self._model.defaults
+            options = defaults.resolve(given, self.vocab_size)
+            own = options.chat_template_kwargs.get("chat_template")
+            if own and given.get("eos_token_id") is None:
+                ends = turn_ends(self._model.tokenizer, {"chat_template": str(own)})
+                ends = defaults.ending_at(ends).options.eos_token_id
+                options = dataclasses.replace(options, eos_token_id=ends)
             if options.stop:
                 self._model.tokenizer.require("a stop string")
         options = dataclasses.replace(options, seed=agreed(options.seed, self.mesh))
@@ -294,7 +305,7 @@ class Engine:
 
     def _encode(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
         with _ENCODING:
-            return self._model.tokenizer.encode(prompt, self.max_length, template_kwargs)
+            return Template(self._model.tokenizer, self.max_length, template_kwargs).ids_of(prompt)
 
     def _job(
         self,
@@ -310,15 +321,16 @@ class Engine:
             ids = self._encode(prompt, options.chat_template_kwargs)
             if self._origin and not is_token_ids(prompt):
                 self._origin.check_mode(options.chat_template_kwargs)
-            explicit = given.get("max_new_tokens") is not None
-            job = Job(ids, fit_length(options, len(ids), self.max_length, explicit=explicit))
+            job = Job(ids, self._model.defaults.fit(options, given, len(ids), self.max_length))
             self._scheduler.check(job, free)
         return job
 
-    def _answer(self, jobs: Sequence[Job], batch_size: int | None = None) -> Iterator[Reply]:
+    def _answer(
+        self, jobs: Sequence[Job], batch_size: int | None = None, return_errors: bool = False
+    ) -> Iterator[Any]:
         check_same([batch_size, *jobs], "requests", self.mesh)
-        reports = self._scheduler.run_all(jobs, batch_size)
-        return answers.replies(reports, self._model.tokenizer.decode)
+        replies = answers.replies(self._scheduler.run_all(jobs, batch_size), self._model.tokenizer)
+        return replies if return_errors else answers.raising(replies)
 
 
 def _check_batch(count: int, batch_size: Any, per_prompt: Any, return_errors: Any) -> None:

@@ -9,9 +9,35 @@ class SpecjaxError(ValueError):
     """A mistake in the input. The message names the cause and the remedy."""
 
 
+class NotFiniteError(SpecjaxError):
+    """The target gave logits from which no token can be chosen. `reply` is what came until then."""
+
+    def __init__(self, reply: Any = None) -> None:
+        self.reply = reply
+        super().__init__(
+            "The target's logits are not finite, so it has no text to give. Its weights are "
+            "probably damaged or have diverged: download it again, or use an earlier checkpoint."
+        )
+
+
 def first_line(error: Exception) -> str:
     """Of another library's error, to quote as a cause."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def cause_of(error: Exception) -> str | None:
+    """One line on a mistake or on a want of disk or memory. None for a fault in specjax itself."""
+    if isinstance(error, SpecjaxError):
+        return str(error)
+    if isinstance(error, OSError):
+        subject = error.filename or "Reading or writing"
+        return f"{subject}: {error.strerror or first_line(error)}. Make room, or mend the path."
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return (
+            f"Memory ran out ({first_line(error)}). Lower the batch size, the nodes or the "
+            "lengths, or choose a smaller model."
+        )
+    return None
 
 
 def some_of(names: Sequence[str], most: int) -> str:

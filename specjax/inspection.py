@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from specjax import loop
+from specjax.answers import text_stream
 from specjax.drafters import Lookup, Union
 from specjax.drafters.search import Candidates
 from specjax.drafters.trained import Trained
 from specjax.drafters.union import candidates_of
-from specjax.errors import SpecjaxError
+from specjax.errors import NotFiniteError, SpecjaxError
 from specjax.interfaces import Drafter, Target
 from specjax.layers.placement import place_rows
 from specjax.options import is_whole
@@ -25,7 +26,7 @@ from specjax.pictures.nodes import Node
 from specjax.runner import Flat, Seconds
 from specjax.sampling import Sampler, Stop
 from specjax.scheduler import Job, Scheduler
-from specjax.text import TextStream, Tokenizer
+from specjax.text import Tokenizer
 from specjax.tree import Tree, pick
 
 
@@ -78,10 +79,12 @@ def inspect_round(scheduler: Scheduler, tokenizer: Tokenizer, job: Job, number: 
     most = len(job.prompt) + 1 + (number + 1) * (scheduler.nodes + 1)
     capacity = runner.capacity(min(most, job.most))
     sampler, stop, state = runner.prefill(seconds, job.prompt, *request, capacity)
-    text, tokens, seen, before = TextStream(tokenizer.decode, options.stop), [*job.prompt], None, 0
+    text, tokens, seen, before = text_stream(tokenizer, options), [*job.prompt], None, 0
 
     def read() -> None:
         end = runner.get(state.cache.length)[0] + 1
+        if np.isnan(runner.get(state.logprobs)[0, :end]).any():
+            raise NotFiniteError
         for token in runner.get(state.tokens)[0, len(tokens) : end]:
             if not text.stopped:
                 tokens.append(int(token))

@@ -52,15 +52,24 @@ class Target(Protocol):
 
     def commit(self, cache: Cache, pending: tuple[Any, ...], path: Path) -> Cache: ...
 
-    def embed(self, tokens: Int[Array, "batch nodes"]) -> Float[Array, "batch nodes hidden"]: ...
+    def embed(
+        self, tokens: Int[Array, "batch nodes"], *, scaled: bool = True
+    ) -> Float[Array, "batch nodes hidden"]:
+        """The first layer's input. Unless `scaled`, the table's rows without Gemma's factor."""
+        ...
 
     def logits(
         self,
         hidden: Float[Array, "batch nodes hidden"],
         size: Int[Array, " batch"] | None = None,
         norm: Norm | None = None,
+        *,
+        capped: bool = True,
     ) -> Float[Array, "batch nodes vocabulary"]:
-        """The output head on the first `size` nodes, after the final norm or a drafter's `norm`."""
+        """The output head on the first `size` nodes, after the final norm or a drafter's `norm`.
+
+        Unless `capped`, they are without the target's soft cap.
+        """
         ...
 
 

@@ -3,20 +3,32 @@
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from pallas_kernels import default_implementation
 from specjax.checkpoint import Checkpoint, StoredWeights, Tensor, check_tensors
+from specjax.data.marks import turn_ends
+from specjax.defaults import Defaults, read_defaults
 from specjax.errors import SpecjaxError
 from specjax.layers.divisions import check_divisions
 from specjax.layers.placement import place_modules
-from specjax.options import Options, read_defaults
+from specjax.machine import (
+    FRACTION_VARIABLES,
+    device_name,
+    notice_unseen_card,
+    room_for_weights,
+    shown,
+)
+from specjax.mesh import group_size
 from specjax.targets import Decoder, DecoderConfig, read_target_config
-from specjax.targets.decoder import HEAD, WRAPPED_ROOT
+from specjax.targets.decoder import HEAD
+from specjax.tensor_names import own_names, without_spares
 from specjax.text import Tokenizer, tokenizer
 from specjax.weights import DTYPES, Inventory, Precision
 
@@ -33,13 +45,16 @@ class TargetFiles:
         self._stated = read_defaults(self._generation, checkpoint.config, self.config.vocab_size)
 
     @property
-    def defaults(self) -> Options:
+    def stated_defaults(self) -> Defaults:
         """Without a `generation_config.json`, some families need the tokenizer's end token too."""
         if self._generation or self.config.names_end_of_turn:
             return self._stated
-        ends = [token for token in self.tokenizer().end_ids if token < self.config.vocab_size]
-        merged = tuple(dict.fromkeys([*self._stated.eos_token_id, *ends]))
-        return dataclasses.replace(self._stated, eos_token_id=merged)
+        return self._stated.ending_at(self.tokenizer().end_ids)
+
+    @property
+    def defaults(self) -> Defaults:
+        """A reply also ends where the chat template ends a turn, whatever the configs name."""
+        return self.stated_defaults.ending_at(turn_ends(self.tokenizer(), {}))
 
     def tokenizer(self) -> Tokenizer:
         return self._tokenizer
@@ -52,18 +67,45 @@ class TargetFiles:
         name, folder, config = self.checkpoint.name, self.checkpoint.folder, self.config
         return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)
 
+    def check_memory(self, dtype: str, mesh: Mesh | None = None) -> None:
+        """Refuse weights that cannot fit on the devices, before they are downloaded."""
+        notice_unseen_card()
+        dtype, devices = self.stated_dtype(dtype), group_size(mesh) if mesh else 1
+        needed = self.config.parameter_count() * jnp.dtype(dtype).itemsize // devices
+        room = min(map(room_for_weights, mesh.local_devices)) if mesh else room_for_weights()
+        if needed <= room:
+            return
+        remedies = ["Choose a smaller model"]
+        remedies += ["dtype bfloat16, which takes half"] * (dtype == "float32")
+        remedies += ["a mesh of more devices, such as model=2"]
+        if jax.default_backend() == "gpu" and not any(map(os.environ.get, FRACTION_VARIABLES)):
+            remedies += [f"set {FRACTION_VARIABLES[0]}=0.95 before JAX starts, which takes 75%"]
+        raise SpecjaxError(
+            f"The weights of {self.checkpoint.name} need {shown(needed)} in {dtype}"
+            f"{' on each device' * (devices > 1)}, and {device_name()} has {shown(room)} for "
+            f"them. {', or '.join(remedies)}."
+        )
+
+    def stated_dtype(self, dtype: str) -> str:
+        """What "auto" will probably be, from the settings alone."""
+        config = self.checkpoint.config
+        stated = config.get("dtype", config.get("torch_dtype", "bfloat16"))
+        return dtype if dtype != "auto" else "bfloat16" if stated == "bfloat16" else "float32"
+
     def plan(self, dtype: str, mesh: Mesh | None = None) -> Callable[[], Decoder]:
         """Check the weight files, and return the function that reads them."""
         if mesh is not None:
             blocks = self.config.blocks
             parts = (part for block in blocks for part in (block.attention, block.mlp))
             check_divisions([*parts, *self.config.mixtures, self.config.vocab_size], mesh)
-        config, tensors = self._language_model()
-        config = _settle_head(config, tensors)
+        name, tensors = self.checkpoint.name, self._language_model()
+        config = _settle_head(self.config, tensors)
         wanted = Inventory(tensors)
         Decoder(wanted, config)
-        check_tensors(self.checkpoint.name, tensors, wanted.shapes)
+        tensors = without_spares(name, tensors, wanted.shapes)
+        check_tensors(name, tensors, wanted.shapes)
         dtype = self.resolve_dtype(dtype)
+        self.check_memory(dtype, mesh)
 
         def read() -> Decoder:
             try:
@@ -78,22 +120,13 @@ class TargetFiles:
     def resolve_dtype(self, dtype: str) -> str:
         if dtype != "auto":
             return dtype
-        config, tensors = self._language_model()
-        table = tensors.get(f"{config.embedding}.weight") or tensors[f"{HEAD}.weight"]
+        tensors = self._language_model()
+        table = tensors.get(f"{self.config.embedding}.weight") or tensors[f"{HEAD}.weight"]
         # float16 is not a type to compute in, and only float32 holds it exactly.
         return "bfloat16" if table.dtype == "BF16" else "float32"
 
-    def _language_model(self) -> tuple[DecoderConfig, dict[str, Tensor]]:
-        """Its tensors, and their root: an export of the text part may keep the wrapper's names."""
-        tensors = {
-            name: tensor
-            for name, tensor in self.checkpoint.tensors().items()
-            # Older exports stored the rope's frequencies, which follow from the settings.
-            if not name.startswith(self.config.skipped) and not name.endswith("rotary_emb.inv_freq")
-        }
-        if any(name.startswith(f"{WRAPPED_ROOT}.") for name in tensors):
-            return dataclasses.replace(self.config, root=WRAPPED_ROOT), tensors
-        return self.config, tensors
+    def _language_model(self) -> dict[str, Tensor]:
+        return own_names(self.checkpoint.name, self.checkpoint.tensors(), self.config)
 
 
 def check_dtype(dtype: Any) -> str:

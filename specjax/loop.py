@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.errors import SpecjaxError
 from specjax.interfaces import Accepted, Cache, Drafter, Features, NoiseReader, Target
 from specjax.sampling import Choices, History, Sampler, Stop, choose
-from specjax.tree import Path, Tree, accept, pick, write
+from specjax.tree import Path, Tree, accept, pick, well_formed, write
 
 
 class State(NamedTuple):
@@ -23,6 +23,7 @@ class State(NamedTuple):
 
     `tokens` holds each row's prompt and then its new tokens, with `logprobs` beside them. The last
     token is the anchor, at `cache.length`. `rounds[:round_count]` is what each round emitted.
+    Where the target's logits are not finite, the row ends with a log-probability of NaN.
     """
 
     tokens: Int[Array, "batch capacity"]
@@ -116,6 +117,8 @@ def draft_tree(target: Target, drafter: Drafter, sampler: Sampler, state: State)
     if isinstance(drafter, NoiseReader):
         propose = functools.partial(drafter.propose_for, sampler)
     tree = propose(state.draft, target, shown_cache(state), state.anchor)
+    logits = jax.eval_shape(lambda tokens: target.logits(target.embed(tokens)), tree.tokens)
+    tree = well_formed(tree, state.anchor, logits.shape[-1])
     return tree._replace(size=tree.size * state.active)
 
 
@@ -141,7 +144,7 @@ def advance(
         path = accept(tree, choices.tokens)
         chosen = Choices(*(pick(array, path.nodes) for array in choices))
         # The path is cut before the commit, because a recurrent state cannot be trimmed later.
-        ends = pick(stop.ends, chosen.tokens)
+        ends = pick(stop.ends, chosen.tokens) | jnp.isnan(chosen.logprobs)
         count = jnp.where(ends.any(axis=1), jnp.argmax(ends, axis=1) + 1, path.length)
         room = jnp.minimum(stop.max_new_tokens - state.emitted, state.tokens.shape[1] - 1 - length)
         count = jnp.clip(jnp.minimum(count, room), 0, path.length).astype(jnp.int32)
@@ -186,7 +189,8 @@ def _emit(
     count: Int[Array, " batch"],
 ) -> State:
     """Append `count` chosen tokens at `position`, and mark the rows that they end."""
-    is_end = pick(stop.ends, pick(chosen.tokens, count[:, None] - 1))[:, 0]
+    last = Choices(*(pick(array, count[:, None] - 1) for array in chosen))
+    is_end = (pick(stop.ends, last.tokens) | jnp.isnan(last.logprobs))[:, 0]
     at_limit = position + count - state.prompt_length >= stop.max_new_tokens
     return state._replace(
         tokens=write(state.tokens, position, chosen.tokens, count),

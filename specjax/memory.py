@@ -1,50 +1,21 @@
-"""The memory that requests need, from shapes alone, and the memory that is free."""
+"""The memory that requests need, from shapes alone."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import psutil
 
 from specjax import loop
 from specjax.layers.placement import row_shardings
+from specjax.machine import free_bytes
 from specjax.mesh import replica_count
 from specjax.processes import gathered
 from specjax.runner import Flat, Runner
 from specjax.tree import Tree
 
-# A container's limit and use, and the part of that use which the kernel can take back.
-_CGROUPS = (
-    (Path("/sys/fs/cgroup"), "memory.max", "memory.current", "inactive_file"),
-    (
-        Path("/sys/fs/cgroup/memory"),
-        *("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-    ),
-)
 # Sampling makes a few arrays of the size of the logits, and a drafter has logits of its own.
 _LOGIT_COPIES = 4
-
-
-def free_bytes(device: Any = None) -> int:
-    """By default, on the first device."""
-    statistics = (device or jax.local_devices()[0]).memory_stats() or {}
-    if statistics.get("bytes_limit"):
-        return statistics["bytes_limit"] - statistics.get("bytes_in_use", 0)
-    free = psutil.virtual_memory().available
-    for folder, *names, reclaimable in _CGROUPS:
-        try:
-            limit, used = (int((folder / name).read_text()) for name in names)
-            counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-            free = min(free, limit - used + int(counts.get(reclaimable, 0)))
-        except (OSError, ValueError):  # There is no such group, or it has no limit.
-            continue
-    return free
-
-
-def shown(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
 
 
 class Footprint:

@@ -1,9 +1,7 @@
-"""Generation options: their ranges, and their defaults from a checkpoint."""
+"""Generation options and their ranges."""
 
 import dataclasses
-import logging
 import reprlib
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
@@ -12,12 +10,19 @@ import numpy as np
 
 from specjax.errors import SpecjaxError, suggestion
 from specjax.sampling import Sampler, Stop
-from specjax.settings import Settings
 
-logger = logging.getLogger(__name__)
-
+DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_NEW_TOKENS = 512
 MAX_BATCH = 2**14
+# Settings of transformers that change the text, each with the value that turns it off.
+NOT_IMPLEMENTED = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "frequency_penalty", "token_healing"), 0),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "constraints", "sequence_bias"), None),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "dola_layers", "top_h"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time"), None),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Options:
     stop: tuple[str, ...] = ()
     logprobs: bool = False
     chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    skip_special_tokens: bool = True
+    ignore_settings: tuple[str, ...] = ()
 
     def for_loop(self, seeds: Sequence[int], vocab_size: int) -> tuple[Sampler, Stop]:
         """What the loop takes, with a batch row for each seed."""
@@ -56,6 +65,8 @@ class Options:
             eos_token_id=self.eos_token_id,
             min_new_tokens=self.min_new_tokens,
             batch=len(seeds),
+            suppress_tokens=self.suppress_tokens,
+            begin_suppress_tokens=self.begin_suppress_tokens,
         )
         return sampler, stop
 
@@ -92,10 +103,13 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str, Callable[[Any], Any]]] = {
     "min_p": (lambda v: is_real(v, 0, 1), "a number from 0 (off) to 1", float),
     "repetition_penalty": (lambda v: is_real(v, 1e-6, 1e6), "a number from 1e-6 to 1e6", float),
     "presence_penalty": (lambda v: is_real(v, -1e6, 1e6), "a number from -1e6 to 1e6", float),
-    "eos_token_id": (
-        lambda v: all(is_whole(token, 0, 2**31 - 1) for token in _listed(v)),
-        "a token id or a list of them",
-        lambda v: tuple(map(int, _listed(v))),
+    **dict.fromkeys(
+        ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"),
+        (
+            lambda v: all(is_whole(token, 0, 2**31 - 1) for token in _listed(v)),
+            "a token id or a list of them",
+            lambda v: tuple(map(int, _listed(v))),
+        ),
     ),
     "seed": (lambda v: is_whole(v, 0, 2**64 - 1), "a whole number from 0 to 2**64 - 1", int),
     "stop": (
@@ -103,25 +117,19 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str, Callable[[Any], Any]]] = {
         "a string or a list of them, none empty",
         _listed,
     ),
-    "logprobs": (lambda v: isinstance(v, bool), "True or False", bool),
+    **dict.fromkeys(
+        ("logprobs", "skip_special_tokens"), (lambda v: isinstance(v, bool), "True or False", bool)
+    ),
+    "ignore_settings": (
+        lambda v: all(isinstance(name, str) and name in NOT_IMPLEMENTED for name in _listed(v)),
+        f"a list out of {', '.join(NOT_IMPLEMENTED)}",
+        _listed,
+    ),
     "chat_template_kwargs": (
         lambda v: isinstance(v, Mapping) and all(isinstance(key, str) for key in v),
         "a dictionary with strings as keys",
         dict,
     ),
-}
-_FROM_CHECKPOINT = (
-    *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "presence_penalty", "eos_token_id"),
-)
-# Settings of transformers that change the text and are not implemented, with their neutral values.
-_NOT_IMPLEMENTED = {
-    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("penalty_alpha", "frequency_penalty", "max_length", "max_time"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens"), ()),
-    **dict.fromkeys(("sequence_bias", "forced_bos_token_id", "forced_eos_token_id"), ()),
-    **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "top_h"), ()),
 }
 
 
@@ -148,48 +156,6 @@ def check_batch_size(batch_size: Any) -> None:
         raise SpecjaxError(
             f"batch_size must be a whole number from 1 to {MAX_BATCH}, not {batch_size!r}."
         )
-
-
-def read_defaults(generation: Settings | None, config: Settings, vocab_size: int) -> Options:
-    """The defaults of `generation_config.json`, or of `config.json` if there is no such file."""
-    settings = generation or config
-    values = {name: settings.get(name) for name in _FROM_CHECKPOINT}
-    text_config = config.section("text_config")
-    values["eos_token_id"] = settings.get(
-        "eos_token_id", config.get("eos_token_id", text_config.get("eos_token_id"))
-    )
-    values["stop"] = settings.get("stop_strings")
-    samples = settings.flag("do_sample", False)
-    values["temperature"] = settings.get("temperature", 1.0) if samples else 0.0
-    if values["top_k"] == -1:  # vLLM's spelling of "off"
-        values["top_k"] = 0
-    try:
-        defaults = Options(**check_options(values))
-    except SpecjaxError as error:
-        raise settings.error(str(error)) from None
-    for name, neutral in _NOT_IMPLEMENTED.items():
-        if settings.get(name, neutral) not in (neutral, []):
-            logger.warning("%s sets %s, which specjax does not apply.", settings.source, name)
-    # An end token that the model has no row for can never be chosen.
-    ends = tuple(token for token in defaults.eos_token_id if token < vocab_size)
-    return dataclasses.replace(defaults, eos_token_id=ends)
-
-
-def resolve_options(defaults: Options, given: Mapping[str, Any], vocab_size: int) -> Options:
-    """The given options over the defaults. Without a seed, each call draws a new one."""
-    checked = check_options(given)
-    options = dataclasses.replace(defaults, **{"seed": secrets.randbits(32), **checked})
-    if outside := [token for token in options.eos_token_id if token >= vocab_size]:
-        raise SpecjaxError(f"eos_token_id {outside[0]} is not among the ids 0 to {vocab_size - 1}.")
-    if "max_new_tokens" in checked and checked.get("min_new_tokens", 0) > checked["max_new_tokens"]:
-        raise SpecjaxError(
-            f"min_new_tokens ({options.min_new_tokens}) is above max_new_tokens "
-            f"({options.max_new_tokens}). Lower the one or raise the other."
-        )
-    filters = [name for name in ("top_k", "top_p", "min_p") if name in checked]
-    if filters and options.temperature == 0 and "temperature" not in checked:
-        logger.warning("This model is greedy by default: set a temperature for %s.", filters[0])
-    return options
 
 
 def fit_length(options: Options, prompt_length: int, limit: int, *, explicit: bool) -> Options:

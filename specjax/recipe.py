@@ -10,13 +10,14 @@ from typing import Annotated, Any, TypeVar
 import numpy as np
 import tyro
 
+from specjax.data import Reading
 from specjax.drafters import DFlash
 from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.drafters.mfd import MAX_MODES
 from specjax.drafters.trained import Trained
 from specjax.errors import SpecjaxError, suggestion
 from specjax.mesh import read_sizes
-from specjax.options import check_options, is_real, is_whole
+from specjax.options import DEFAULT_TARGET, check_options, is_real, is_whole
 from specjax.tree import MAX_NODES
 from specjax.weights import DTYPES
 
@@ -30,7 +31,7 @@ class Recipe:
     """None leaves a setting to be sized from the target, the device and the budget."""
 
     target: Setting[str] = None
-    """The model to draft for: a hub id or a folder."""
+    """A hub id or a folder to draft for (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
     data: Setting[tuple[str, ...]] = None
     """Files, folders or hub data sets of prompts."""
     out: Setting[str] = None
@@ -50,6 +51,12 @@ class Recipe:
     mesh: Setting[str] = None
     """The devices to train on, as in data=8 or data=2,model=4. A run can resume on others."""
 
+    prompt_column: Setting[tuple[str, ...]] = None
+    """The data's column of prompts, or several to join. By default, a usual name."""
+    encoding: Setting[str] = None
+    """The data's encoding, such as cp1250. By default, the likeliest."""
+    data_format: Setting[str] = None
+    """lines, json or csv: how to read a text file, whatever its name and first lines suggest."""
     keep_answers: Setting[bool] = None
     """Train on the data's own answers. The target's, which are the default, draft better."""
     examples: Setting[int] = None
@@ -182,7 +189,9 @@ def _list_of(test: Callable[[Any], bool], words: str) -> Rule:
 SAMPLING = ("temperature", "top_k", "top_p")
 _GENERATION = (*SAMPLING, "chat_template_kwargs")
 _RULES: dict[str, Rule] = {
-    **dict.fromkeys(("target", "out", "store", "init"), (_is_name, "a name")),
+    **dict.fromkeys(
+        ("target", "out", "store", "init", "encoding", "data_format"), (_is_name, "a name")
+    ),
     **dict.fromkeys(
         ("keep_answers", "feature_cache", "remat", "default_path"),
         (lambda v: type(v) is bool, "true or false"),
@@ -196,6 +205,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("minutes", "epochs"), _real(1e-3, 1e6)),
     **dict.fromkeys(("warmup", "weight_decay"), _real(0, 1)),
     "data": _list_of(_is_name, "one or more files, folders or hub data sets"),
+    "prompt_column": _list_of(_is_name, "one or more names of columns"),
     "kind": (lambda v: isinstance(v, str) and v in TRAINABLE, " or ".join(TRAINABLE)),
     "dtype": _one_of("auto", *DTYPES),
     "mesh": (lambda v: bool(read_sizes(v)), "a mesh"),
@@ -225,8 +235,8 @@ SHAPE = ("layers", "mlp_width", "taps", "window", "mask_token_id")
 def check_recipe(settings: Mapping[str, Any]) -> Recipe:
     """The recipe of these settings, of which those that are None count as left out."""
     values = {name: _plain(value) for name, value in settings.items() if value is not None}
-    if isinstance(values.get("data"), str):
-        values["data"] = (values["data"],)
+    values.setdefault("target", DEFAULT_TARGET)
+    values |= {n: (values[n],) for n in ("data", "prompt_column") if isinstance(values.get(n), str)}
     values |= check_options({name: values[name] for name in _GENERATION if name in values})
     for name, value in values.items():
         if name in _RULES and not _RULES[name][0](value):
@@ -234,12 +244,13 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
         if name not in _RULES and name not in _GENERATION:
             hint = suggestion(name, [*_RULES, *_GENERATION], "See `specjax train --help`.")
             raise SpecjaxError(f"Unknown setting {name}. {hint}")
-    for name, example in (("target", "MODEL"), ("data", "FILE"), ("out", "DIR")):
+    for name, example in (("data", "FILE"), ("out", "DIR")):
         if name not in values:
             raise SpecjaxError(f"Training needs its {name}: --{name} {example}.")
     if len(budgets := [name for name in BUDGETS if name in values]) > 1:
         raise SpecjaxError(f"Both {budgets[0]} and {budgets[1]} are given. Choose one budget.")
     _check_effects(values)
+    Reading.of(values)
     try:
         json.dumps(values.get("chat_template_kwargs"))
     except (TypeError, ValueError) as error:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Int, UInt
 
 from pallas_kernels import branches_are_cheap
+from specjax.errors import NotFiniteError
 from specjax.interfaces import Accepted, Cache, Target
 from specjax.runner import Runner
 from specjax.scheduler import Job, Scheduler, in_order
@@ -68,6 +69,8 @@ def record(
     """
     with contextlib.closing(scheduler.run(jobs, batch, keeps_draft=True)) as reports:
         for report in in_order((report.number, report) for report in reports if report.done):
+            if np.isnan(report.logprobs).any():
+                raise NotFiniteError
             text = np.array([*report.job.prompt, *report.tokens], np.int32)
             yield report.job, text, report.draft[: len(text)].copy()
 

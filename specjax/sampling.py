@@ -17,6 +17,7 @@ from pallas_kernels import Implementation, branches_are_cheap, draw_tokens, is_n
 from specjax.tree import Tree, pick
 
 _BLOCK = 128
+_FIRST, _ALWAYS = 1, 2  # in `Stop.suppressed`
 
 
 class Sampler(NamedTuple):
@@ -62,11 +63,15 @@ class Sampler(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """When each row ends: at a token marked in `ends`, or at `max_new_tokens`."""
+    """When each row ends: at a token marked in `ends`, or at `max_new_tokens`.
+
+    `suppressed` is 1 for a token that cannot begin the reply, and 2 for one that never comes.
+    """
 
     ends: Bool[Array, "batch vocabulary"]
     min_new_tokens: Int[Array, " batch"]
     max_new_tokens: Int[Array, " batch"]
+    suppressed: Int[Array, "batch vocabulary"] | None = None
 
     @staticmethod
     def create(
@@ -76,11 +81,15 @@ class Stop(NamedTuple):
         eos_token_id: Sequence[int] = (),
         min_new_tokens: int = 0,
         batch: int = 1,
+        suppress_tokens: Sequence[int] = (),
+        begin_suppress_tokens: Sequence[int] = (),
     ) -> "Stop":
-        ends = np.zeros((batch, vocab_size), bool)
+        ends, suppressed = (np.zeros((batch, vocab_size), dtype) for dtype in (bool, np.int8))
         ends[:, list(eos_token_id)] = True
+        suppressed[:, list(begin_suppress_tokens)] = _FIRST
+        suppressed[:, list(suppress_tokens)] = _ALWAYS
         limits = (np.full(batch, limit, np.int32) for limit in (min_new_tokens, max_new_tokens))
-        return Stop(*jax.device_put((ends, *limits)))
+        return Stop(*jax.device_put((ends, *limits, suppressed)))
 
 
 class History(NamedTuple):
@@ -92,6 +101,8 @@ class History(NamedTuple):
 
 
 class Choices(NamedTuple):
+    """A log-probability is NaN, asked for or not, where the logits are not finite."""
+
     tokens: Int[Array, "batch nodes"]
     logprobs: Float[Array, "batch nodes"]
 
@@ -193,14 +204,18 @@ def _choose_at(
         return stage()
 
     positions = history.length[:, None] + depths
-    too_early = positions - history.prompt_length[:, None] < stop.min_new_tokens[:, None]
+    emitted = positions - history.prompt_length[:, None]
+    too_early = emitted < stop.min_new_tokens[:, None]
+    suppressed = jnp.zeros_like(stop.ends) if stop.suppressed is None else stop.suppressed
 
     def processed() -> Array:
-        scores = _penalise(sampler, history, drafts, logits)
-        return jnp.where(too_early[..., None] & stop.ends[:, None], -jnp.inf, scores)
+        barred = suppressed[:, None] >= jnp.where(emitted == 0, _FIRST, _ALWAYS)[..., None]
+        barred |= too_early[..., None] & stop.ends[:, None]
+        return jnp.where(barred, -jnp.inf, _penalise(sampler, history, drafts, logits))
 
     penalised = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
-    scores = when(penalised | too_early.any(axis=1), processed, lambda: logits)
+    bars_some = too_early.any(axis=1) | (suppressed.max(axis=1) > 0)
+    scores = when(penalised | bars_some, processed, lambda: logits)
     if is_native(implementation):
         filters = sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p
         tokens = draw_tokens(scores, sampler.seed, positions, *filters, implementation)
@@ -213,9 +228,13 @@ def _choose_at(
 
     def logprobs() -> Array:
         chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
-        return jnp.where(sampler.logprobs[:, None], chosen - jax.nn.logsumexp(logits, axis=-1), 0)
+        found = chosen - jax.nn.logsumexp(logits, axis=-1)
+        return jnp.where(
+            jnp.isfinite(found), jnp.where(sampler.logprobs[:, None], found, 0), np.nan
+        )
 
-    return Choices(tokens, when(sampler.logprobs, logprobs, lambda: jnp.zeros_like(logits[..., 0])))
+    needed = sampler.logprobs | ~jnp.isfinite(logits.sum())
+    return Choices(tokens, when(needed, logprobs, lambda: jnp.zeros_like(logits[..., 0])))
 
 
 def _penalise(

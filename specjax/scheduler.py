@@ -19,6 +19,7 @@ from pallas_kernels import branches_are_cheap
 from specjax import budgets, memory
 from specjax.controller import Controller, Live
 from specjax.errors import SpecjaxError
+from specjax.machine import shown
 from specjax.options import Options
 from specjax.runner import Runner, Seconds
 
@@ -88,8 +89,8 @@ class Scheduler:
         if (needed := self.footprint.of_cache(first, last)) > free:
             raise SpecjaxError(
                 f"The prompt's {len(job.prompt)} tokens and {job.options.max_new_tokens} new ones "
-                f"need {memory.shown(needed)} for a cache of {last} tokens, and "
-                f"{memory.shown(free)} is free. Shorten the prompt, ask for fewer new tokens "
+                f"need {shown(needed)} for a cache of {last} tokens, and "
+                f"{shown(free)} is free. Shorten the prompt, ask for fewer new tokens "
                 "(max_new_tokens), or set max_length to just what is needed."
             )
 
@@ -166,7 +167,7 @@ class Scheduler:
             if given and is_shortest:
                 raise SpecjaxError(
                     f"A batch of {batch} requests of up to {capacity} tokens needs "
-                    f"{memory.shown(needed)}, and {memory.shown(free)} is free. Lower batch_size, "
+                    f"{shown(needed)}, and {shown(free)} is free. Lower batch_size, "
                     "or leave it out."
                 )
             batch = batch // (2 * replicas) * replicas or 1

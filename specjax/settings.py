@@ -1,7 +1,6 @@
 """Checked access to the JSON settings of a checkpoint."""
 
 import dataclasses
-import math
 import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -42,8 +41,10 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._present(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
-            raise self._wrong(key, "a positive number")
+        if (
+            type(value) not in (int, float) or not 1e-30 <= value <= 1e30
+        ):  # what float32 can compute with
+            raise self._wrong(key, "a positive number, from 1e-30 to 1e30")
         return float(value)
 
     def flag(self, key: str, default: bool) -> bool:

@@ -8,13 +8,22 @@ import numpy as np
 from jaxtyping import Int
 
 from specjax.checkpoint import Checkpoint
-from specjax.errors import SpecjaxError
 
 logger = logging.getLogger(__name__)
 
 VOCABULARY, RECORD = "draft_vocabulary.json", "training.json"
 FORMAT = 1
-_NOT_MODES = ("tools", "documents", "add_generation_prompt", "continue_final_message")
+# Released drafters have no record. These were trained without thinking, which is on by default.
+_PUBLISHED_MODES = {
+    f"z-lab/qwen3-{size}-dflash-b16": {"enable_thinking": False} for size in ("4b", "8b")
+}
+_NOT_MODES = (
+    "tools",
+    "documents",
+    "chat_template",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 
 
 def read_vocabulary(checkpoint: Checkpoint, vocab_size: int) -> Int[np.ndarray, " draft"] | None:
@@ -24,8 +33,9 @@ def read_vocabulary(checkpoint: Checkpoint, vocab_size: int) -> Int[np.ndarray, 
         return None
     if settings.integer("format") != FORMAT:
         raise settings.error(f"its format is {settings.get('format')}. Upgrade specjax to read it.")
-    tokens = sorted(set(settings.sequence("token_ids", int)))
-    if not tokens or tokens[0] < 0 or tokens[-1] >= vocab_size:
+    # The target may have been resized since.
+    tokens = sorted({token for token in settings.sequence("token_ids", int) if token < vocab_size})
+    if not tokens or tokens[0] < 0:
         raise settings.error(f"token_ids must list ids from 0 to {vocab_size - 1}. Restore it.")
     return np.array(tokens, np.int32)
 
@@ -33,7 +43,7 @@ def read_vocabulary(checkpoint: Checkpoint, vocab_size: int) -> Int[np.ndarray, 
 class Origin(NamedTuple):
     """What a drafter was trained for: a target, by its fingerprint, and a template's mode."""
 
-    fingerprint: str
+    fingerprint: str | None
     template_kwargs: Mapping[str, Any]
 
     def check_mode(self, template_kwargs: Mapping[str, Any]) -> None:
@@ -50,13 +60,10 @@ class Origin(NamedTuple):
 
 
 def read_origin(checkpoint: Checkpoint) -> Origin | None:
-    """None if the drafter does not say. It only serves warnings, so it never stops one loading."""
-    try:
-        record = checkpoint.settings(RECORD)
-        if record is None or record.get("format") != FORMAT or "target_fingerprint" not in record:
-            return None
-        mode = record.section("chat_template_kwargs").values
-    except SpecjaxError as error:
-        logger.warning("%s", error)
+    """None if the drafter does not say."""
+    if mode := _PUBLISHED_MODES.get(checkpoint.name.lower()):
+        return Origin(None, mode)
+    record = checkpoint.settings(RECORD)
+    if record is None or record.get("format") != FORMAT or "target_fingerprint" not in record:
         return None
-    return Origin(record.get("target_fingerprint"), mode)
+    return Origin(record.get("target_fingerprint"), record.section("chat_template_kwargs").values)

@@ -55,6 +55,17 @@ class Path(NamedTuple):
     length: Int[Array, " batch"]
 
 
+def well_formed(tree: Tree, anchor: Int[Array, " batch"], vocab_size: int) -> Tree:
+    """Any tree, made to keep the rules. Then it can cost time, but cannot change the text.
+
+    A node whose parent does not come before it becomes a child of the anchor.
+    """
+    index = jnp.arange(tree.tokens.shape[1], dtype=jnp.int32)
+    tokens = jnp.where(index == 0, anchor[:, None], jnp.clip(tree.tokens, 0, vocab_size - 1))
+    parents = jnp.where((tree.parents >= 0) & (tree.parents < index), tree.parents, 0)
+    return Tree(tokens, parents - (index == 0), jnp.clip(tree.size, 1, len(index)))
+
+
 def write(
     array: Shaped[Array, "batch capacity"],
     start: Int[Array, " batch"],

@@ -15,7 +15,10 @@ ROOT = Path(__file__).parents[1]
 
 
 def pythons():
-    """One interpreter of each supported version that is on the path or in pyenv, oldest first."""
+    """One interpreter of each supported version that is on the path or in pyenv, oldest first.
+
+    The version that runs the tests was installed for them, and counts only if there is no other.
+    """
     pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
     folders = [*pyenv.glob("versions/*/bin"), *map(Path, os.get_exec_path())]
     found = {sys.version_info.minor: sys.executable}
@@ -25,7 +28,8 @@ def pythons():
             # A shim may stand for no interpreter, and Debian's may lack pip.
             trial = subprocess.run([path, "-c", "import ensurepip"], capture_output=True)
             found |= {} if trial.returncode else {minor: path}
-    return {f"3.{minor}": found[minor] for minor in sorted(found)}
+    others = sorted(found.keys() - {sys.version_info.minor}) or found
+    return {f"3.{minor}": found[minor] for minor in others}
 
 
 PYTHONS = pythons()

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import filelock
 import jax
 
-from pallas_kernels.cache import cache_folder
+from pallas_kernels.cache import cache_folder, make_writable
 from pallas_kernels.cpu.threads import thread_count
 
 logger = logging.getLogger(__name__)
@@ -141,6 +141,11 @@ def build(name: VariantName, instructions: VariantName) -> Path:
         return library
 
     command = [*_compiler(), *flags, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "handlers.cc")]
+    try:
+        make_writable(library.parent)
+    except OSError as error:
+        logger.warning("Compiled code cannot be cached (%s). Set SPECJAX_CACHE to a folder.", error)
+        library = Path(_private_folder().name) / library.name
     with filelock.FileLock(library.with_suffix(".lock")):
         if _is_whole(library):  # Another process built it while this one waited.
             return library
@@ -157,6 +162,11 @@ def build(name: VariantName, instructions: VariantName) -> Path:
             library.with_suffix(".sha256").write_text(_digest(output.read_bytes()))
             output.replace(library)
     return library
+
+
+@functools.cache
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="specjax-")
 
 
 def _digest(data: bytes) -> str:

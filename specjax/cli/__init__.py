@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-from specjax.cli import compare, draft, evaluate, generate, train
+from specjax.cli import cache, compare, draft, evaluate, generate, train
 from specjax.cli.hosts import join_hosts
+from specjax.cli.process import take_memory_as_needed
 from specjax.cli.progress import progress_on_stderr
 from specjax.cli.terminal import printable
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, cause_of
 
 _COMMANDS = {
     "generate": generate,
@@ -17,6 +18,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "compare": compare,
+    "cache": cache,
 }
 
 
@@ -34,19 +36,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise SpecjaxError(f"{problem}\n{_usage()}")
         else:
             with progress_on_stderr():
+                take_memory_as_needed()
                 join_hosts()
                 status = _COMMANDS[command].run(rest) or 0
         sys.stdout.flush()
-    except SpecjaxError as error:
-        print(f"specjax: error: {printable(str(error))}", file=sys.stderr)
-        return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # The reader has gone, as `head` does.
+        _discard_output()
         return 141
+    except Exception as error:
+        if (cause := cause_of(error)) is None:
+            raise
+        try:
+            sys.stdout.flush()
+        except OSError:
+            _discard_output()
+        print(f"specjax: error: {printable(cause)}", file=sys.stderr)
+        return 2
     return status
+
+
+def _discard_output() -> None:
+    """Python would complain again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _usage() -> str:

@@ -10,11 +10,11 @@ from typing import Annotated
 
 import tyro
 
-from specjax.cli.flags import DEFAULT_TARGET, PARSING, SharedFlags, flag, open_engine
+from specjax.cli.flags import DEFAULT_TARGET, PARSING, ReadingFlags, SharedFlags, flag, open_engine
 from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import write
 from specjax.data import BadRow, Row, Template, read_prompts
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, cause_of
 from specjax.loading import TargetFiles
 from specjax.options import is_whole
 from specjax.parity import request, save_reference
@@ -32,7 +32,7 @@ _LIMIT = 20
 
 
 @dataclasses.dataclass
-class Flags(SharedFlags):
+class Flags(ReadingFlags, SharedFlags):
     against: Annotated[str | None, flag("WHAT")] = None
     """transformers (the default), a file that --save wrote, or plain for plain decoding alone."""
     save: Annotated[str | None, flag("FILE")] = None
@@ -55,9 +55,9 @@ def run(arguments: Sequence[str]) -> int:
     )
     try:
         return _compare(flags) if flags.save is None else _save(flags, flags.save)
-    except (SpecjaxError, BrokenPipeError):
-        raise
-    except Exception:  # Python would exit with 1, which here means a mismatch.
+    except Exception as error:  # Python would exit with 1, which here means a mismatch.
+        if cause_of(error):
+            raise
         traceback.print_exc()
         return 3
 
@@ -92,7 +92,7 @@ def _save(flags: Flags, path: str) -> int:
     files = TargetFiles(target)
     if rows is not None:
         kwargs = given.pop("chat_template_kwargs", {})
-        template = Template(files.tokenizer(), files.config.max_positions, kwargs)
+        template = Template(files.tokenizer(), files.config.max_positions, kwargs).checked_early()
         prompts = [_encode(template, row) for row in rows]
     save_reference(files, path, prompts, torch_device=flags.torch_device, **given)
     logger.info("Saved. To compare: specjax compare --target %s --against %s", target, path)
@@ -103,6 +103,7 @@ def _save(flags: Flags, path: str) -> int:
 
 def _rows(flags: Flags) -> Iterator[Row] | None:
     """They are read at once, which refuses a wrong file before a model loads."""
+    reading = flags.reading(has_file=flags.prompts is not None)
     if flags.prompts is None:
         if flags.limit is not None:
             raise SpecjaxError("--limit applies to a file: --prompts FILE.")
@@ -110,7 +111,7 @@ def _rows(flags: Flags) -> Iterator[Row] | None:
     limit = _LIMIT if flags.limit is None else flags.limit
     if not is_whole(limit, 0, 2**31):
         raise SpecjaxError(f"--limit must be a whole number, or 0 for all, not {limit}.")
-    rows = list(itertools.islice(read_prompts(flags.prompts), limit or None))
+    rows = list(itertools.islice(read_prompts(flags.prompts, None, reading), limit or None))
     if len(rows) == limit and flags.limit is None:
         logger.info("Using the first %d prompts; see --limit.", limit)
     return iter(rows)

@@ -8,9 +8,11 @@ from typing import Annotated
 
 import tyro
 
+from specjax.atomic import replacing
 from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
 from specjax.cli.terminal import show, write
 from specjax.errors import SpecjaxError
+from specjax.pictures.tree_svg import is_tree_file
 
 SUMMARY = "Draw the tree of one round, with its probabilities and the accepted path."
 
@@ -37,6 +39,8 @@ def run(arguments: Sequence[str]) -> None:
     path = None if flags.svg is None else Path(flags.svg)
     if path and not (path.suffix.lower() == ".svg" and path.parent.is_dir()):
         raise SpecjaxError(f"--svg must name a .svg file in a folder that exists, not {flags.svg}.")
+    if path and path.exists() and not (path.is_file() and is_tree_file(path.read_bytes())):
+        raise SpecjaxError(f"{path} exists, and is not a tree that specjax drew. Name another.")
     engine, options = open_engine(flags.given())
     draft = engine.draft(flags.prompt, round=flags.round, **options)
     if flags.json:
@@ -46,6 +50,7 @@ def run(arguments: Sequence[str]) -> None:
         show(draft)
     try:
         if path:
-            path.write_text(draft.svg(), "utf-8")
+            with replacing(path) as partial:
+                partial.write_text(draft.svg(), "utf-8")
     except OSError as error:
         raise SpecjaxError(f"{path} cannot be written: {error.strerror}. Name another.") from None

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specjax.cli.flags import DEFAULT_TARGET, drafter_names
+from specjax.data import Reading, reading
 from specjax.data.benchmarks import known_name, parse_benchmark
+from specjax.data.sources import check_apart
 from specjax.drafting import Drafting
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.breakdown import DOUBLINGS
+from specjax.evaluation.publish import PLOT_FORMATS
 from specjax.options import MAX_BATCH, check_options, is_whole, several
 
 logger = logging.getLogger(__name__)
@@ -29,7 +32,7 @@ _PLURALS = {
 }
 _DRAFTING = [*inspect.signature(Engine.with_drafter).parameters][2:]
 _OF_METHOD = ("drafter", "also", "budgets", *_DRAFTING)
-_CHOICES = {"average": ("pooled", "replies"), "plots": ("png", "svg", "pdf")}
+_CHOICES = {"average": ("pooled", "replies"), "plots": PLOT_FORMATS}
 
 
 class Arm(NamedTuple):
@@ -59,6 +62,7 @@ class Plan:
     temperatures: list[float]
     batch_sizes: list[int]
     sources: dict[str, Source]
+    reading: Reading
     lengths: list[int]
     shuffle: bool
     chimeras: bool
@@ -95,6 +99,7 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
         "temperatures": [check_options({"temperature": t})["temperature"] for t in temperatures],
         "batch_sizes": counts("batch_sizes", 1, MAX_BATCH),
         "sources": _sources(settings),
+        "reading": Reading.of({name: settings.pop(name, None) for name in reading.SETTINGS}),
         "lengths": sorted(counts("lengths", list(DOUBLINGS), 2**31)),
         "out": Path(os.path.expanduser(out)) if out else None,
     }
@@ -103,6 +108,7 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> Plan:
     for name, choices in _CHOICES.items():
         own[name] = take(name, choices[0], choices.__contains__, " or ".join(choices))
     plan = Plan(shared=settings, arms=arms, **own)  # What was not taken is shared.
+    _check_sources(plan)
     _warn_of_idle_settings(plan)
     return plan
 
@@ -190,6 +196,17 @@ def _sources(settings: dict[str, Any]) -> dict[str, Source]:
         raise SpecjaxError(f"limit names {unknown[0]}. Name a benchmark, a listed file, or others.")
     limits = {name if name in named else known_name(name): n for name, n in limits.items()}
     return {name: Source(*source, limits.get(name, others)) for name, source in named.items()}
+
+
+def _check_sources(plan: Plan) -> None:
+    sources = plan.sources.values()
+    if (given := plan.reading.given()) and all(source.benchmark for source in sources):
+        raise SpecjaxError(f"{min(given)} applies to your own files: --prompts FILE.")
+    for path in (source.path for source in sources if source.path):
+        check_apart(path, {"out": plan.out} if plan.out else {})
+        mine = plan.out and [plan.out / f"report.{ending}" for ending in ("json", "csv")]
+        if os.path.realpath(os.path.expanduser(path)) in map(os.path.realpath, mine or ()):
+            raise SpecjaxError(f"The report would replace {path}. Name another folder as out.")
 
 
 def _warn_of_idle_settings(plan: Plan) -> None:

@@ -17,7 +17,7 @@ from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation import store
 from specjax.evaluation.breakdown import break_down
-from specjax.evaluation.publish import FORMAT
+from specjax.evaluation.publish import FORMAT, MEASUREMENTS, check_folder
 from specjax.evaluation.sharing import sharing_weights
 from specjax.evaluation.sweep import Sweep
 from specjax.evaluation.widths import memory_by_width
@@ -27,11 +27,13 @@ logger = logging.getLogger(__name__)
 
 
 def measure(plan: Plan) -> dict[str, Any]:
-    folder = plan.out and plan.out / "measurements"
+    folder = plan.out and plan.out / MEASUREMENTS
     opened = {
-        name: open_set(path, benchmark) for name, (path, benchmark, _) in plan.sources.items()
+        name: open_set(path, benchmark, plan.reading)
+        for name, (path, benchmark, _) in plan.sources.items()
     }
-    if folder and jax.process_index() == 0:
+    if plan.out and folder and jax.process_index() == 0:
+        check_folder(plan.out, plan.plots)
         store.make_folder(folder)
     engines, options = _open_engines(plan)
     plain = engines[0].with_drafter(None)

@@ -13,6 +13,7 @@ from specjax.cli.eval_plan import read_plan
 from specjax.cli.eval_report import measure
 from specjax.cli.flags import (
     PARSING,
+    ReadingFlags,
     SharedFlags,
     flag,
 )
@@ -28,7 +29,7 @@ _Several = tyro.conf.UseAppendAction[tuple[list[_Item], ...]]
 
 
 @dataclasses.dataclass
-class Flags(SharedFlags):
+class Flags(ReadingFlags, SharedFlags):
     recipe: Annotated[tyro.conf.Positional[str | None], flag("RECIPE")] = None
     """A TOML file of these settings, under their Python names. Flags override it."""
     prompts: Annotated[_Several[str], flag("FILE ...")] = ()

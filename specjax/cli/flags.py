@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from specjax.cli.process import keep_compiled_programs
+from specjax.data import Reading
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
-from specjax.options import check_options
+from specjax.options import DEFAULT_TARGET, check_options
 
-DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LISTS = ("eos_token_id", "stop", "suppress_tokens", "begin_suppress_tokens", "ignore_settings")
 PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
 
 
@@ -77,6 +78,20 @@ class SharedFlags:
         dataclasses.field(default_factory=list)
     )
     """Strings that end the reply."""
+    suppress_tokens: Annotated[tyro.conf.UseAppendAction[list[list[int]]], flag("[ID ...]")] = (
+        dataclasses.field(default_factory=list)
+    )
+    """Tokens that are never chosen."""
+    begin_suppress_tokens: Annotated[
+        tyro.conf.UseAppendAction[list[list[int]]], flag("[ID ...]")
+    ] = dataclasses.field(default_factory=list)
+    """Tokens that cannot begin the reply."""
+    skip_special_tokens: Annotated[Literal["on", "off"] | None, flag("on|off")] = None
+    """off keeps every special token in the text."""
+    ignore_settings: Annotated[tyro.conf.UseAppendAction[list[list[str]]], flag("NAME ...")] = (
+        dataclasses.field(default_factory=list)
+    )
+    """Settings of generation_config.json that specjax does not implement, to decode without."""
     seed: Annotated[int | None, flag("N")] = None
     """One seed gives one text, whatever the drafter."""
     chat_template_kwargs: Annotated[str | None, flag("JSON")] = None
@@ -89,15 +104,34 @@ class SharedFlags:
         names = (field.name for field in dataclasses.fields(SharedFlags))
         values = {name: getattr(self, name) for name in names if name != "json"}
         values["also"] = self.also or None
-        values["noise_aware"] = self.noise_aware and self.noise_aware == "on"
+        for name in ("noise_aware", "skip_special_tokens"):
+            values[name] = values[name] and values[name] == "on"
         if [] in self.stop:
             raise SpecjaxError("--stop needs a text to stop at.")
-        for name in ("eos_token_id", "stop"):
+        for name in _LISTS:
             values[name] = [x for group in values[name] for x in group] if values[name] else None
         values["chat_template_kwargs"] = parse_json(
             "--chat-template-kwargs", self.chat_template_kwargs
         )
         return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclasses.dataclass
+class ReadingFlags:
+    prompt_column: Annotated[list[str] | None, flag("NAME ...")] = None
+    """The file's column of prompts, or several to join. By default, a usual name."""
+    encoding: Annotated[str | None, flag("NAME")] = None
+    """The file's encoding, such as cp1250. By default, the likeliest."""
+    data_format: Annotated[str | None, flag("lines|json|csv")] = None
+    """How to read a text file, whatever its name and its first lines suggest."""
+
+    def reading(self, *, has_file: bool) -> Reading:
+        reading = Reading.of(vars(self))
+        if not has_file and (given := reading.given()):
+            raise SpecjaxError(
+                f"--{min(given).replace('_', '-')} applies to a file: --prompts FILE."
+            )
+        return reading
 
 
 def parse_json(name: str, text: str | None) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
+from specjax.cli.flags import PARSING, ReadingFlags, SharedFlags, flag, open_engine
 from specjax.cli.progress import progress_paused
 from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import show, write
@@ -24,7 +24,7 @@ SUMMARY = "Answer a prompt, or each prompt of a file."
 
 
 @dataclasses.dataclass
-class Flags(SharedFlags):
+class Flags(ReadingFlags, SharedFlags):
     prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
     """One user turn."""
     prompts: Annotated[str | None, flag("FILE")] = None
@@ -55,7 +55,8 @@ def run(arguments: Sequence[str]) -> None:
     if flags.prompts is None and (flags.keep_going or flags.batch_size is not None):
         raise SpecjaxError("--batch-size and --keep-going apply to a file: --prompts FILE.")
     faults = _Faults() if flags.keep_going else None
-    rows = read_prompts(flags.prompts, faults) if flags.prompts is not None else iter(())
+    reading = flags.reading(has_file=flags.prompts is not None)
+    rows = read_prompts(flags.prompts, faults, reading) if flags.prompts is not None else iter(())
     # A wrong file is refused before a model loads. Faults must be noted in the order of the rows.
     rows = itertools.chain(list(itertools.islice(rows, 1 if faults else None)), rows)
     engine, options = open_engine({**flags.given(), "logprobs": flags.logprobs})

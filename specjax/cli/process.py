@@ -4,24 +4,49 @@ import contextlib
 import ctypes
 import importlib
 import logging
+import os
+import sys
+from typing import Any
 
 import jax
 
-from pallas_kernels import cache_folder
+from pallas_kernels import cache_folder, make_writable
+from specjax import cache
+from specjax.machine import FRACTION_VARIABLES
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_ALLOCATOR_VARIABLES = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR")
+
+
+def take_memory_as_needed() -> None:
+    """JAX would take 75% of a card at once, and never more. This must come before it starts."""
+    if not any(name in os.environ for name in FRACTION_VARIABLES):
+        os.environ[FRACTION_VARIABLES[0]] = "0.95"
+        if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
+            os.environ[_ALLOCATOR_VARIABLES[0]] = "false"
 
 
 def keep_compiled_programs() -> None:
     """On a GPU, where compiling takes longest."""
+    cache.trim()
     if jax.default_backend() != "cpu" and not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+        with contextlib.suppress(OSError):
+            jax.config.update("jax_compilation_cache_dir", str(make_writable(cache_folder("xla"))))
 
 
 def prepare_for_training() -> None:
     _keep_freed_memory()
     importlib.import_module("specjax.training")  # Orbax must come first, to create its logger.
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises.
+    for name in ("absl", "asyncio"):  # Orbax logs what it also raises.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    usual = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        # Once a checkpoint's write has failed, each of its other writes fails in this way.
+        if str(unraisable.exc_value) != "Event loop is closed":
+            usual(unraisable)
+
+    sys.unraisablehook = hook
 
 
 def _keep_freed_memory() -> None:

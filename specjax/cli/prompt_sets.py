@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from specjax.cli.rows import encode_rows, with_ids
-from specjax.data import Row, Tally, read_prompts
+from specjax.data import Reading, Row, Tally, read_prompts
 from specjax.data.benchmarks import read_benchmark
 from specjax.engine import Engine
 
@@ -17,10 +17,15 @@ logger = logging.getLogger(__name__)
 Opened = tuple[Iterator[Row], Tally]
 
 
-def open_set(path: str | None, benchmark: str | None = None) -> Opened:
+def open_set(
+    path: str | None, benchmark: str | None = None, reading: Reading | None = None
+) -> Opened:
     """Reads one row, which refuses a wrong file before a model loads."""
     tally = Tally()
-    rows = read_benchmark(benchmark, path, tally) if benchmark else read_prompts(path or "", tally)
+    if benchmark:
+        rows = read_benchmark(benchmark, path, tally)
+    else:
+        rows = read_prompts(path or "", tally, reading)
     return itertools.chain([next(rows)], rows), tally
 
 

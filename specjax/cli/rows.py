@@ -19,7 +19,7 @@ def with_ids(
     engine: Engine, rows: Iterable[Row], options: Mapping[str, Any], tally: Tally | None = None
 ) -> Iterator[tuple[Row, list[int]]]:
     kwargs = options.get("chat_template_kwargs", {})
-    template = Template(engine._model.tokenizer, engine.max_length, kwargs)
+    template = Template(engine._model.tokenizer, engine.max_length, kwargs).checked_early()
     check_template_mode(engine, options)
     # With one token, only the options can be at fault, and no row should take the blame.
     engine.encode([0], **for_token_ids(options))

@@ -1,66 +1,85 @@
-"""A file's bytes as lines of text, whatever its compression and encoding. It is never rewound."""
+"""A file's bytes as lines of text."""
 
-import codecs
+import contextlib
 import gzip
 import io
+import itertools
 import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
+
+import chardet
 
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
 
 LONGEST_ROW = 2**26  # characters
 
+_UNICODE = (
+    "utf-8",
+    "utf-8-sig",
+    *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
+)
+_CODE_PAGES = (
+    *(f"cp{number}" for number in (*range(1250, 1258), 874, 932, 949)),
+    *("gb18030", "big5hkscs", "koi8-r", "mac-roman"),
+)
+# A few accents fit many code pages, of which Windows-1252 is by far the commonest. Text in another
+# script wins by a far wider margin than these.
+_PRIOR = {"cp1252": 10} | dict.fromkeys(("cp1250", "cp1254", "mac-roman"), 5)
+_PRIOR |= dict.fromkeys(_UNICODE, 10)
+_SAMPLED_LINES, _SEARCHED_BYTES, _PIECE = 200, 2**26, 2**12
+_DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError)
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_FOREIGN = {
-    (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "is a workbook or a zip archive. Save it as CSV UTF-8, "
-    "or unpack it",
-    (b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh91AY"): "is compressed, but not by gzip. Unpack it",
-    (b"version https://git-lfs",): "is a Git LFS pointer. Run `git lfs pull`",
-}
 
 
 class Text:
     """Lines end in LF, whatever ended them in the file. U+2028 and its kin end none.
 
     Attributes:
-        wide: Whether the file is in UTF-16 or UTF-32.
+        encoding: The one that was given, or else the likeliest.
         damage: Why the text ended early, once it has.
         longest: The most characters in a row.
     """
 
-    def __init__(self, file: Any, name: str, longest: int | None = None) -> None:
+    def __init__(self, file: Any, name: str, encoding: str | None, longest: int | None) -> None:
+        """`file` is binary, and can seek."""
         self.name, self.longest = name, longest or LONGEST_ROW
-        if file.peek(2).startswith(b"\x1f\x8b"):
-            file = gzip.GzipFile(fileobj=file)
-        start = file.peek(256)[:256]
-        for signatures, advice in _FOREIGN.items():
-            if start.removeprefix(codecs.BOM_UTF8).startswith(signatures):
-                raise SpecjaxError(f"{name} {advice}.")
-        encoding = _encoding_of(start)
-        if "\0\0" in start.decode(encoding, "replace"):
-            raise SpecjaxError(f"{name} is binary, not text. Pass JSON, CSV, Parquet or Arrow.")
-        self.wide = encoding != "utf-8-sig"
+        file = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        self._is_guessed, self.encoding = not encoding, encoding or _likeliest_encoding(file)
+        file.seek(0)
+        start = file.peek(64)
+        if start.startswith(b"version https://git-lfs"):
+            raise SpecjaxError(f"{name} is a Git LFS pointer. Run `git lfs pull`.")
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise SpecjaxError(
+                f"{name} is a workbook or a zip archive. Save it as CSV UTF-8, or unpack it."
+            )
+        if self._is_guessed and self.encoding.endswith(("-le", "-be")) and 0 not in start[:4]:
+            raise self._mixed("UTF-16 or UTF-32")
         self.damage: str | None = None
-        self._may_be_western = not start.startswith(codecs.BOM_UTF8)
-        self._file = io.TextIOWrapper(file, encoding, "strict" if self.wide else "surrogateescape")
+        self._file = io.TextIOWrapper(file, self.encoding, "surrogateescape")
+        self._ahead: list[str] = []
+
+    def top(self, count: int) -> list[str]:
+        """The first lines, perhaps cut, which are then still to be read."""
+        self._ahead = [*itertools.islice(iter(lambda: self._read(2**16), ""), count)][::-1]
+        return [line.lstrip("\ufeff") for line in reversed(self._ahead)]
 
     def piece(self, most: int) -> str:
-        """The rest of the line, or that many characters of it. Empty at the end."""
-        try:
-            piece = "" if self.damage else self._file.readline(most)
-        except (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError) as error:
-            self.damage = str(error)
-            return ""
-        return piece if piece.isascii() else self._repaired(piece)
+        """The rest of the line, or about that many characters of it. Empty at the end."""
+        piece = ""
+        while self._ahead and len(piece) < most and not piece.endswith("\n"):
+            piece += self._ahead.pop()
+        is_whole = len(piece) >= most or piece.endswith("\n")
+        return piece if is_whole else piece + self._read(most - len(piece))
 
     def lines(self) -> Iterator[str]:
         number = 0
         while line := self.piece(self.longest):
             number += 1
-            if len(line) == self.longest:
+            if len(line) >= self.longest:
                 raise self.too_large(number)
             # Joined files have a byte-order mark within, and DOS ended a file with Ctrl-Z.
             line = line.lstrip("\ufeff")
@@ -72,35 +91,55 @@ class Text:
             "row its own line, or its own item in a JSON array."
         )
 
-    def _repaired(self, piece: str) -> str:
-        """Read as Windows-1252 what is not UTF-8, but only if the result is a Western text.
+    def _read(self, most: int) -> str:
+        try:
+            piece = "" if self.damage else self._file.readline(most)
+        except _DAMAGE as error:
+            self.damage = str(error)
+            return ""
+        if "\0" in piece:
+            raise SpecjaxError(
+                f"{self.name} has zero bytes, so it is binary, compressed otherwise than by gzip, "
+                "or partly in UTF-16. Unpack it, or save all of it as UTF-8."
+            )
+        if self._is_guessed and self.encoding in _CODE_PAGES and not piece.isascii():
+            with contextlib.suppress(UnicodeError):
+                piece.encode(self.encoding).decode("utf-8")
+                raise self._mixed("UTF-8")
+        return piece
 
-        Other bytes stay as surrogates, for `undecoded` to find.
-        """
-        if not self._may_be_western or not (bad := len(_UNDECODED.findall(piece))):
-            return piece
-        good = len(piece) - len(piece.encode("ascii", "ignore")) - bad
-        raw = piece.encode("utf-8", "surrogateescape")
-        if good >= bad:  # UTF-8, with some damage
-            return piece
-        # Cyrillic, Greek and Asian code pages give whole words of such bytes.
-        if re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}|[\x81\x8d\x8f\x90\x9d]", raw):
-            self._may_be_western = False
-            return piece
-        return raw.decode("cp1252")
+    def _mixed(self, part: str) -> SpecjaxError:
+        return SpecjaxError(
+            f"{self.name} seems to be only partly in {part}. Save all of it as UTF-8, or name "
+            "its encoding with --encoding."
+        )
 
 
 def undecoded(text: str) -> BadRow | None:
     if text.isascii() or not _UNDECODED.search(text):
         return None
-    return BadRow("is not UTF-8, UTF-16 or Windows-1252 text", "so save the file as UTF-8.")
+    return BadRow(
+        "is not in the file's encoding", "so save the file as UTF-8, or pass its --encoding."
+    )
 
 
-def _encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if 0 in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
+def _likeliest_encoding(file: Any) -> str:
+    """Lines of plain ASCII say nothing of the encoding, and would drown those that do."""
+    sample = []
+    with contextlib.suppress(*_DAMAGE):
+        while len(sample) < _SAMPLED_LINES and file.tell() < _SEARCHED_BYTES:
+            if not (piece := file.read(_PIECE)):
+                break
+            if 0 in piece:  # as in UTF-16, whose lines do not end at a byte
+                sample += piece.splitlines(True)
+            else:
+                lines = (piece + file.readline(_PIECE)).splitlines(True)
+                sample += [line for line in lines if not line.isascii()]
+    guesses = chardet.detect_all(
+        b"".join(sample),
+        ignore_threshold=True,
+        include_encodings=(*_UNICODE, *_CODE_PAGES),
+        compat_names=False,
+    )
+    best = max(guesses, key=lambda g: g["confidence"] * _PRIOR.get(g["encoding"] or "", 1))
+    return best["encoding"] or "utf-8"

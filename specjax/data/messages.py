@@ -14,10 +14,11 @@ Message = dict[str, Any]
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
+_CALLING_ROLES = ("function_call", "tool_call")
 _ROLES = {
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", *_CALLING_ROLES), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool"),
 }
 _LONGEST_LITERAL = 2**20  # Python's parser takes a hundred times a literal's size in memory.
 
@@ -53,11 +54,12 @@ def message_of(record: dict[str, Any]) -> Message:
     fields = fields_of(record)
     role = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
     content = fields.pop("content", fields.pop("value", None))
-    if isinstance(content, list):
-        content, thought = _joined(content)
-        fields |= {"reasoning_content": thought} if thought else {}
     calls = parsed(fields.pop("tool_calls", None)) or parsed(fields.pop("function_call", None))
-    if role == "function_call":
+    if isinstance(content, list):
+        content, thought, inner_calls = _joined(content)
+        fields |= {"reasoning_content": thought} if thought else {}
+        calls = calls or inner_calls
+    if role in _CALLING_ROLES:
         calls, content = parsed(content), ""
     role = _ROLES.get(role, role)
     if calls:
@@ -75,27 +77,38 @@ def message_of(record: dict[str, Any]) -> Message:
 
 
 def tools_of(value: Any, *, of_chat: bool) -> list[Any]:
-    tools = parsed(value)
+    tools: Any = parsed(value)
     if not tools or (isinstance(tools, str) and tools.strip() in ("", "null")):
         return []
-    tools = list(map(parsed, tools)) if isinstance(tools, list) else [tools]
+    tools = list(map(parsed, tools)) if isinstance(tools, list | tuple) else [tools]
     if all(isinstance(tool, dict) for tool in tools):
-        return tools
+        # Templates look for a tool's name under "function".
+        return [
+            tool
+            if "function" in tool or "name" not in tool
+            else {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+            for tool in tools
+        ]
     if of_chat:
         raise BadRow("has tools that are not JSON objects", f"but {reprlib.repr(value)}.")
     return []  # Beside a plain question, such a column is a note on what it takes to answer.
 
 
-def _joined(parts: list[Any]) -> tuple[str, str]:
-    """The text and the reasoning of a content in parts."""
-    texts, thoughts = [], []
+def _joined(parts: list[Any]) -> tuple[str, str, list[Any]]:
+    """The text, the reasoning and the tool calls of a content in parts."""
+    texts, thoughts, calls = [], [], []
     for part in parts:
         fields = fields_of(part) if isinstance(part, dict) else {"text": part}
-        text = fields.get("text", fields.get("thinking"))
-        if not isinstance(text, str):
+        kind = fields.get("type", "text")
+        value = fields.get("value") if kind in ("text", "tool_call", *REASONING_KEYS) else None
+        text = fields.get("text", fields.get("thinking", value))
+        if kind == "tool_call":
+            calls.append(value or part)
+        elif isinstance(text, str):
+            (thoughts if kind in REASONING_KEYS else texts).append(text)
+        else:
             raise BadRow("has a part that is not text", f"namely {reprlib.repr(part)}.")
-        (thoughts if fields.get("type") in REASONING_KEYS else texts).append(text)
-    return "".join(texts), "".join(thoughts)
+    return "".join(texts), "".join(thoughts), calls
 
 
 def _call(value: Any) -> dict[str, Any]:

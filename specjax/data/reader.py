@@ -1,6 +1,10 @@
 """The rows of a source, from files of any format."""
 
+import contextlib
+import logging
 import os
+import reprlib
+import tempfile
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,26 +12,32 @@ from typing import Any
 
 from specjax.data.columnar import SIGNATURES, columnar_records
 from specjax.data.decoding import Text
-from specjax.data.json_files import json_records
+from specjax.data.formats import format_of, text_records
 from specjax.data.names import suffix_of
-from specjax.data.rows import Layout, Row, row_of
+from specjax.data.reading import Reading
+from specjax.data.rows import Layout, Row, unread_columns
 from specjax.data.sources import data_files
-from specjax.data.tables import table_records, text_records
 from specjax.data.tally import BadRow, Tally
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, some_of
 
-_READERS = {"txt": text_records, "csv": table_records, "tsv": table_records}
+logger = logging.getLogger(__name__)
+
 _MOST_BAD_AT_START = 1000
-_USUAL = Layout(row_of)
+_LONGEST_PIPE = 2**30  # bytes, since it is copied to be read twice
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring, _BRIEF.maxlist = 100, 3
 
 
-def read_prompts(source: str | os.PathLike[str], tally: Tally | None = None) -> Iterator[Row]:
+def read_prompts(
+    source: str | os.PathLike[str], tally: Tally | None = None, reading: Reading | None = None
+) -> Iterator[Row]:
     """The rows of a file, a folder or a hub data set, in order.
 
     A bad row is an error, unless there is a tally to count it as dropped. Whether a good row is
     kept is for the caller to count.
     """
-    yield from at_least_one(read_files(data_files(source), tally), os.fspath(source), tally)
+    rows = read_files(data_files(source), tally, Layout.of(reading or Reading()))
+    yield from at_least_one(rows, os.fspath(source), tally)
 
 
 def at_least_one(rows: Iterable[Row], source: str, tally: Tally | None) -> Iterator[Row]:
@@ -41,12 +51,12 @@ def at_least_one(rows: Iterable[Row], source: str, tally: Tally | None) -> Itera
         raise SpecjaxError(f"{source} holds no prompts. Write one on each line.")
 
 
-def read_files(
-    paths: Iterable[Path], tally: Tally | None, layout: Layout = _USUAL
-) -> Iterator[Row]:
+def read_files(paths: Iterable[Path], tally: Tally | None, layout: Layout) -> Iterator[Row]:
+    """Says how it reads the first file, and each later one that it reads otherwise."""
+    said = set()
     for path in paths:
         found, first_error = False, None
-        for count, (place, record) in enumerate(_records(path, layout), 1):
+        for count, (form, place, record) in enumerate(_records(path, layout), 1):
             place = f"{path}, {place}"
             try:
                 if isinstance(record, BadRow):
@@ -61,29 +71,56 @@ def read_files(
                     raise SpecjaxError(
                         f"None of the first {count:,} rows can be read. {first_error}"
                     ) from None
-            else:
-                found = True
-                yield row
+                continue
+            if not found and (how := _describe(form, record, row)) not in said:
+                said.add(how)
+                logger.info("%s: %s. First prompt: %s", path, how, _BRIEF.repr(row.prompt))
+            found = True
+            yield row
 
 
-def _records(path: Path, layout: Layout) -> Iterator[tuple[str, Any]]:
-    suffix = suffix_of(path.name) or ""
+def _describe(form: str, record: Any, row: Row) -> str:
+    taken = f", with prompts from {', '.join(row.columns)}" if row.columns else ""
+    unread = unread_columns(record, row)
+    return f"read as {form}{taken}" + f", and without {some_of(unread, 8)}" * bool(unread)
+
+
+def _records(path: Path, layout: Layout) -> Iterator[tuple[str, str, Any]]:
+    """Each with the file's format, and its place in the file."""
+    suffix = suffix_of(path.name)
     try:
-        with path.open("rb") as file:
+        with _opened(path) as file:
             if (start := file.peek(8)).startswith(SIGNATURES):
-                yield from columnar_records(path, start, layout)
+                yield from (("columns", *each) for each in columnar_records(path, start, layout))
                 return
-            text = Text(file, str(path), layout.longest_row)
+            text = Text(file, str(path), layout.reading.encoding, layout.longest_row)
             if suffix in ("parquet", "arrow", "feather"):
                 raise SpecjaxError(
                     f"{path} is not a {suffix} file. Unpack it, or correct its extension."
                 )
-            yield from _READERS[suffix](text, layout) if suffix in _READERS else json_records(text)
+            form = format_of(text, suffix, layout)
+            named = f"{form} in {text.encoding}"
+            yield from ((named, *each) for each in text_records(text, form, layout))
             if text.damage:
                 detail = f"as it is cut or damaged ({text.damage}). Download it again."
-                yield "the rest", BadRow("cannot be read", detail)
+                yield named, "the rest", BadRow("cannot be read", detail)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise SpecjaxError(
             f"{path} cannot be read: {cause}. Check the path and the file."
         ) from None
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    """In binary, and able to seek."""
+    with path.open("rb") as file:
+        if file.seekable():
+            yield file
+            return
+        with tempfile.TemporaryFile() as copy:
+            while piece := file.read(2**20):
+                if copy.write(piece) and copy.tell() > _LONGEST_PIPE:
+                    raise SpecjaxError(f"{path} is a pipe of over 1 GiB. Save it as a file.")
+            copy.seek(0)
+            yield copy

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from specjax.data.marks import ANSWERED
 from specjax.data.messages import REASONING_KEYS, Message
 from specjax.data.reasoning import is_unfinished, split_thought
 from specjax.data.rows import Row
@@ -21,9 +22,9 @@ class Turn(NamedTuple):
 
 class Replies:
     def __init__(self, template: Template, limit: int, end_tokens: Sequence[int]) -> None:
-        self._template, self._limit = template, limit
+        self._template, self._marks, self._limit = template, template.marks, limit
         # A checkpoint's end tokens do not always include the one that its template writes.
-        own = template.tokenize(template.end_of_turn) if template.end_of_turn else []
+        own = template.tokenize(tag) if (tag := template.marks.end_of_turn) else []
         self._ends = [*(own if len(own) == 1 else []), *end_tokens]
 
     def turns(self, row: Row) -> Iterator[Turn | BadRow]:
@@ -48,17 +49,17 @@ class Replies:
             yield self._turn(prompt, ids[start:end], None)
 
     def _unmarked_spans(self, ids: list[int]) -> Iterator[tuple[int, int]]:
-        header = self._template.tokenize(self._template.handover) if self._template.handover else []
+        header = self._template.tokenize(self._marks.handover) if self._marks.handover else []
         for index, token in enumerate(ids if header else []):
             if token == header[0] and ids[index : (start := index + len(header))] == header:
                 yield start, min(start + self._limit + 1, len(ids))
 
     def _from_text(self, pieces: list[str], row: Row) -> Iterator[Turn | BadRow]:
-        handover, cue, marks = self._template.handover, self._template.cue, self._template.reasoning
+        handover, cue, marks = self._marks.handover, self._marks.cue, self._marks.reasoning
         for index, reply in enumerate(pieces[1:], 1):
             prompt = handover.join([*pieces[:index], cue])
             if index == len(pieces) - 1 and not split_thought(reply)[1].strip() and row.answers:
-                reply = f"{row.answers[0]['content']}{self._template.end_of_turn}"
+                reply = f"{row.answers[0]['content']}{self._marks.end_of_turn}"
             if marks.is_open(cue) and marks.closing in reply and marks.opening not in reply:
                 reply = marks.opening + reply
             thought, answer = split_thought(reply)
@@ -85,7 +86,7 @@ class Replies:
         self, prompt: str, history: list[Message], message: Message, row: Row
     ) -> Turn | BadRow:
         content = message["content"] if isinstance(message["content"], str) else ""
-        marks = self._template.reasoning
+        marks = self._marks.reasoning
         inline, answer = split_thought(content)
         thought = inline or str(message.get("reasoning_content") or "").strip()
         if not (thought or answer.strip() or "tool_calls" in message):
@@ -106,18 +107,28 @@ class Replies:
             return self._encoded(prompt, reply, None, close=True)
         # The template leaves reasoning out, or shows a past reply otherwise than it prompts one.
         bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
-        chat = [*history, {**bare, "content": answer}]
-        whole = self._template.render(chat, row, add_generation_prompt=False)
-        if not self._template.handover or self._template.handover not in whole:
+        whole, probe = (
+            self._template.render([*history, turn], row, add_generation_prompt=False)
+            for turn in ({**bare, "content": answer}, {"role": "assistant", "content": ANSWERED})
+        )
+        # In Gemma 4, the answer after a tool's result goes on in the turn of the call.
+        before, handover = probe.rpartition(ANSWERED)[0], self._marks.handover
+        if (
+            not whole.startswith(before)
+            and handover
+            and prompt.endswith(handover + self._marks.cue)
+        ):
+            before = before[: before.rfind(handover) + len(handover)]
+        if not before or not whole.startswith(before):
             return BadRow("has a reply that the chat template does not show after its prompt")
-        answer = split_thought(whole.rpartition(self._template.handover)[2])[1]
+        answer = split_thought(whole.removeprefix(before))[1]
         return self._encoded(prompt, *marks.continuation(prompt, thought, answer), close=True)
 
     def _unfinished(self, prompt: str, thought: str) -> Turn | BadRow:
         """No end token follows: the model would have gone on."""
         fault, marks = (
             BadRow("has a reply that ends within its reasoning"),
-            self._template.reasoning,
+            self._marks.reasoning,
         )
         if marks.is_off(prompt):
             return fault

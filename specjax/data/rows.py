@@ -1,38 +1,30 @@
 """The shapes that a row comes in, brought to one."""
 
-import re
+import functools
 import reprlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from specjax.data.columns import NESTED_KEYS, PART_KEYS, PROMPT_KEYS, assemble
 from specjax.data.masks import MASK_KEYS, tokens_and_mask
 from specjax.data.messages import (
     REASONING_KEYS,
     Message,
     fields_of,
     is_chat,
+    is_message,
     message_of,
     parsed,
     tools_of,
 )
+from specjax.data.reading import Reading
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
 
-# Of several in one row, the first counts.
-PROMPT_KEYS = (
-    *("messages", "conversations", "prompt", "question", "problem", "instruction", "turns"),
-    *("text", "input_ids", "conversation", "input"),
-)
-_ANSWER_KEYS = ("completion", "response", "output", "chosen", "solution", "answer")
-KNOWN_KEYS = (
-    *(*PROMPT_KEYS, *_ANSWER_KEYS, *REASONING_KEYS, *MASK_KEYS),
-    *("context", "system", "tools", "functions", "category"),
-)
-
-_LIST_KEYS = ("messages", "conversations", "conversation", "turns", "input_ids")
-_STARTS_A_LIST = re.compile(r"""\s*\[\s*[{"'\d]""")
-_NO_INPUT = re.compile(r"\s*[<(\[]? ?(no[ _]?input|n/a|not applicable)\.? ?[>)\]]?\s*", re.I)
+_ANSWER_KEYS = ("completion", "response", "output", "chosen", "solution", "answer", "targets")
+_OTHER_KEYS = (*_ANSWER_KEYS, *REASONING_KEYS, *MASK_KEYS, "tools", "functions", "category")
+KNOWN_KEYS = (*PART_KEYS, *_OTHER_KEYS)
 
 
 class Row(NamedTuple):
@@ -48,6 +40,8 @@ class Row(NamedTuple):
     category: str = ""
     follow_ups: tuple[str, ...] = ()
     """The user's later turns, in a benchmark that has them."""
+    columns: tuple[str, ...] = ()
+    """Those that the prompt is made of."""
 
 
 class Layout(NamedTuple):
@@ -59,6 +53,14 @@ class Layout(NamedTuple):
     """The columns that are read."""
     longest_row: int | None = None
     """In characters, if it differs from the usual limit."""
+    reading: Reading = Reading()
+
+    @staticmethod
+    def of(reading: Reading) -> "Layout":
+        """That of users' own files."""
+        named = reading.prompt_column
+        rows = functools.partial(row_of, named=named)
+        return Layout(rows, named or PROMPT_KEYS, (*KNOWN_KEYS, *named), reading=reading)
 
     def check_columns(self, keys: list[str], place: str) -> None:
         """Refuse a header that has one of the known columns twice."""
@@ -73,19 +75,20 @@ def key_of(column: str) -> str:
 def with_chat_parsed(record: dict[str, Any]) -> dict[str, Any]:
     """A table's cell of prompts may spell a chat, which a JSON file would have nested."""
     for key, value in record.items():
-        if key_of(key) in ("prompt", "completion", "chosen") and is_chat(chat := parsed(value)):
+        if key_of(key) in NESTED_KEYS and is_chat(chat := parsed(value)):
             record[key] = chat
     return record
 
 
-def row_of(record: Any, place: str) -> Row:
+def row_of(record: Any, place: str, named: Sequence[str] = ()) -> Row:
     fields = fields_of(record) if isinstance(record, dict) else {}
     prompt: Any = record
-    answers, mask = [], None
+    answers, mask, columns = [], None, []
     if isinstance(record, dict):
-        key = _prompt_key(record, fields)
-        prompt = _prompt_under(key, fields.pop(key, None))
-        prompt = prompt if prompt is None else _with_surroundings(prompt, fields)
+        prompt, columns = assemble(fields, [key_of(str(column)) for column in record], named)
+        fields = {key: value for key, value in fields.items() if key not in columns}
+    elif named:
+        raise BadRow("has no columns", "so --prompt-column has no effect. Leave it out.")
     if isinstance(prompt, list) and is_chat(prompt):
         prompt = list(map(message_of, prompt))
         while prompt and prompt[-1]["role"] == "assistant":
@@ -95,8 +98,14 @@ def row_of(record: Any, place: str) -> Row:
     if isinstance(prompt, list) and not is_chat(prompt):
         prompt, mask = tokens_and_mask(prompt, fields)
     tools = tools_of(fields.get("tools") or fields.get("functions"), of_chat=is_chat(prompt))
-    answers = answers[::-1] or _answers(fields)
-    return Row(prompt, place, answers, tools, mask, category_of(fields.get("category")))
+    answers, category = answers[::-1] or _answers(fields), category_of(fields.get("category"))
+    return Row(prompt, place, answers, tools, mask, category, columns=tuple(columns))
+
+
+def unread_columns(record: Any, row: Row) -> list[str]:
+    """Those that give neither the prompt nor anything else that a row has."""
+    keys = map(key_of, map(str, record)) if isinstance(record, dict) and row.columns else ()
+    return [key for key in keys if key not in (*row.columns, *KNOWN_KEYS)]
 
 
 def category_of(cell: Any) -> str:
@@ -104,63 +113,12 @@ def category_of(cell: Any) -> str:
     return unicodedata.normalize("NFKC", str(cell)).strip() if type(cell) in (str, int) else ""
 
 
-def _prompt_key(record: dict[Any, Any], fields: dict[str, Any]) -> str:
-    columns = {key_of(str(column)) for column in record}
-    keys = [key for key in PROMPT_KEYS if key in columns]
-    if not keys:
-        raise BadRow(
-            "has no prompt",
-            f"only {reprlib.repr(list(record))}. Name it one of {', '.join(PROMPT_KEYS)}.",
-        )
-    # Beside an instruction that is null, the input is still only its passage.
-    return next((key for key in keys if key in fields and key != "input"), keys[0])
-
-
-def _prompt_under(key: str, prompt: Any) -> Any:
-    if key in _LIST_KEYS and isinstance(prompt, str):
-        if isinstance(nested := parsed(prompt), list):
-            prompt = nested
-        elif key == "input_ids" or _STARTS_A_LIST.match(prompt):
-            raise BadRow(
-                f"has {key} that are cut or not JSON",
-                f"namely {reprlib.repr(prompt)}. Excel cuts a cell at 32,767 characters.",
-            )
-    if isinstance(prompt, list) and prompt and isinstance(prompt[0], str):
-        if key != "turns" and len(prompt) > 1:
-            raise BadRow(
-                "has several prompts", f"{len(prompt)} texts as its {key}. Give one a row."
-            )
-        return prompt[0]
-    return prompt
-
-
-def _with_surroundings(prompt: Any, fields: dict[str, Any]) -> Any:
-    """Add a row's passage after its question, and its system prompt before it."""
-    for key in ("input", "context", "system"):
-        extra = fields.get(key)
-        # pandas writes an empty cell as NaN, which differs from itself.
-        if not extra or extra != extra or (key == "input" and _NO_INPUT.fullmatch(str(extra))):
-            continue
-        takes_it = isinstance(prompt, str) or (key == "system" and is_chat(prompt))
-        if not isinstance(extra, str) or not takes_it:
-            raise BadRow(
-                "mixes kinds", f"so its {key} cannot be joined to its prompt. Make both text."
-            )
-        if key != "system":
-            prompt = f"{prompt}\n\n{extra}"
-            continue
-        system = {"role": "system", "content": extra}
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        prompt = turns if message_of(turns[0]) == system else [system, *turns]
-    return prompt
-
-
 def _answers(fields: dict[str, Any]) -> list[Message]:
     """An answer of an odd kind is no fault, since most uses of a row do not read it."""
     for answer in (fields[key] for key in _ANSWER_KEYS if key in fields):
-        if is_chat(answer):
+        if is_chat(answer) or is_message(answer):
             try:
-                last = message_of(answer[-1])
+                last = message_of(answer[-1] if isinstance(answer, list) else answer)
             except BadRow:
                 continue
             return [last] if last["role"] == "assistant" else []

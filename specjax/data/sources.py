@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from specjax.data import hub
@@ -33,6 +34,17 @@ def data_files(source: str | os.PathLike[str]) -> list[Path]:
     )
 
 
+def check_apart(source: str | os.PathLike[str], written: Mapping[str, Path]) -> None:
+    """Refuse to write, under any of these settings, into a folder that is read as data."""
+    folder = Path(os.path.expanduser(source))
+    for name, path in written.items():
+        if os.path.isdir(folder) and Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
+            raise SpecjaxError(
+                f"{name} ({path}) lies in the data folder {source}, and would be read as data. "
+                "Move it, or name the data's files."
+            )
+
+
 def _folder_files(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise SpecjaxError(f"{error.filename} cannot be read: {error.strerror}. Check the folder.")
@@ -42,10 +54,13 @@ def _folder_files(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=refuse):
         # A link to a folder may lead back up.
         passed = [n for n in folders if is_about_data(n) or Path(parent, n).is_symlink()]
+        outputs = _own_outputs(Path(parent), [*folders, *names])
+        passed += [name for name in folders if name in outputs]
         folders[:] = [name for name in folders if name not in passed]
         skipped += [Path(parent, name) for name in passed]
         for name in names:
-            (files if is_data(name) else skipped).append(Path(parent, name))
+            is_read = is_data(name) and name not in outputs
+            (files if is_read else skipped).append(Path(parent, name))
     names = [str(path.relative_to(folder)) for path in sorted(skipped)]
     listed = some_of(names, _NAMES_SHOWN)
     if not files:
@@ -56,5 +71,16 @@ def _folder_files(folder: Path) -> list[Path]:
     if skipped:
         logger.warning("Skipped in %s: %s.", folder, listed)
     if {"train", "test"} <= {split_of(path.relative_to(folder).as_posix()) for path in files}:
-        logger.warning("%s holds both train and test files, and all of them are read.", folder)
+        raise SpecjaxError(f"{folder} holds both train and test files. Name those that you mean.")
     return sorted(files)
+
+
+def _own_outputs(folder: Path, entries: list[str]) -> list[str]:
+    """Those that specjax wrote: all of a run or a store, and an evaluation's results."""
+    if {"run.json", "metrics.jsonl"} <= {*entries} or {"store.json", "examples.index"} <= {
+        *entries
+    }:
+        return entries
+    if "measurements" in entries and any(folder.glob("measurements/replies-*.json")):
+        return ["measurements", "report.json", "report.csv"]
+    return []

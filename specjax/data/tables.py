@@ -1,103 +1,128 @@
-"""CSV and TSV as spreadsheets save them, and plain text, which may turn out to be such a table."""
+"""CSV and TSV as spreadsheets save them and as people type them."""
 
 import csv
 import itertools
 import re
 import reprlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 from specjax.data.decoding import LONGEST_ROW, Text, undecoded
 from specjax.data.rows import Layout, key_of, with_chat_parsed
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
 
+MOST_TITLE_LINES = 20
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
-_MOST_TITLE_LINES = 20
 
 
-def text_records(text: Text, layout: Layout) -> Iterator[tuple[str, Any]]:
-    lines = text.lines()
-    first = next(lines, "")
-    lines = itertools.chain([first], lines)
-    # Excel saves its tab-separated "Text" and "Unicode Text" as .txt too.
-    is_header = _has_prompt(_cells(first, "\t"), layout) and ("\t" in first or text.wide)
-    if is_header:
-        yield from _table(lines, text.name, "\t", layout)
-        return
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            yield f"line {number}", undecoded(line) or line.removesuffix("\n")
+class Header(NamedTuple):
+    line: int  # counted from 1
+    separator: str
+    columns: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [column for column in self.columns if column]
+
+
+def find_header(top: Sequence[str], layout: Layout) -> Header | None:
+    """The line that names a column of prompts. A title may stand above it."""
+    declared = _declared_separator(top)
+    found, lines = None, [(n, line) for n, line in enumerate(top, 1) if n > bool(declared)]
+    for number, line in lines:
+        readings = [Header(number, each, _cells(line, each)) for each in declared or _SEPARATORS]
+        readings = [each for each in readings if set(each.columns) & set(layout.prompt_keys)]
+        header = max(readings, key=lambda each: len(each.columns), default=None)
+        if found and header and _is_title(found, header):
+            found = header
+        elif found and line.strip(f"{_SEPARATORS} \n"):
+            # Only a title is padded with empty cells, and a subtitle may follow it.
+            filled = sum(map(bool, _cells(line, found.separator)))
+            if len(found.names) == len(found.columns) or filled > 1:
+                break
+        elif header and not found:
+            # Under a row that is as wide, it is a row of data that happens to say "text".
+            titles = (_cells(title, header.separator) for n, title in lines if n < number)
+            if any(sum(map(bool, title)) >= max(len(header.columns), 2) for title in titles):
+                return None
+            found = header
+    return found
 
 
 def table_records(text: Text, layout: Layout) -> Iterator[tuple[str, Any]]:
-    return _table(text.lines(), text.name, _SEPARATORS, layout)
-
-
-def _table(
-    lines: Iterator[str], name: str, separators: str, layout: Layout
-) -> Iterator[tuple[str, Any]]:
     csv.field_size_limit(max(csv.field_size_limit(), layout.longest_row or LONGEST_ROW))
-    top = list(itertools.islice(lines, _MOST_TITLE_LINES))
+    lines = text.lines()
+    top = list(itertools.islice(lines, MOST_TITLE_LINES))
     if not "".join(top).strip():
         return
-    above, separator, header = _header(top, name, separators, layout)
-    ended = True
+    if (header := find_header(top, layout)) is None:
+        raise _no_header(top, text.name, layout)
+    above, separator, columns = header
+    layout.check_columns(columns, f"{text.name}, line {above}")
+    # With one column, a comma may well be unquoted: the separator was perhaps `;`.
+    separator = separator if len(columns) > 1 else _NO_SEPARATOR
+    raw: list[str] = []  # the lines of the row being read
 
     def body() -> Iterator[str]:
-        nonlocal ended
         for line in itertools.chain(top[above:], lines):
-            ended = line.endswith("\n")
+            raw.append(line)
             yield line
 
     spaced = f"{separator} " in top[above - 1]  # Typed by hand, with a space after each separator.
     reader = csv.reader(body(), delimiter=separator, skipinitialspace=spaced, strict=True)
     while True:
+        raw.clear()
         number = above + reader.line_num + 1
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            last = above + reader.line_num
             fault = BadRow(
                 "is cut or has a stray quote",
-                f"which runs to line {last} ({error}). Quote the cell, and double its own quotes.",
+                f"which runs to line {above + reader.line_num} ({error}). Quote the cell, and "
+                "double its own quotes.",
             )
-            # The quote may have swallowed any number of rows.
-            if last > number and "end of data" not in str(error):
-                raise fault.at(f"{name}, line {number}") from None
-            yield f"line {number}", fault
-            continue
+            if raw[1:]:  # The quote may have swallowed any number of rows.
+                raise fault.at(f"{text.name}, line {number}") from None
+            if separator not in ("\t", _NO_SEPARATOR) or "end of data" in str(error):
+                yield f"line {number}", fault
+                continue
+            cells = raw[0].removesuffix("\n").split(separator)  # Such files often quote nothing.
         if cells is None:
             return
-        # Joined files repeat their header.
-        if any(map(str.strip, cells)) and list(map(key_of, cells)) != header:
-            yield f"line {number}", _record(header, cells, ended)
+        # Joined files repeat their header, and one copied from a chat ends with a code fence.
+        if any(map(str.strip, cells)) and list(map(key_of, cells)) not in (columns, ["```"]):
+            is_settled = spaced or layout.reading.prompt_column
+            split = None if is_settled else _split_prompt(header, cells, "".join(raw), layout)
+            yield f"line {number}", split or _record(columns, cells, raw[-1].endswith("\n"))
 
 
-def _header(
-    top: list[str], name: str, separators: str, layout: Layout
-) -> tuple[int, str, list[str]]:
-    """The header's line, the separator and the columns. A title may stand above them."""
-    if declared := re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\s*', top[0], re.IGNORECASE):
-        separators = declared[1]
-    for number, line in enumerate(top, 1):
-        readings = [(_cells(line, separator), separator) for separator in separators]
-        if readings := [reading for reading in readings if _has_prompt(reading[0], layout)]:
-            header, separator = max(readings, key=lambda reading: len(reading[0]))
-            # Under a row that is as wide, it is a row of data that happens to say "text".
-            titles = (_cells(title, separator) for title in top[bool(declared) : number - 1])
-            if any(sum(map(bool, title)) >= max(len(header), 2) for title in titles):
-                break
-            layout.check_columns(header, f"{name}, line {number}")
-            # With one column, a comma may well be unquoted: the separator was perhaps `;`.
-            return number, separator if len(header) > 1 else _NO_SEPARATOR, header
-    number, line = next(
-        ((n, line) for n, line in enumerate(top, 1) if line.strip() and n > bool(declared)), (1, "")
-    )
-    raise SpecjaxError(
+def _declared_separator(top: Sequence[str]) -> str | None:
+    found = re.fullmatch(r'"?sep=([^"\n])"?[,;\t]*\s*', "".join(top[:1]), re.IGNORECASE)
+    return found and found[1]
+
+
+def _is_title(upper: Header, lower: Header) -> bool:
+    """Whether a line that names a column, such as `Input,,`, only heads the true header."""
+    if len(upper.names) == len(upper.columns) > 1:
+        return False
+    are_names = all(map(is_name, lower.names))
+    return are_names and (len(lower.names) > len(upper.names) or len(lower.columns) == 1)
+
+
+def is_name(cell: str) -> bool:
+    """Whether a cell reads like a column's name, and not like a sentence."""
+    return len(cell.split()) <= 3 and not cell.endswith((".", "?", "!"))
+
+
+def _no_header(top: Sequence[str], name: str, layout: Layout) -> SpecjaxError:
+    first = bool(_declared_separator(top))
+    number, line = next(((n, x) for n, x in enumerate(top, 1) if x.strip() and n > first), (1, ""))
+    return SpecjaxError(
         f"{name}, line {number} names no column of prompts: {reprlib.repr(line.strip())}. Start "
-        f"with a header that has one of {', '.join(layout.prompt_keys)}."
+        f"with a header that has one of {', '.join(layout.prompt_keys)}. Or pass --prompt-column "
+        "NAME, or --data-format lines if each line is a prompt."
     )
 
 
@@ -107,8 +132,21 @@ def _cells(line: str, separator: str) -> list[str]:
     return list(map(key_of, cells))
 
 
-def _has_prompt(header: Iterable[str], layout: Layout) -> bool:
-    return any(key in layout.prompt_keys for key in header)
+def _split_prompt(header: Header, cells: list[str], raw: str, layout: Layout) -> BadRow | None:
+    """The fault of a row whose prompt seems to go on in the next cell, past an unquoted comma."""
+    if header.separator not in ",;" or len(cells) > len(header.columns):
+        return None
+    for column, cell, following in zip(header.columns, cells, cells[1:], strict=False):
+        joined = f"{cell}{header.separator}{following}"
+        goes_on = re.search(r"[^\s.?!:]$", cell) and re.match(r" +\S", following)
+        is_in_number = cell[-1:].isdigit() and re.match(r"\d{3} \w", following)
+        if column in layout.prompt_keys and (goes_on or is_in_number) and joined in raw:
+            return BadRow(
+                "may have a prompt that is cut at a separator",
+                f"in {reprlib.repr(joined)}. Quote the prompt, or pass --prompt-column {column} "
+                "if the cells are right as they stand.",
+            )
+    return None
 
 
 def _record(header: list[str], cells: list[str], ended: bool) -> Any:

@@ -1,20 +1,24 @@
-"""Rows as the token ids that a model is given when it serves them."""
+"""Prompts as token ids. Those from Python, from files and from the command line all come here."""
 
-import itertools
+import functools
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
+import jax
+import numpy as np
+
+from specjax.data.marks import ASKED, TAG, Marks, find_marks
 from specjax.data.masks import spans
-from specjax.data.reasoning import CHANNEL, THINK
+from specjax.data.messages import is_message, message_of, tools_of
 from specjax.data.rows import Row
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
+from specjax.text import TemplateRefusal, Tokenizer
+from specjax.text.tokenizer import SHORTEN
 
-_ASKED, _ANSWERED = "SpecjaxAsked", "SpecjaxAnswered"
-_USUAL_ROLES = ("system", "user", "assistant", "tool")
-_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_TOO_LONG = "has too long a prompt"
 _OPEN_REPLY = re.compile(r"\s*<think>\s*(</think>\s*)?")
 _WELL_KNOWN_OPENINGS = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(<\|im_start\|>(system|user)\n|<start_of_turn>user\n"
@@ -23,65 +27,86 @@ _WELL_KNOWN_OPENINGS = re.compile(
 )
 
 
-class Encoder(Protocol):
-    """What is needed here of `specjax.text.Tokenizer`."""
-
-    @property
-    def bos(self) -> str: ...
-    @property
-    def longest_token(self) -> int: ...
-    def surely_exceeds(self, text: str, limit: int) -> bool: ...
-    def has_template(self, template_kwargs: Mapping[str, Any]) -> bool: ...
-    def render(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> str: ...
-    def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
-    def encode(self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]) -> list[int]: ...
-
-
 class Template:
-    """A chat template with its arguments. Its marks are found by rendering a made-up chat.
+    """A chat template with its arguments, and the most tokens in a prompt."""
 
-    Attributes:
-        handover: What stands between a user's words and the reply, in every turn.
-        cue: What follows that in a prompt only, such as an empty block of thinking.
-        end_of_turn: The tag that closes a reply, if one does.
-        reasoning: How the model marks its thoughts.
-    """
-
-    def __init__(self, tokenizer: Encoder, limit: int, template_kwargs: Mapping[str, Any]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, limit: int, template_kwargs: Mapping[str, Any]
+    ) -> None:
         self.tokenizer, self._limit, self._kwargs = tokenizer, limit, template_kwargs
         self.present = tokenizer.has_template(template_kwargs)
-        self.handover = self.cue = self.end_of_turn = self._start = self._opening = ""
-        self.reasoning = THINK
-        if self.present:
-            self._find_marks()
-        elif template_kwargs:
-            tokenizer.render(_ASKED, template_kwargs)  # It raises, with the reason.
+
+    @functools.cached_property
+    def marks(self) -> Marks:
+        return find_marks(self.tokenizer, self._kwargs)
+
+    def checked_early(self) -> "Template":
+        """Refuse wrong arguments now, so that no row takes the blame for them."""
+        _ = self.marks
+        return self
+
+    def ids_of(self, prompt: Any) -> list[int]:
+        """A prompt of any kind, whole: unlike a row, it has no answer to set aside."""
+        if isinstance(prompt, np.ndarray | jax.Array):
+            prompt = prompt.tolist()
+        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
+            raise SpecjaxError(
+                "A prompt must be a string, a list of messages or a list of token ids, "
+                f"not {reprlib.repr(prompt)}."
+            )
+        if not isinstance(prompt, str) and not (prompt and isinstance(prompt[0], Mapping)):
+            return self._check_ids(prompt, self._limit, self._kwargs)
+        try:
+            if not isinstance(prompt, str):
+                turns = (dict(turn) if isinstance(turn, Mapping) else turn for turn in prompt)
+                prompt = [message_of(turn) if is_message(turn) else turn for turn in turns]
+            return self.encode(self._text(Row(prompt, "", [], [], None), has_answer=False))
+        except BadRow as fault:
+            remedy = f" {SHORTEN}" * (fault.reason == _TOO_LONG)
+            raise SpecjaxError(f"The request {fault}{remedy}") from None
 
     def prompt_ids(self, row: Row) -> list[int]:
-        """The conversation up to its last reply, as `Engine.generate` would encode it."""
+        """A row's conversation up to its answer."""
         if self.is_tokenised(row):
             marked = self.spans(row) if row.mask else []
             return self.checked(row.prompt[: marked[-1][0]] if marked else row.prompt, given=True)
+        return self.encode(self._text(row, has_answer=True))
+
+    def _text(self, row: Row, *, has_answer: bool) -> str:
         if (turns := self.rendered_turns(row)) is None:
-            return self.encode(self.render(row.prompt, row))
-        if len(turns) > 1 and _OPEN_REPLY.fullmatch(turns[-1]) and not self.cue:
-            return self.encode(self.handover.join(turns))
-        return self.encode(self.handover.join([*turns[:-1], self.cue]))
+            return self.render(row.prompt, row)
+        marks, last = self.marks, turns[-1]
+        if _OPEN_REPLY.fullmatch(last):
+            keeps_last = not marks.cue
+        else:
+            # A reply that is not closed is there to be continued, except in a transcript.
+            is_answer = (
+                row.columns == ("text",) or not marks.end_of_turn or marks.end_of_turn in last
+            )
+            keeps_last = bool(last.strip()) and not (has_answer and is_answer)
+        return marks.handover.join([*turns[:-1], last if keeps_last else marks.cue])
 
     def is_tokenised(self, row: Row) -> bool:
         return isinstance(row.prompt, list) and not (row.prompt and isinstance(row.prompt[0], dict))
 
     def render(self, prompt: Any, row: Row, **changes: Any) -> str:
-        tools = {"tools": row.tools} if row.tools else {}
+        kwargs = {**self._kwargs, **({"tools": row.tools} if row.tools else {}), **changes}
+        if (tools := kwargs.get("tools")) and not (
+            isinstance(tools, list | tuple) and any(map(callable, tools))
+        ):
+            kwargs["tools"] = tools_of(tools, of_chat=True)
         try:
-            text = self.tokenizer.render(prompt, {**self._kwargs, **tools, **changes})
-        except SpecjaxError as error:
+            text = self.tokenizer.render(prompt, kwargs)
+            # Many templates pass over a role that they do not know, without a word.
+            for index, turn in enumerate([] if isinstance(prompt, str) else prompt):
+                if turn["role"] == "assistant" or str(turn["content"]).strip() in text:
+                    continue
+                probe = [*prompt[:index], {**turn, "content": ASKED}, *prompt[index + 1 :]]
+                if ASKED.lower() not in self.tokenizer.render(probe, kwargs).lower():
+                    role = reprlib.repr(turn["role"])
+                    raise BadRow("has a role that the chat template leaves out", f"namely {role}.")
+        except TemplateRefusal as error:
             raise BadRow("does not fit the chat template", f"as follows. {error}") from None
-        # Many templates pass over a role that they do not know, without a word.
-        for message in [] if isinstance(prompt, str) else prompt:
-            if message["role"] not in _USUAL_ROLES and str(message["content"]).strip() not in text:
-                role = reprlib.repr(message["role"])
-                raise BadRow("has a role that the chat template leaves out", f"namely {role}.")
         return text
 
     def encode(self, text: str) -> list[int]:
@@ -109,7 +134,7 @@ class Template:
 
     def check_vocabulary(self, ids: Sequence[int], kwargs: Mapping[str, Any]) -> list[int]:
         try:
-            return self.tokenizer.encode(ids, len(ids), kwargs)
+            return self._check_ids(ids, len(ids), kwargs)
         except SpecjaxError as error:
             raise BadRow("has token ids that cannot be used", f"as follows. {error}") from None
 
@@ -121,17 +146,18 @@ class Template:
         if not isinstance(row.prompt, str) or not self.present:
             return None
         text, bos = row.prompt.lstrip(), self.tokenizer.bos
-        while bos and bos != self._opening and text.startswith(bos):
+        handover, opening = self.marks.handover, self.marks.opening
+        while bos and bos != opening and text.startswith(bos):
             text = text.removeprefix(bos).lstrip()
-        if self.handover and self._opening and text.startswith(self._opening):
-            text = self._start + text
-            if text.endswith(self.handover.rstrip()):  # A cell's last new line is often trimmed.
-                text = text.removesuffix(self.handover.rstrip()) + self.handover
-            turns = text.split(self.handover)
-            last, end = turns[-1].rstrip(), self.handover.split()[0]
-            end = tag[0] if (tag := _TAG.match(end)) else end
+        if handover and opening and text.startswith(opening):
+            text = self.marks.start + text
+            if text.endswith(handover.rstrip()):  # A cell's last new line is often trimmed.
+                text = text.removesuffix(handover.rstrip()) + handover
+            turns = text.split(handover)
+            last, end = turns[-1].rstrip(), handover.split()[0]
+            end = tag[0] if (tag := TAG.match(end)) else end
             # Rendered without the generation prompt, the text stops at the end of a question.
-            if last.endswith(end) and (len(turns) == 1 or self._opening in last):
+            if last.endswith(end) and (len(turns) == 1 or opening in last):
                 turns[-1:] = [last.removesuffix(end), ""]
             if len(turns) > 1:
                 return turns
@@ -144,43 +170,19 @@ class Template:
     def spans(self, row: Row) -> list[tuple[int, int]]:
         """Where the mask of a tokenised row puts the replies."""
         found = spans(row.mask or [])
-        if not found or not self.handover:
+        if not found or not self.marks.handover:
             return found
         # A mask that was shifted for the loss starts on the last token of the handover.
-        for header in (self.tokenize(self.handover + cue) for cue in (self.cue, "")):
+        for header in (self.tokenize(self.marks.handover + cue) for cue in (self.marks.cue, "")):
             for shift in (0, 1):
                 if all(row.prompt[: start + shift][-len(header) :] == header for start, _ in found):
                     return [(start + shift, end + shift) for start, end in found]
         return found
 
-    def _too_long(self, size: str) -> BadRow:
-        return BadRow(
-            "has too long a prompt", f"of {size}, past the limit of {self._limit} tokens."
-        )
+    def _check_ids(self, ids: Sequence[Any], limit: int, kwargs: Mapping[str, Any]) -> list[int]:
+        if kwargs:
+            raise SpecjaxError("chat_template_kwargs cannot apply to token ids. Pass messages.")
+        return self.tokenizer.check_ids(ids, limit)
 
-    def _find_marks(self) -> None:
-        asked = [{"role": "user", "content": _ASKED}]
-        try:
-            prompt = self.tokenizer.render(asked, self._kwargs)
-        except SpecjaxError:
-            # Some templates insist on a system turn. If that is not it, no row can pass.
-            asked.insert(0, {"role": "system", "content": "."})
-            prompt = self.tokenizer.render(asked, self._kwargs)
-        try:
-            chat = [*asked, {"role": "assistant", "content": _ANSWERED}, asked[-1]]
-            history = self.tokenizer.render(chat, self._kwargs)
-        except SpecjaxError:  # It takes single questions only.
-            history = prompt
-        before, _, after = prompt.partition(_ASKED)
-        between, _, closing = history.partition(_ASKED)[2].partition(_ANSWERED)
-        same = sum(itertools.takewhile(bool, map(str.__eq__, after, between)))
-        self.reasoning = CHANNEL if "<|turn>" in prompt else THINK
-        self.handover = after[:same].partition(self.reasoning.opening)[0]
-        self.handover = self.handover if self.handover.strip() else ""
-        self.cue = after.removeprefix(self.handover)
-        self.end_of_turn = tag[0] if (tag := _TAG.match(closing.lstrip())) else ""
-        # Some models open every turn with the token that they call BOS.
-        bos = self.tokenizer.bos
-        self._start = bos if before.startswith(bos) and bos not in self.handover else ""
-        before = before.removeprefix(self._start).lstrip()
-        self._opening = tag[0] if (tag := _TAG.match(before)) else before.strip()
+    def _too_long(self, size: str) -> BadRow:
+        return BadRow(_TOO_LONG, f"of {size}, past the limit of {self._limit} tokens.")

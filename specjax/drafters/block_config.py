@@ -1,17 +1,25 @@
 """What the `config.json` of every block drafter says, checked against its target."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from specjax.drafters.trained import DrafterConfig, TargetSizes, check_block_size, check_target
+from specjax.drafters.trained import (
+    DrafterConfig,
+    TargetSizes,
+    check_block_size,
+    check_target,
+    check_vocabulary,
+)
 from specjax.layers.block import SLIDING, BlockConfig, read_blocks, read_layer_types
 from specjax.settings import Settings
 
 SLIDING_RULE = "sliding_rule"  # the key under which `load`'s `sliding` joins the settings
+EMBEDDING_SCALE, _CAP = "input_embedding_scale", "final_logit_softcapping"
 _DRAFT_KEYS = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers"),
     *("causal", "use_swa", "swa_window_size", "sample_from_anchor", "num_anchors"),
+    *(EMBEDDING_SCALE, "output_multiplier", _CAP),
 }
 # Settings of other projects that change the arithmetic, each with the values that leave it alone.
 _NEUTRAL = {
@@ -24,10 +32,8 @@ _NEUTRAL = {
     "use_aux_hidden_state": (True,),
     "attention_sink_bias": (False,),
     "add_swa_attention_sink_bias": (False,),
-    "input_embedding_scale": (1,),
-    "output_multiplier": (1,),
+    "rope_interleaved": (False,),
     "logit_scale": (1,),
-    "final_logit_softcapping": (0,),
 }
 
 
@@ -39,6 +45,10 @@ class DFlashConfig(DrafterConfig):
     first_slot: int = 1  # the slot that predicts the token after the anchor
     own_embedding: bool = False
     mode_layer: int = 0  # the layer at whose input the block is copied for each mode
+    # As in z-lab's class, these take the place of the target's own scale and cap.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def depth(self) -> int:
@@ -66,9 +76,9 @@ def read_block_fields(
         config,
         hidden_size=hidden_size,
         target_hidden_size=hidden_size,
-        vocab_size=vocab_size,
         num_target_layers=target_layers,
     )
+    check_vocabulary(config, vocab_size)
 
     blocks, causal = _read_layers(config)
     taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(blocks))
@@ -88,7 +98,24 @@ def read_block_fields(
         "mask_token_id": mask_token_id,
         "taps": taps,
         "first_slot": 0 if config.flag("sample_from_anchor", False) else 1,
+        "embedding_scale": config.number(EMBEDDING_SCALE, 1.0),
+        "logit_scale": config.number("output_multiplier", 1.0),
+        "logit_cap": config.number(_CAP) if config.get(_CAP) else None,
     }
+
+
+def with_target_scales(
+    config: Mapping[str, Any], scale: float, cap: float | None
+) -> dict[str, Any]:
+    """The settings of a drafter that specjax trained, which has its target's scale and cap.
+
+    Those that state a scale stay as they are. Drafters of format 1 stated none.
+    """
+    draft = config.get("dflash_config")
+    if not isinstance(draft, Mapping) or EMBEDDING_SCALE in {**config, **draft}:
+        return dict(config)
+    own = {EMBEDDING_SCALE: scale, **({_CAP: cap} if cap else {})} if scale != 1 or cap else {}
+    return {**config, "dflash_config": {**draft, **own}}
 
 
 def flattened(config: Settings) -> Settings:

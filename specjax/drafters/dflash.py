@@ -6,6 +6,7 @@ drafter are subclasses, which override the methods marked as hooks.
 """
 
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -14,7 +15,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import KeyValues, Visibility
+from pallas_kernels import KeyValues, Norm, Visibility
 from specjax.drafters.block_config import DFlashConfig, read_block_fields
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
@@ -22,7 +23,7 @@ from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
 from specjax.drafters.trained import TargetSizes, Trained
 from specjax.interfaces import Accepted, Cache, Target
-from specjax.layers.basic import Linear, RMSNorm
+from specjax.layers.basic import Linear, RMSNorm, soft_cap
 from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
 from specjax.sampling import Sampler
@@ -128,7 +129,12 @@ class DFlash(Trained):
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
         states = self.blocks(target, batch, remat=objective.remat)
         criterion = self._criterion(target, batch, states, objective)
-        hidden = states[..., self.config.first_slot :, :]
+        hidden, eps = states[..., self.config.first_slot :, :], self.norm.eps
+
+        def logits(shared: Mapping[str, Array], rows: Array) -> Array:
+            return self._scaled(head(rows, Norm(shared["norm"], eps), capped=False))
+
+        criterion = criterion._replace(logits=logits)
         return block_loss(hidden, self.norm.operand, head, batch, objective, criterion)
 
     def _modes(self, batch: int | None) -> Float[Array, "modes hidden"] | None:
@@ -138,8 +144,9 @@ class DFlash(Trained):
     def _embed(
         self, target: Target, block: Int[Array, "batch slots"]
     ) -> Float[Array, "batch slots hidden"]:
-        """Hook."""
-        return target.embed(block) if self.embed_tokens is None else self.embed_tokens.rows(block)
+        own, scale = self.embed_tokens, self.config.embedding_scale
+        rows = target.embed(block, scaled=False) if own is None else own.rows(block)
+        return rows if scale == 1 else scale * rows
 
     def _layer(
         self,
@@ -158,10 +165,13 @@ class DFlash(Trained):
         hidden: Float[Array, "blocks depth hidden"],
         size: Int[Array, " blocks"] | None = None,
     ) -> Float[Array, "blocks depth columns"]:
-        """Hook."""
         if self.head is None:
-            return target.logits(hidden, size, norm=self.norm.operand)
-        return self.head(hidden, self.norm.operand, size)
+            return self._scaled(target.logits(hidden, size, self.norm.operand, capped=False))
+        return self._scaled(self.head(hidden, self.norm.operand, size, capped=False))
+
+    def _scaled(self, logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        scale = self.config.logit_scale
+        return soft_cap(logits if scale == 1 else scale * logits, self.config.logit_cap)
 
     def _grow(
         self,

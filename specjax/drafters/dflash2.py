@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels import KeyValues, Visibility
 from specjax.drafters.block_config import DFlashConfig, flattened
@@ -19,8 +19,7 @@ from specjax.drafters.paired import Paired
 from specjax.drafters.search import Search
 from specjax.drafters.selector import MAX_CANDIDATES, Codebook, Selector
 from specjax.drafters.trained import TargetSizes
-from specjax.interfaces import Target
-from specjax.layers.basic import Linear, soft_cap
+from specjax.layers.basic import Linear
 from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
 from specjax.settings import Settings
@@ -33,9 +32,6 @@ class DFlash2Config(DFlashConfig):
     group_size: int
     rank: int
     candidates: int
-    embedding_scale: float
-    logit_scale: float
-    logit_cap: float | None
 
 
 class Convolutions(nnx.Module):
@@ -59,10 +55,7 @@ class Convolutions(nnx.Module):
 class DFlash2(Paired):
     kind, title, config_type = "dflash2", "DFlash 2", DFlash2Config
     architectures = ("DFlash2DraftModel", *DFlash.architectures)
-    draft_keys = (
-        *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
-        *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
-    )
+    draft_keys = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:
@@ -79,15 +72,11 @@ class DFlash2(Paired):
             raise config.error(
                 f"conv_group_size {group} must divide {target.hidden_size} channels."
             )
-        cap = "final_logit_softcapping"
         return fields | {
             "kernel_size": size,
             "group_size": group,
             "rank": config.integer("selector_rank"),
             "candidates": config.integer("selector_top_k", limit=MAX_CANDIDATES),
-            "embedding_scale": config.number("input_embedding_scale", 1.0),
-            "logit_scale": config.number("output_multiplier", 1.0),
-            "logit_cap": config.number(cap) if config.get(cap) else None,
             "width": 1,
         }
 
@@ -95,8 +84,7 @@ class DFlash2(Paired):
         self, weights: Weights, config: Any, search: Search, head: DraftHead | None = None
     ) -> None:
         super().__init__(weights, config, search, head)
-        self.count, self.embedding_scale = config.candidates, config.embedding_scale
-        self.logit_scale, self.logit_cap = config.logit_scale, config.logit_cap
+        self.count = config.candidates
         layers = range(len(config.blocks))
         self.attention_conv, self.mlp_conv = (
             nnx.List(Convolutions(weights.at(f"layers.{i}.{name}"), config) for i in layers)
@@ -110,11 +98,6 @@ class DFlash2(Paired):
         projection = Linear(own, {"hidden_projection": config.rank}, config.hidden_size)
         self.selector = Selector(projection, phi, psi)
 
-    def _embed(
-        self, target: Target, block: Int[Array, "batch slots"]
-    ) -> Float[Array, "batch slots hidden"]:
-        return self.embedding_scale * super()._embed(target, block)
-
     def _layer(
         self,
         index: int,
@@ -125,14 +108,6 @@ class DFlash2(Paired):
     ) -> Float[Array, "batch nodes hidden"]:
         parts = self.layers[index], self.attention_conv[index], self.mlp_conv[index]
         return _run_layer(*parts, x, context, visibility, rotation)
-
-    def _logits(
-        self,
-        target: Target,
-        hidden: Float[Array, "blocks depth hidden"],
-        size: Int[Array, " blocks"] | None = None,
-    ) -> Float[Array, "blocks depth columns"]:
-        return soft_cap(self.logit_scale * super()._logits(target, hidden, size), self.logit_cap)
 
 
 @jax.jit  # Equal layers are then traced once.

@@ -34,11 +34,13 @@ class DraftHead(nnx.Module):
         hidden: Float[Array, "batch nodes hidden"],
         norm: Norm | None = None,
         size: Int[Array, " batch"] | None = None,
+        *,
+        capped: bool = True,
     ) -> Float[Array, "batch nodes draft"]:
         """After a drafter's `norm`; without one, the target's own logits."""
         norm = norm or self.target_norm.operand
         logits = linear(hidden, self.weight.get_value(), size, norm=norm)
-        return soft_cap(logits, self.cap)
+        return soft_cap(logits, self.cap if capped else None)
 
     def token(self, column: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
         return self.tokens.get_value()[column]

@@ -19,7 +19,7 @@ from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch
 from specjax.drafters.search import Search
 from specjax.drafters.stepwise import OWN_SETTINGS, StepConfig, Stepwise
-from specjax.drafters.trained import TargetSizes, check_target
+from specjax.drafters.trained import TargetSizes, check_target, check_vocabulary
 from specjax.interfaces import Accepted, Target
 from specjax.layers.attention import Attention
 from specjax.layers.basic import Linear, RMSNorm
@@ -56,7 +56,8 @@ class MTP(Stepwise):
         text = config.section("text_config") if "text_config" in config else config
         text.require(DECLARED, 1)
         text.require("mtp_use_dedicated_embeddings", False)
-        check_target(text, hidden_size=target.hidden_size, vocab_size=target.vocab_size)
+        check_target(text, hidden_size=target.hidden_size)
+        check_vocabulary(text, target.vocab_size)
         has_experts = "num_experts" in text
         attention = read_gated_attention(text, has_experts=has_experts)
         window = own.integer("sliding_window") if "sliding_window" in own else None

@@ -18,6 +18,7 @@ from specjax.tree import Tree
 from specjax.weights import Weights
 
 _MAX_BLOCK_SIZE = 256
+_RESIZED_SHARE = 0.1  # A greater difference in the vocabulary means another tokenizer.
 
 
 class TargetSizes(NamedTuple):
@@ -145,6 +146,12 @@ def check_target(config: Settings, **expected: int) -> None:
                 f"this drafter is for another target: its {key} is {config.get(key)} and the "
                 f"target's is {size}. Use a drafter trained for this target, or lookup."
             )
+
+
+def check_vocabulary(config: Settings, size: int) -> None:
+    """For a drafter that borrows the target's tables, which a fine-tune may have resized."""
+    if abs(config.integer("vocab_size", size) - size) > _RESIZED_SHARE * size:
+        check_target(config, vocab_size=size)
 
 
 def check_block_size(config: Settings, block_size: int) -> int:

@@ -14,6 +14,7 @@ from jaxtyping import Int, Shaped, UInt
 from specjax import rollout
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
+from specjax.evaluation import provenance, store
 from specjax.options import is_whole
 from specjax.sampling import Sampler
 from specjax.scheduler import Job
@@ -121,8 +122,8 @@ def record(
 
 
 def identity(engine: Engine) -> str:
-    """What a recording depends on, besides its prompts and options."""
-    return f"{engine.target.fingerprint()} {engine.dtype}"
+    """What a recording depends on, besides its prompts and options: all of the weights."""
+    return f"{store.digest(provenance.of_module(engine.target))} {engine.dtype}"
 
 
 def feature_type(engine: Engine) -> str:

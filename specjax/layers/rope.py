@@ -10,20 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from specjax.settings import Settings
 
-_COMMON_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
-# These divide the pairs between time, height and width, which for text are all the position.
-_IMAGE_KEYS = {"mrope_section", "mrope_interleaved"}
-_STRETCH_KEYS = {"factor", "original_max_position_embeddings"}
-_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "proportional": {"factor"},
-    "llama3": {*_STRETCH_KEYS, "low_freq_factor", "high_freq_factor"},
-    "yarn": {
-        *_STRETCH_KEYS,
-        *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
-    },
-}
+_KINDS = ("default", "dynamic", "linear", "proportional", "llama3", "yarn")
+_MOST_POSITIONS = 2**30
 
 
 class Rotation(NamedTuple):
@@ -65,24 +53,23 @@ def read_rope(
     """The rope of one type of layer, from the layout of either transformers 4 or 5.
 
     It turns `channels` channels, which are `share` of a head. `theta` is the family's default.
+    As in transformers, keys that the type of rope does not have are passed over.
     """
     settings = _gather(config, layer_type)
     kind = settings.get("rope_type", settings.get("type", "default"))
-    if not isinstance(kind, str) or kind not in _KEYS:
-        raise config.error(f"rope type {kind!r} is not supported, only {', '.join(_KEYS)}.")
-    settings.require("type", kind)
-    if kind != "proportional" or share != 1:
+    # Within the trained length, which is the limit on a request, "dynamic" changes nothing.
+    if kind not in _KINDS:
+        raise config.error(f"rope type {kind!r} is not supported, only {', '.join(_KINDS)}.")
+    # Where whole heads turn, transformers passes over this key in the default rope.
+    if kind not in ("default", "proportional") or share != 1:
         settings.require("partial_rotary_factor", share)
-    config.require("rope_interleaved", False)
-    if unknown := settings.others(_COMMON_KEYS | _IMAGE_KEYS | _KEYS[kind]):
-        raise config.error(f"rope type {kind!r} has no setting {unknown}.")
 
     # Checkpoints were trained with frequencies computed in float32, and far positions feel it.
     theta = settings.number("rope_theta", theta)
-    exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
-    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}.")
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
+    frequencies = 1 / (theta ** exponents.astype(np.float64)).astype(np.float32)
     original = "original_max_position_embeddings"
     trained = settings.merged(Settings({original: config.get(original)}, config.source)).integer(
         original, max_positions
@@ -109,7 +96,7 @@ def read_rope(
         amplitude = settings.number("attention_factor", _yarn_amplitude(settings, factor))
         if settings.get("mscale_all_dim"):
             gain = (1 + _yarn_growth(factor) * settings.number("mscale_all_dim")) ** 2
-        max_positions = max(max_positions, int(trained * factor))
+        max_positions = max(max_positions, min(int(trained * factor), _MOST_POSITIONS))
     # Each pair keeps a share of its frequency, and the rest is slowed down by the factor.
     frequencies = frequencies / factor * (1 - kept) + frequencies * kept
     return Rope(tuple(frequencies.tolist()), amplitude, max_positions, gain)

@@ -21,7 +21,8 @@ from specjax.targets import DecoderConfig
 FORMAT = 1
 _KEY = "specjax_reference"
 _AGAIN = "Save it again: specjax compare --target MODEL --save FILE."
-_SAMPLED_BYTES = 4096
+# A file without this key has digests of only the first bytes of each tensor.
+_WHOLE, _SAMPLED_BYTES = "digests_are_whole", 4096
 # Training moves most tensors. Where no more than this share differ, it is a damaged copy.
 _DAMAGED_SHARE = 0.1
 
@@ -38,14 +39,16 @@ class Reference(NamedTuple):
     versions: str
 
 
-def digests(checkpoint: Checkpoint) -> dict[str, int]:
-    """Of the settings, and of each tensor's shape and first bytes."""
+def digests(checkpoint: Checkpoint, *, whole: bool = True) -> dict[str, int]:
+    """Of the settings, and of each tensor's shape and bytes. Unless `whole`, only its first."""
     found = {"config.json": zlib.crc32(json.dumps(checkpoint.config.values).encode())}
     for name, tensor in checkpoint.tensors().items():
+        left = tensor.size if whole else min(_SAMPLED_BYTES, math.prod(tensor.shape))
+        found[name] = zlib.crc32(repr(tensor.shape).encode())
         with tensor.path.open("rb") as file:
             file.seek(tensor.offset)
-            start = file.read(min(_SAMPLED_BYTES, math.prod(tensor.shape)))
-        found[name] = zlib.crc32(repr(tensor.shape).encode() + start)
+            while piece := file.read(min(left, 2**24)):
+                found[name], left = zlib.crc32(piece, found[name]), left - len(piece)
     return found
 
 
@@ -65,7 +68,7 @@ def check_destination(path: Any) -> Path:
 
 
 def write(reference: Reference, path: Path) -> None:
-    header: dict[str, Any] = {**reference._asdict(), "format": FORMAT}
+    header: dict[str, Any] = {**reference._asdict(), "format": FORMAT, _WHOLE: True}
     parts = {**dict(enumerate(header.pop("traces"))), "rounding": header.pop("rounding")}
     arrays = {
         f"{part}.{name}": np.array(array, order="C")
@@ -88,7 +91,7 @@ def read(path: Path, checkpoint: Checkpoint, config: DecoderConfig) -> tuple[Ref
     header = _header(path)
     check_format(path, header["format"], FORMAT)
     try:
-        theirs, ours = dict(header["digests"]), digests(checkpoint)
+        theirs, ours = dict(header["digests"]), digests(checkpoint, whole=_WHOLE in header)
         changed = sorted(key for key in ours | theirs if ours.get(key) != theirs.get(key))
         other = SpecjaxError(
             f"{path} belongs to another model: it was saved from {header['model']}, and "

@@ -11,7 +11,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from specjax.checkpoint import Checkpoint
-from specjax.errors import SpecjaxError, some_of
+from specjax.data import Template
+from specjax.errors import NotFiniteError, SpecjaxError, some_of
 from specjax.machine import device_name
 from specjax.options import Options
 from specjax.parity import passes, reference, request
@@ -78,7 +79,7 @@ def compare(
 ) -> Comparison:
     """See `specjax.Engine.compare`."""
     against, given, model = check_against(against), request.check_given(options), engine._model
-    ways, count = request.read_sampling(given, model.defaults, samples, batch_size)
+    ways, count = request.read_sampling(given, model.defaults.options, samples, batch_size)
     if torch_device is not None and against != "transformers":
         raise SpecjaxError("torch_device applies only against transformers. Leave it out.")
     baseline, name = _baseline(engine, against)
@@ -88,11 +89,11 @@ def compare(
         prompts = [trace.prompt.tolist() for trace in theirs.traces]
         limits, ends = theirs.limits, theirs.ends
     else:
-        ends = list(model.defaults.eos_token_id)
+        ends = list(model.defaults.options.eos_token_id)
         prompts, limits = request.read_prompts(
             prompts,
             given,
-            lambda prompt, kwargs: engine.encode(prompt, chat_template_kwargs=kwargs),
+            lambda prompt, kwargs: Template(model.tokenizer, max_length, kwargs).ids_of(prompt),
             has_tokenizer=model.tokenizer.present,
             vocab_size=engine.target.config.vocab_size,
             max_length=max_length,
@@ -197,14 +198,16 @@ def _read(
 
 
 def _greedy(engine: Engine, ends: Sequence[int]) -> Callable[[Sequence[int], int], Reply]:
-    options = request.as_arguments(Options()) | {"eos_token_id": ends, "logprobs": True}
-    # A program's first run is slow.
-    engine.generate([0], **options | {"max_new_tokens": min(2, engine.max_length - 1)})
+    options = (
+        request.as_arguments(Options()) | request.BARE | {"eos_token_id": ends, "logprobs": True}
+    )
 
     @functools.cache
     def answer(prompt: tuple[int, ...], limit: int) -> Reply:
-        return engine.generate(prompt, max_new_tokens=limit, **options)
+        found = engine.generate_many([prompt], max_new_tokens=limit, return_errors=True, **options)
+        return _reply(found[0])
 
+    answer((0,), min(2, engine.max_length - 1))  # A program's first run is slow.
     return lambda prompt, limit: answer(tuple(prompt), limit)
 
 
@@ -233,10 +236,21 @@ def _draw(
         batch_size=batch_size,
         eos_token_id=[],
         seed=seed,
+        return_errors=True,
+        **request.BARE,
     )
     logger.info("Checking the samples")
     for (number, way, _), reply in zip(planned, replies, strict=True):
-        yield Sample(number, prompts[number], way, reply)
+        yield Sample(number, prompts[number], way, _reply(reply))
+
+
+def _reply(found: Reply | SpecjaxError) -> Reply:
+    """Logits that are not finite are a fault to be traced to its layer, like any other."""
+    if isinstance(found, NotFiniteError):
+        return found.reply
+    if isinstance(found, SpecjaxError):
+        raise found
+    return found
 
 
 def _speed(pairs: Sequence[tuple[Reply, Reply]]) -> tuple[float | None, float | None]:

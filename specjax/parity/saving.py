@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specjax.checkpoint import Checkpoint
+from specjax.data import Template
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
 from specjax.parity import reference, request
@@ -32,12 +33,12 @@ def save_reference(
     prompts, limits = request.read_prompts(
         prompts,
         given,
-        lambda prompt, kwargs: tokenizer.encode(prompt, limit, kwargs),
+        lambda prompt, kwargs: Template(tokenizer, limit, kwargs).ids_of(prompt),
         has_tokenizer=tokenizer.present,
         vocab_size=files.config.vocab_size,
         max_length=limit,
     )
-    ends = files.defaults.eos_token_id
+    ends = files.defaults.options.eos_token_id
     reference.write(
         make_reference(files.checkpoint, prompts, limits, ends, torch_device), destination
     )

@@ -25,6 +25,11 @@ _THEME = (
 )
 
 
+def is_tree_file(content: bytes) -> bool:
+    """Whether `tree_svg` made this. An editor would have written it otherwise."""
+    return content.startswith(b"<svg ") and _THEME.encode() in content
+
+
 def tree_svg(nodes: Sequence[Node], context: str, caption: str, *, is_file: bool) -> str:
     """A node's first child shares its row, and each depth is as wide as its widest node."""
     rows, depths, widths, row = {}, {}, collections.defaultdict(int), 0

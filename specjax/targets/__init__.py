@@ -1,5 +1,7 @@
 """The families of targets. A new one is a file with `read_config` and a line in `_FAMILIES`."""
 
+import re
+
 from specjax.quantization import check_quantization
 from specjax.settings import Settings
 from specjax.targets import gemma4, ling3, llama, qwen3, qwen3_5, qwen3_moe
@@ -35,7 +37,7 @@ def read_target_config(config: Settings) -> DecoderConfig:
     text = _language_model(config) if "text_config" in config else config
     model_type, named = str(text.get("model_type")), text.sequence("architectures", str)
     architectures, read = _FAMILIES.get(model_type.removesuffix("_text"), ([], None))
-    if read is None or set(named) - set(architectures):
+    if read is None or not all(_is_one_of(name, architectures) for name in named):
         supported = ", ".join(f"{kind} ({names[0]})" for kind, (names, _) in _FAMILIES.items())
         found = f"{model_type} ({', '.join(named)})" if named else model_type
         raise config.error(f"the architecture {found} is not supported. Choose from {supported}.")
@@ -45,6 +47,13 @@ def read_target_config(config: Settings) -> DecoderConfig:
 
 def build_target(config: Settings, weights: Weights) -> Decoder:
     return Decoder(weights, read_target_config(config))
+
+
+def _is_one_of(name: str, architectures: list[str]) -> bool:
+    """Also under a wrapper's name, such as FSDPQwen3ForCausalLM, or saved without its head."""
+    stems = "|".join(known.partition("For")[0] for known in architectures)
+    kinds = "ForCausalLM(WithValueHead)?|ForConditionalGeneration|(Text)?Model"
+    return bool(re.search(f"({stems})({kinds})$", name, re.IGNORECASE))
 
 
 def _language_model(wrapper: Settings) -> Settings:

@@ -26,13 +26,12 @@ from specjax.layers.spread import table
 from specjax.tree import Path, Tree
 from specjax.weights import Inventory, Weights
 
-HEAD = "lm_head"
-WRAPPED_ROOT = "model.language_model"  # of the text model in a multimodal checkpoint
+ROOT, HEAD = "model", "lm_head"
 
 
 @dataclasses.dataclass(frozen=True)
 class DecoderConfig:
-    """All tensors but the head are stored under `root`.
+    """All tensors but the head are stored under `ROOT`.
 
     Those whose names start with one of `skipped` belong to parts that decoding does not use.
     """
@@ -40,7 +39,6 @@ class DecoderConfig:
     vocab_size: int
     blocks: tuple[AnyLayerConfig, ...]
     tied_head: bool
-    root: str = "model"
     embedding_name: str = "embed_tokens"
     skipped: tuple[str, ...] = ()
     names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
@@ -50,7 +48,7 @@ class DecoderConfig:
 
     @property
     def embedding(self) -> str:
-        return f"{self.root}.{self.embedding_name}"
+        return f"{ROOT}.{self.embedding_name}"
 
     @property
     def hidden_size(self) -> int:
@@ -106,7 +104,7 @@ class Decoder(nnx.Module):
         self.precision = weights.precision
         vocabulary, hidden = config.vocab_size, config.hidden_size
         # The largest tensors load first, while a passing second copy still fits under the total.
-        last, root = config.blocks[-1], weights.at(config.root)
+        last, root = config.blocks[-1], weights.at(ROOT)
         self.layer_inputs = (
             LayerInputs(root, last, len(config.blocks), vocabulary)
             if isinstance(last, SandwichConfig) and last.input_size
@@ -171,12 +169,14 @@ class Decoder(nnx.Module):
         )
         return Cache(entries, cache.length + path.length)
 
-    def embed(self, tokens: Int[Array, "batch nodes"]) -> Float[Array, "batch nodes hidden"]:
+    def embed(
+        self, tokens: Int[Array, "batch nodes"], *, scaled: bool = True
+    ) -> Float[Array, "batch nodes hidden"]:
         rows, scale = self.embed_tokens.rows(tokens), self.config.embedding_scale
-        return rows if scale == 1 else rows * rounded(scale, self.precision.dtype)
+        return rows if scale == 1 or not scaled else rows * rounded(scale, self.precision.dtype)
 
     def fingerprint(self) -> str:
-        """Tells models apart by their final norm, which nearly any training moves."""
+        """Names a model and its adapters, which keep its final norm and can share its drafter."""
         return hashlib.sha256(np.asarray(self.norm.operand.weight, "<f4").tobytes()).hexdigest()
 
     def head_rows(self, tokens: Int[Array, " draft"]) -> Float[Array, "draft hidden"]:
@@ -187,11 +187,13 @@ class Decoder(nnx.Module):
         hidden: Float[Array, "batch nodes hidden"],
         size: Int[Array, " batch"] | None = None,
         norm: Norm | None = None,
+        *,
+        capped: bool = True,
     ) -> Float[Array, "batch nodes vocabulary"]:
         with jax.named_scope("head"):
             head = self.lm_head or self.embed_tokens
             logits = head(hidden, size, norm=norm or self.norm.operand)
-            return soft_cap(logits, self.config.logit_cap)
+            return soft_cap(logits, self.config.logit_cap if capped else None)
 
 
 def _build_layer(weights: Weights, config: AnyLayerConfig) -> Any:

@@ -2,9 +2,7 @@
 
 from specjax.layers.gemma import DEFAULTS, borrow, donors, read_layers
 from specjax.settings import Settings
-from specjax.targets.decoder import WRAPPED_ROOT, DecoderConfig
-
-_OTHER_SENSES = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
+from specjax.targets.decoder import DecoderConfig
 
 
 def read_config(config: Settings) -> DecoderConfig:
@@ -21,8 +19,7 @@ def read_config(config: Settings) -> DecoderConfig:
         )
     shared = [borrow(config, b, blocks, lenders[b.attention.window]) for b in blocks[own:]]
     unused = [  # The releases store these for layers that never compute them.
-        f"{root}.layers.{index}.self_attn.{name}."
-        for root in ("model", WRAPPED_ROOT)
+        f"model.layers.{index}.self_attn.{name}."
         for index in range(own, len(blocks))
         for name in ("k_proj", "v_proj", "k_norm")
     ]
@@ -31,7 +28,7 @@ def read_config(config: Settings) -> DecoderConfig:
         vocab_size=vocab_size,
         blocks=(*blocks[:own], *shared),
         tied_head=config.flag("tie_word_embeddings", True),
-        skipped=(*(f"model.{part}." for part in _OTHER_SENSES), *unused),
+        skipped=tuple(unused),
         names_end_of_turn=False,
         logit_cap=config.number("final_logit_softcapping") if capped else None,
         embedding_scale=blocks[0].hidden_size ** 0.5,

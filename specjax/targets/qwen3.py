@@ -6,6 +6,7 @@ from specjax.targets.decoder import DecoderConfig
 
 
 def read_config(config: Settings) -> DecoderConfig:
+    config = config.with_values({"mlp_bias": None})  # transformers reads it only for Llama.
     slides = config.flag("use_sliding_window", False) and "sliding_window" in config
     first_sliding = config.integer("max_window_layers", 28, least=0) if slides else None
     layer_types = read_layer_types(config, first_sliding)

@@ -8,18 +8,15 @@ from specjax.layers.block import (
     read_gated_attention,
     read_hybrid_types,
     read_layer,
-    read_mlp,
 )
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.settings import Settings
 from specjax.targets.decoder import DecoderConfig
 
-_SKIPPED = ("mtp.", "model.visual.")  # the built-in drafter, and the vision tower
-
 
 def read_dense_config(config: Settings) -> DecoderConfig:
-    return _read(config, read_mlp(config))
+    return _read(config, MLPConfig(config.integer("intermediate_size")))
 
 
 def read_moe_config(config: Settings) -> DecoderConfig:
@@ -61,7 +58,6 @@ def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
         vocab_size=config.integer("vocab_size"),
         blocks=tuple(layers[kind] for kind in types),
         tied_head=config.flag("tie_word_embeddings", False),
-        skipped=_SKIPPED,
         names_end_of_turn=False,
         # The releases declare Qwen2's, which cuts words at their combining marks.
         tokenizer_class="Qwen3_5Tokenizer",

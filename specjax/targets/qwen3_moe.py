@@ -19,6 +19,7 @@ def read_config(config: Settings) -> DecoderConfig:
     # A window of null is none, and only an absent one takes the default.
     window = config.values.get("sliding_window", 4096)
     config = config.with_aliases({"num_local_experts": "num_experts"})
+    config = config.with_values({"mlp_bias": None})  # transformers reads it only for Llama.
     config = config.with_defaults({"num_key_value_heads": 4, "sliding_window": window})
     slides = config.flag("use_sliding_window", False) and window is not None
     layer_type, count = SLIDING if slides else FULL, read_layer_count(config)

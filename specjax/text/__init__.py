@@ -1,6 +1,6 @@
 """Between text and tokens."""
 
 from specjax.text.stream import TextStream
-from specjax.text.tokenizer import Prompt, Tokenizer
+from specjax.text.tokenizer import Prompt, TemplateRefusal, Tokenizer
 
-__all__ = ["Prompt", "TextStream", "Tokenizer"]
+__all__ = ["Prompt", "TemplateRefusal", "TextStream", "Tokenizer"]

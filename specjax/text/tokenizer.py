@@ -14,6 +14,8 @@ import jax
 import numpy as np
 
 from specjax.errors import SpecjaxError
+from specjax.text.renderer import Renderer, TemplateFailure, TemplateLimit
+from specjax.text.tools import with_calls_spelled, with_tools_listed
 
 logger = logging.getLogger(__name__)
 
@@ -39,14 +41,25 @@ DIRECT_CLASSES = {
 _UNSEEN_BYTES = [*range(33), *range(127, 161), 173]
 _BYTES = {chr(256 + _UNSEEN_BYTES.index(b) if b in _UNSEEN_BYTES else b): b for b in range(256)}
 
-# Gemma 4 declares these special. Without them, its thoughts and calls would run into its answer.
-_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
+# Gemma 4 and many fine-tunes declare such marks special. Without them, thoughts and calls would run
+# into the answer. The mark of a tool's result is not the model's to write, and ends Gemma's turn.
+_SHOWN = re.compile(
+    r"tool(?!.?(response|result|output))|function|think|thought|reason|channel|answer|solution"
+    r'|python_tag|arg_(key|value)|^<\|"\|>$',
+    re.IGNORECASE,
+)
+SHORTEN = "Shorten it, or raise max_length as far as the model allows."
+_RENDERER = Renderer()
 
-_TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template"}
+_TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template", "tools"}
 _TOKENIZING_ARGUMENTS = {
     *("conversation", "tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs"),
     *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
 }
+
+
+class TemplateRefusal(SpecjaxError):
+    """The template does not take these messages, and may take others."""
 
 
 class Tokenizer:
@@ -64,6 +77,7 @@ class Tokenizer:
         self._backend: Any = None
         self._longest = 0
         if self.present:
+            _RENDERER.start()
             self._backend = _load(name, folder, class_name)
         elif (folder / "tokenizer_config.json").is_file():
             raise SpecjaxError(f"{name} lacks tokenizer.json. Copy it from the original model.")
@@ -79,25 +93,14 @@ class Tokenizer:
                 "Copy the tokenizer's files from the original model."
             )
 
-    def encode(self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]) -> list[int]:
-        """The ids of any kind of `Prompt`, checked against the vocabulary and the length limit."""
-        if isinstance(prompt, np.ndarray | jax.Array):
-            prompt = prompt.tolist()
-        if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
-            raise SpecjaxError(
-                "A prompt must be a string, a list of messages or a list of token ids, "
-                f"not {reprlib.repr(prompt)}."
-            )
-        if isinstance(prompt, str) or (prompt and isinstance(prompt[0], Mapping)):
-            ids = self._encode_text(prompt, limit, template_kwargs)
-        elif template_kwargs:
-            raise SpecjaxError("chat_template_kwargs cannot apply to token ids. Pass messages.")
-        else:
-            ids = prompt
+    def check_ids(self, ids: Sequence[Any], limit: int) -> list[int]:
+        """A prompt's ids, checked against the vocabulary and the length limit."""
         if not ids:
             raise SpecjaxError("The prompt is empty. It needs at least one token.")
         if len(ids) > limit:
-            raise _too_long(f"{len(ids)} tokens", limit)
+            raise SpecjaxError(
+                f"The prompt has {len(ids)} tokens, past the limit of {limit} tokens. {SHORTEN}"
+            )
         for token in ids:
             if isinstance(token, bool) or not isinstance(token, Integral):
                 raise SpecjaxError(
@@ -109,18 +112,18 @@ class Tokenizer:
                     f"The prompt holds token id {token}, but the model's ids go from 0 to "
                     f"{self._vocab_size - 1}. Use the model's own tokenizer."
                 )
-        return [int(token) for token in ids]  # pyright: ignore[reportArgumentType]
+        return [int(token) for token in ids]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Leaves out special tokens, and ids of embedding rows that the tokenizer does not have."""
+    def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
+        """Marks of tools and thoughts always stay. Ids that the tokenizer lacks are left out."""
         if not self.present:
             return ""
-        return self.spell([token for token in ids if token not in self._hidden])
+        return self.spell([token for token in ids if not skip_special or token not in self._hidden])
 
     @functools.cached_property
     def _hidden(self) -> set[int]:
         added = self._backend.added_tokens_decoder.items()
-        return {id_ for id_, token in added if token.special and token.content not in _SHOWN}
+        return {id_ for id_, token in added if token.special and not _SHOWN.search(token.content)}
 
     def spell(self, ids: Sequence[int]) -> str:
         """With special tokens. Without a tokenizer, the ids themselves."""
@@ -148,6 +151,11 @@ class Tokenizer:
         added = self._backend.added_tokens_decoder if texts else {}
         return {id_ for id_, token in added.items() if token.special and token.content in texts}
 
+    def added_ids(self, texts: Sequence[str]) -> set[int]:
+        """As `special_ids`, among all added tokens that the model has a row for."""
+        added = self._backend.added_tokens_decoder.items() if texts else ()
+        return {id_ for id_, token in added if token.content in texts and id_ < self._vocab_size}
+
     @property
     def bos(self) -> str:
         """How the token that begins a text is spelled. Empty if there is none."""
@@ -157,7 +165,8 @@ class Tokenizer:
     def end_ids(self) -> set[int]:
         """The tokens that end a text and a turn, if they are special ones."""
         ends = [getattr(self._backend, name, None) for name in ("eos_token", "eot_token")]
-        return self.special_ids([str(end) for end in ends if end])
+        found = self.special_ids([str(end) for end in ends if end])
+        return {token for token in found if token < self._vocab_size}
 
     @property
     def longest_token(self) -> int:
@@ -184,14 +193,14 @@ class Tokenizer:
         return self.render("?", template_kwargs) != off
 
     def render(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> str:
-        """The text that `encode` tokenises for a string or a list of messages."""
+        """The text for a string or a list of messages."""
         self.require("a text prompt")
         if self.has_template(template_kwargs):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             return self._render(messages, template_kwargs)
         if isinstance(prompt, str) and not template_kwargs:
             return prompt
-        raise SpecjaxError(
+        raise TemplateRefusal(
             f"{self._name} has no chat template, so it takes neither messages nor "
             "chat_template_kwargs. Pass plain text."
         )
@@ -205,48 +214,87 @@ class Tokenizer:
             raise SpecjaxError(f"The prompt is not valid Unicode ({error}). Use UTF-8.") from None
         return self._backend.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
-    def _encode_text(
-        self, prompt: Any, limit: int, template_kwargs: Mapping[str, Any]
-    ) -> list[int]:
-        text = self.render(prompt, template_kwargs)
-        if self.surely_exceeds(text, limit):
-            raise _too_long(f"{len(text)} characters", limit)
-        return self.tokenize(text, add_special_tokens=not self.has_template(template_kwargs))
-
     def _render(self, messages: Sequence[Any], template_kwargs: Mapping[str, Any]) -> str:
         for number, message in enumerate(messages, 1):
             has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
             if not has_role or not (
                 isinstance(message.get("content"), str) or "tool_calls" in message
             ):
-                raise SpecjaxError(
+                raise TemplateRefusal(
                     f'Message {number} must have a "role" and a "content", both strings, '
                     f"but is {reprlib.repr(message)}."
                 )
         if refused := _TOKENIZING_ARGUMENTS & template_kwargs.keys():
             raise SpecjaxError(f"chat_template_kwargs cannot set {min(refused)}. Leave it out.")
-        template = str(template_kwargs.get("chat_template") or self._backend.chat_template)
-        for key in template_kwargs.keys() - _TEMPLATE_ARGUMENTS:
-            if key not in template:
-                logger.warning("The chat template of %s does not use %r.", self._name, key)
-        opens_reply = not template_kwargs.get("continue_final_message")
-        arguments = {"add_generation_prompt": opens_reply, **template_kwargs, "tokenize": False}
+        arguments = {"add_generation_prompt": not template_kwargs.get("continue_final_message")}
+        arguments |= {**self._backend.special_tokens_map, **template_kwargs}
         try:
-            return self._backend.apply_chat_template([dict(m) for m in messages], **arguments)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise SpecjaxError(f"The chat template refused these messages: {error}") from None
+            tools = [*map(_tool_schema, template_kwargs.get("tools") or ())] or None
+            template = self._backend.get_chat_template(template_kwargs.get("chat_template"), tools)
+        except Exception as error:  # transformers has its own errors for a tool's docstring.
+            raise SpecjaxError(f"chat_template_kwargs cannot be used: {error}") from None
+        self._check_used(template, template_kwargs)
+        if "tool_calls" not in template:
+            messages = list(map(with_calls_spelled, messages))
+        if tools and "tools" not in _names_in(template):
+            messages = with_tools_listed(messages, tools)
+        if arguments["add_generation_prompt"] and arguments.get("continue_final_message"):
+            raise SpecjaxError("continue_final_message and add_generation_prompt contradict.")
+        arguments |= {"conversations": [messages], "chat_template": template, "tools": tools}
+        try:
+            return _RENDERER.render(arguments, _plain)
+        except (TemplateFailure, TypeError, ValueError, RecursionError) as error:
+            raise TemplateRefusal(f"The chat template refused these messages: {error}") from None
+        except TemplateLimit as error:
+            raise SpecjaxError(
+                f"The chat template of {self._name} {error}, which is the limit. Restore it from "
+                "the original model."
+            ) from None
+
+    def _check_used(self, template: Any, template_kwargs: Mapping[str, Any]) -> None:
+        if not isinstance(template, str):
+            raise SpecjaxError(f"A chat template must be a text, not {reprlib.repr(template)}.")
+        for key in template_kwargs.keys() - _TEMPLATE_ARGUMENTS:
+            # A model that never thinks does what this asks.
+            is_met = (key, template_kwargs[key]) == ("enable_thinking", False)
+            if key not in _names_in(template) and not (is_met and "think" not in template):
+                raise SpecjaxError(
+                    f"The chat template of {self._name} does not use {key!r}, which would have no "
+                    "effect. Correct chat_template_kwargs, or leave it out."
+                )
 
 
 def is_token_ids(prompt: Any) -> bool:
-    """Of a prompt that `encode` has accepted."""
+    """Of a prompt that has been accepted."""
     return not isinstance(prompt, str) and not isinstance(prompt[0], Mapping)
 
 
-def _too_long(size: str, limit: int) -> SpecjaxError:
-    return SpecjaxError(
-        f"The prompt has {size}, past the limit of {limit} tokens. Shorten it, or raise "
-        "max_length as far as the model allows."
-    )
+@functools.lru_cache(maxsize=8)
+def _names_in(template: str) -> frozenset[str]:
+    """Of its variables and their attributes, as against the words of its text."""
+    import jinja2
+
+    try:
+        return frozenset(
+            word for _, kind, word in jinja2.Environment().lex(template) if kind == "name"
+        )
+    except jinja2.TemplateError as error:
+        raise TemplateRefusal(f"The chat template refused to be read: {error}") from None
+
+
+def _tool_schema(tool: Any) -> Any:
+    """As in transformers, a tool may be a Python function with type hints and a docstring."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    return get_json_schema(tool) if callable(tool) else tool
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):  # as the messages of OpenAI's client have
+        return value.model_dump()
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def _load(name: str, folder: Path, class_name: str | None) -> Any:

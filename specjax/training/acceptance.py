@@ -51,7 +51,9 @@ def measure(
     depth: int,
 ) -> Acceptance:
     """Decodes as the answers were written."""
-    given: dict[str, Any] = {name: getattr(options, name) for name in SAMPLING}
+    given: dict[str, Any] = {
+        name: getattr(options, name) for name in (*SAMPLING, "ignore_settings")
+    }
     replies = plain.with_drafter(drafter, nodes=nodes).generate_many(
         prompts,
         max_new_tokens=min(options.max_new_tokens, MAX_NEW_TOKENS),

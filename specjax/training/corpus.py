@@ -1,13 +1,11 @@
 """A run's view of the store: it has the target answer prompts, and supplies rows and features."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import filelock
@@ -15,17 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.data import Tally
 from specjax.errors import SpecjaxError
 from specjax.mesh import to_host
 from specjax.options import Options
 from specjax.processes import agreed, leads, once, together
-from specjax.recipe import Recipe
 from specjax.targets import Decoder
-from specjax.text import Tokenizer
-from specjax.training import store as stores
 from specjax.training.batches import Batches, bucket
-from specjax.training.examples import read_examples
 from specjax.training.initial import SAMPLE
 from specjax.training.parallel import own_rows
 from specjax.training.plan import Plan
@@ -35,41 +28,6 @@ from specjax.training.store import FeatureFile, Row, Store, Table
 logger = logging.getLogger(__name__)
 
 _COUNTED_ROWS = 50_000
-
-
-def open_store(
-    root: Path,
-    recipe: Recipe,
-    plan: Plan,
-    options: Options,
-    tokenizer: Tokenizer,
-    sources: Mapping[str, Any],
-) -> Store:
-    """`sources` identifies the target and the data by their contents."""
-    tally = Tally()
-
-    def read() -> Iterator[Row]:
-        for tokens, prompt_length in read_examples(
-            recipe.data or (),
-            tokenizer,
-            tally,
-            keep_answers=bool(recipe.keep_answers),
-            max_prompt_tokens=plan.max_prompt_tokens,
-            max_new_tokens=plan.max_new_tokens,
-            template_kwargs=options.chat_template_kwargs,
-            end_tokens=options.eos_token_id,
-        ):
-            yield Row(np.array(tokens), prompt_length)
-
-    inputs = {
-        **sources,
-        "format": stores.FORMAT,
-        "keep_answers": bool(recipe.keep_answers),
-        "max_prompt_tokens": plan.max_prompt_tokens,
-        "options": dataclasses.asdict(options) | {"eos_token_id": sorted(options.eos_token_id)},
-        **({"skip_examples": recipe.skip_examples} if recipe.skip_examples else {}),
-    }
-    return Store(root, inputs, read, tally.lines)
 
 
 def split(store: Store, plan: Plan) -> tuple[int, list[list[int]]]:
@@ -200,6 +158,8 @@ class Corpus:
         store, batch = self._store, self._plan.answer_batch
         if first >= wanted:
             return
+        size = self._target.config.hidden_size * self._rollout.recorder.word.itemsize
+        once(lambda: store.drop_stray_features(size), self._mesh)
         example, answered = store.examples[first], agreed(len(store.answers), self._mesh)
         if first < answered or example.prompt_length < len(example.tokens):  # Answers are given.
             if first == answered:

@@ -4,6 +4,7 @@ from typing import Any
 
 from specjax.drafter_files import DrafterFiles
 from specjax.drafters import DFlash
+from specjax.drafters.block_config import EMBEDDING_SCALE, with_target_scales
 from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.drafters.mtp import DECLARED, MODEL_TYPE, MTP
 from specjax.drafters.stepwise import OWN_SETTINGS, Stepwise
@@ -52,7 +53,7 @@ def new_config(
     taps = sorted({min(tap, last) for tap in (count // 10, count // 2, 3 * count // 4, last)})
     block_size = recipe.block_size or (6 if shallow else 16)
     window = recipe.window or None
-    return {
+    config = {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "attention_bias": False,
@@ -80,6 +81,7 @@ def new_config(
         "use_sliding_window": bool(window),
         "vocab_size": target.vocab_size,
     }
+    return with_target_scales(config, target.embedding_scale, target.logit_cap)
 
 
 def new_head_config(
@@ -107,7 +109,7 @@ def new_head_config(
     }
 
 
-def resized(recipe: Recipe, init: AnyFiles) -> dict[str, Any]:
+def resized(recipe: Recipe, init: AnyFiles, target: DecoderConfig) -> dict[str, Any]:
     """A warm start's settings, spelled so that every tool finds them."""
     config, read = init.settings.values, init.config
     # `auto_map` names code that does not come along.
@@ -121,7 +123,13 @@ def resized(recipe: Recipe, init: AnyFiles) -> dict[str, Any]:
         "mask_token_id": read.mask_token_id,
         "target_layer_ids": list(read.taps),
     }
-    return kept | {"block_size": block_size, "dflash_config": draft}
+    if target.embedding_scale != 1:  # Left out, it would be taken for the target's.
+        draft[EMBEDDING_SCALE] = read.embedding_scale
+    return kept | {
+        "vocab_size": target.vocab_size,
+        "block_size": block_size,
+        "dflash_config": draft,
+    }
 
 
 def _heads(target: DecoderConfig) -> tuple[int, int, int]:

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 import psutil
 
+from specjax import cache
 from specjax.drafters.kinds import tensor_shapes
 from specjax.errors import SpecjaxError
-from specjax.memory import shown
+from specjax.machine import shown
 from specjax.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
 from specjax.training.plan import Plan
@@ -93,13 +94,16 @@ def check_disk(
     free = _free(store)
     features = tokens * feature_bytes(plan, target, dtype)
     if plan.feature_cache is None:
-        plan = dataclasses.replace(plan, feature_cache=features - held <= free / 2)
+        fits = features - held <= free / 2 and features <= cache.limit()
+        plan = dataclasses.replace(plan, feature_cache=fits)
     # Two checkpoints while one is replaced, and the drafter twice over likewise.
     run = 2 * _state_bytes(plan, target) + 4 * drafter_size(plan, target)
-    cache = f"at most {shown(features)}" if plan.feature_cache else f"off ({shown(features)} if on)"
+    cached = (
+        f"at most {shown(features)}" if plan.feature_cache else f"off ({shown(features)} if on)"
+    )
     logger.info(
         "Disk: %s in %s; in %s, answers at most %s, feature cache %s; %s free",
-        *(shown(run), out, store, shown(4 * tokens), cache, shown(free)),
+        *(shown(run), out, store, shown(4 * tokens), cached, shown(free)),
     )
     if plan.feature_cache and features - held > free:
         raise SpecjaxError(

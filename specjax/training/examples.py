@@ -5,9 +5,10 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specjax.data import BadRow, Row, Tally, Template, data_files
+from specjax.data import BadRow, Reading, Row, Tally, Template, data_files
 from specjax.data.reader import read_files
 from specjax.data.replies import Replies, Turn
+from specjax.data.rows import Layout
 from specjax.errors import SpecjaxError
 from specjax.text import Tokenizer
 
@@ -30,6 +31,7 @@ def read_examples(
     max_new_tokens: int,
     template_kwargs: Mapping[str, Any],
     end_tokens: Sequence[int],
+    reading: Reading | None = None,
 ) -> Iterator[Example]:
     """Stream the examples of files, folders and hub data sets. Rows of no use go in the tally.
 
@@ -37,7 +39,7 @@ def read_examples(
     prompt, its reply and the end-of-turn token. A reply that was cut has no end token. A missing
     source and wrong `template_kwargs` are refused by this call, before any row is read.
     """
-    template = Template(tokenizer, max_prompt_tokens, template_kwargs)
+    template = Template(tokenizer, max_prompt_tokens, template_kwargs).checked_early()
     paths = [path for source in sources for path in data_files(source)]
 
     def prompt_alone(row: Row) -> Iterator[Turn]:
@@ -45,7 +47,8 @@ def read_examples(
 
     turns = Replies(template, max_new_tokens, end_tokens).turns if keep_answers else prompt_alone
     shortest = _SHORTEST_REPLY if keep_answers else 0
-    return _examples(read_files(paths, tally), turns, shortest, tally, ", ".join(map(str, sources)))
+    rows = read_files(paths, tally, Layout.of(reading or Reading()))
+    return _examples(rows, turns, shortest, tally, ", ".join(map(str, sources)))
 
 
 def _examples(

@@ -1,6 +1,7 @@
 """A trained drafter as files: its kind's released layout, specjax's sidecars and a model card."""
 
 import json
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from specjax.training.card import model_card
 from specjax.training.files import write_json, write_text
 from specjax.training.step import TrainState, scaled
 
+logger = logging.getLogger(__name__)
+
+WEIGHTS = "model.safetensors"
+
 
 def write_drafter(
     folder: Path,
@@ -27,6 +32,8 @@ def write_drafter(
     state: TrainState,
     vocab_size: int,
     mesh: Mesh | None = None,
+    *,
+    only_missing: bool = False,
 ) -> None:
     weights = scaled(state.parameters, state.scales)
     # PyTorch keeps indices in 64 bits.
@@ -35,22 +42,45 @@ def write_drafter(
         for name, x in weights.items()
     }
     tokens = state.vocabulary.tolist() if len(state.vocabulary) < vocab_size else None
-    once(lambda: _write_files(folder, config, tensors, tokens), mesh)
+    once(lambda: _write_files(folder, config, tensors, tokens, only_missing), mesh)
 
 
 def _write_files(
-    folder: Path, config: Mapping[str, Any], tensors: dict[str, Any], tokens: list[int] | None
+    folder: Path,
+    config: Mapping[str, Any],
+    tensors: dict[str, Any],
+    tokens: list[int] | None,
+    only_missing: bool,
 ) -> None:
+    def is_due(name: str) -> bool:
+        return not (only_missing and (folder / name).exists())
+
     tensors = kind_of(Settings(config, "config.json")).stored(config, tensors)
-    with replacing(folder / "model.safetensors") as partial:
-        partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
-    if tokens is not None:
+    if is_due(WEIGHTS):
+        with replacing(folder / WEIGHTS) as partial:
+            partial.write_bytes(safetensors.numpy.save(tensors, {"format": "pt"}))
+    if tokens is not None and is_due(sidecars.VOCABULARY):
         vocabulary = {"format": sidecars.FORMAT, "token_ids": tokens}
         write_text(folder / sidecars.VOCABULARY, json.dumps(vocabulary) + "\n")
-    write_json(folder / "config.json", config)  # Last, as it is what makes the folder load.
+    if is_due("config.json"):
+        write_json(folder / "config.json", config)  # Last, as it is what makes the folder load.
 
 
 def write_record(folder: Path, record: Mapping[str, Any]) -> None:
-    """`training.json`, and the same facts for people in `README.md`."""
+    """`training.json`, and the same facts for people in `README.md`, unless that was edited."""
+    card = folder / "README.md"
+    if _is_unedited(card, folder / sidecars.RECORD):
+        card.unlink()  # After a kill, it would no longer follow from the record.
     write_json(folder / sidecars.RECORD, {"format": sidecars.FORMAT, **record})
-    write_text(folder / "README.md", model_card(record))
+    if card.exists():
+        logger.info("%s was edited, and stays as it is. %s has the figures.", card, sidecars.RECORD)
+    else:
+        write_text(card, model_card(record))
+
+
+def _is_unedited(card: Path, record: Path) -> bool:
+    try:
+        expected = model_card(json.loads(record.read_bytes())).encode("utf-8", "backslashreplace")
+        return card.read_text("utf-8") == expected.decode()
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

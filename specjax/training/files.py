@@ -33,6 +33,8 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
 
 def write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
     """Make `data` the file's content from `offset` on, durably."""
+    if size_of(path) < offset:  # The gap would be filled with zeros.
+        raise cut_short(path)
     with path.open("ab") as file:
         file.truncate(offset)
         file.write(data)
@@ -43,3 +45,9 @@ def write_at(path: Path, offset: int, data: bytes | memoryview) -> None:
 def size_of(path: Path) -> int:
     """0 if there is no such file."""
     return path.stat().st_size if path.exists() else 0
+
+
+def cut_short(path: Path) -> SpecjaxError:
+    return SpecjaxError(
+        f"{path} is cut or damaged. Restore it, or delete its folder to have it made again."
+    )

@@ -34,6 +34,7 @@ class Record:
     examples: int | None = None
     seconds: float = 0.0
     finished: bool = False
+    reader: int = 1  # `store_keys.READER` when the run began
 
 
 def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:

@@ -130,8 +130,11 @@ def added_start(
     config: DrafterConfig, shapes: Mapping[str, Shape], target: Decoder, seed: int
 ) -> Start:
     """Those of `shapes` that the drafter's kind adds to DFlash."""
-    embeddings = _embed(target, _spread(np.arange(config.vocab_size)))
-    sizes = KINDS[config.kind].first_sizes(config, float(np.sqrt(np.mean(embeddings**2))))
+    size = float(np.sqrt(np.mean(_embed(target, _spread(np.arange(config.vocab_size))) ** 2)))
+    sizes = KINDS[config.kind].first_sizes(config, size)
+    if isinstance(config, DFlashConfig) and config.modes > 1:  # Modes join the block's embeddings.
+        size *= config.embedding_scale / target.config.embedding_scale
+        sizes["mode_embed"] = KINDS[config.kind].first_sizes(config, size)["mode_embed"]
     names = [name for name in shapes if name in sizes]
     return Start(
         {name: np.float32(sizes[name][0]) * _draw(name, shapes[name], seed) for name in names},

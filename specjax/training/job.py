@@ -1,9 +1,11 @@
 """A recipe with its files: everything that is checked and planned before the target is loaded."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +13,22 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from pallas_kernels import cache_folder
-from specjax import sidecars
+from pallas_kernels import cache_folder, make_writable
+from specjax import cache, sidecars
 from specjax.data import data_files
+from specjax.data.sources import check_apart
 from specjax.drafters import Plain
+from specjax.drafters.block_config import with_target_scales
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.loading import TargetFiles
 from specjax.mesh import DATA, make_mesh, replica_count
-from specjax.options import resolve_options
-from specjax.processes import agreed, check_same, together
+from specjax.options import NOT_IMPLEMENTED
+from specjax.processes import agreed, check_same, leads, together
 from specjax.recipe import SAMPLING, Recipe
 from specjax.step_files import declares_head, open_drafter
 from specjax.training import estimate
-from specjax.training.corpus import Corpus, open_store, split
+from specjax.training.corpus import Corpus, split
 from specjax.training.digests import checkpoint_digest, digest, target_digest
 from specjax.training.files import read_versioned, size_of
 from specjax.training.folder import RESIZABLE, Record, RunFolder, identify
@@ -32,6 +36,7 @@ from specjax.training.hosts import check_shared
 from specjax.training.initial import choose_mask_token
 from specjax.training.plan import Plan, draft_tokens, make_plan, round_up
 from specjax.training.store import Row, Store
+from specjax.training.store_keys import READER, open_store
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +59,7 @@ class Job:
             plan = make_plan(recipe, files.config, self.init)
             if states_needs:  # Before the weights and the data, which may have to be downloaded.
                 self._state_memory(plan)
+                files.check_memory(recipe.dtype or "auto", mesh)
             data = [path for source in recipe.data or () for path in data_files(source)]
             self._read_target = files.plan(recipe.dtype or "auto", mesh)
             self.tokenizer = files.tokenizer()
@@ -74,37 +80,49 @@ class Job:
         check_same([sorted(self._identity.items()), free], "settings or data", mesh)
         with together(mesh):
             found = self.folder.read(self._identity, recipe)
-        self._is_new, self.record = found is None, found or Record(self._identity, plan)
-        self._settle(self.record.plan)
+        self._is_new, self.record = (
+            found is None,
+            found or Record(self._identity, plan, reader=READER),
+        )
+        scales = files.config.embedding_scale, files.config.logit_cap
+        config = with_target_scales(self.record.plan.config, *scales)
+        self._settle(dataclasses.replace(self.record.plan, config=config))
 
         given = {name: getattr(recipe, name) for name in (*SAMPLING, "chat_template_kwargs")}
         if self.record.plan.temperature is not None:
             unfiltered = {"temperature": self.record.plan.temperature, "top_k": 0, "top_p": 1.0}
             given = unfiltered | {name: value for name, value in given.items() if value is not None}
         given |= {"max_new_tokens": self.record.plan.max_new_tokens, "seed": 0}
-        self.options = resolve_options(files.defaults, given, files.config.vocab_size)
+        given["ignore_settings"] = tuple(NOT_IMPLEMENTED)  # as any request to this drafter must
+        defaults = files.defaults
+        if self.record.reader == 1:  # Its answers so far were written this way.
+            defaults = files.stated_defaults
+            given |= {"suppress_tokens": (), "begin_suppress_tokens": ()}
+        self.options = defaults.resolve(given, files.config.vocab_size)
 
     @functools.cached_property
     def store(self) -> Store:
         plan = self.record.plan
+        given = self.recipe, plan, self.options, self.tokenizer, self._sources, self.record.reader
+        if not self.recipe.store:
+            with together(self.mesh):
+                _check_writable(self._root)
         check_shared(self._root, "store", self.mesh)
         with together(self.mesh):
-            store = open_store(
-                self._root, self.recipe, plan, self.options, self.tokenizer, self._sources
-            )
+            store = open_store(self._root, *given)
         for line in store.report:
             logger.info("%s", line)
         return store
 
-    def is_complete(self) -> bool:
-        """Whether the run has ended, and left its drafter, measured as this recipe asks."""
-        paths = [
-            self.folder.path / name
-            for name in (sidecars.RECORD, "config.json", "model.safetensors")
-        ]
-        if not self.record.finished or not all(map(Path.exists, paths)):
-            return False
-        return read_versioned(paths[0], sidecars.FORMAT).get("nodes") == self.record.plan.nodes
+    def result(self) -> dict[str, Any] | None:
+        """`training.json`, once there is one."""
+        path = self.folder.path / sidecars.RECORD
+        return read_versioned(path, sidecars.FORMAT) if path.exists() else None
+
+    def has_ended(self) -> bool:
+        """Whether training came to its end. `training.json` is written just after the weights."""
+        result = self.result()
+        return bool(result.get("finished")) if result else self.record.finished
 
     def prepare(self) -> None:
         """Read the data, say how much disk the run takes, and refuse it if that cannot fit."""
@@ -119,6 +137,21 @@ class Job:
                 plan, config, self._dtype, tokens, held, self.store.folder, self.folder.path
             )
         self._settle(plan)
+        needed = tokens * estimate.feature_bytes(plan, config, self._dtype)
+        self._new_features = max(needed - held, 0) if plan.feature_cache else 0
+
+    @contextlib.contextmanager
+    def using_store(self) -> Iterator[None]:
+        """After `prepare`. In the cache, older features make room, and these may go afterwards."""
+        is_cached = leads(self.mesh) and not self.recipe.store
+        try:
+            with cache.in_use(self.store.folder):
+                if is_cached:
+                    cache.trim(self._new_features)
+                yield
+        finally:
+            if is_cached:
+                cache.trim()
 
     def check_unchanged(self) -> None:
         """Once the folder is claimed: another process may have had it meanwhile."""
@@ -171,8 +204,8 @@ class Job:
         self.record.plan = Plan(**values)
 
     def _state_memory(self, plan: Plan) -> None:
-        config, stated = self._files.config, self._files.checkpoint.config
-        drafter, dtype = plan.drafter(config), self.recipe.dtype or "auto"
+        config, dtype = self._files.config, self._files.stated_dtype(self.recipe.dtype or "auto")
+        drafter = plan.drafter(config)
         logger.info(
             "Drafter: %.1fM parameters, %d layers, blocks of %d, taps %s. "
             "A step: %d passes of %d by %d anchors",
@@ -182,9 +215,6 @@ class Job:
         )
         if not plan.unroll and len(config.blocks) - 1 in drafter.taps:
             logger.warning("Tools built on transformers read the last layer's tap after the norm.")
-        if dtype == "auto":
-            is_narrow = stated.get("dtype", stated.get("torch_dtype", "bfloat16")) == "bfloat16"
-            dtype = "bfloat16" if is_narrow else "float32"
         tokens = draft_tokens(plan.draft_vocabulary, self.init, config)
         plan = dataclasses.replace(plan, draft_vocabulary=tokens)
         estimate.check_memory(plan, config, dtype, self.mesh)
@@ -208,12 +238,17 @@ def _check_source(source: Path, written: dict[str, Path]) -> None:
     """Data is read twice, to identify it and to tokenise it, and must be the same on resuming."""
     if source.exists() and not source.is_file() and not source.is_dir():
         raise SpecjaxError(f"{source} is a pipe or a device. Save the data to a file first.")
-    for name, path in written.items():
-        if source.is_dir() and path.resolve().is_relative_to(source.resolve()):
-            raise SpecjaxError(
-                f"{name} ({path}) lies in the data folder {source}, and would be read as data. "
-                "Move it, or name the data's files."
-            )
+    check_apart(source, written)
+
+
+def _check_writable(store: Path) -> None:
+    try:
+        make_writable(store)
+    except OSError as error:
+        raise SpecjaxError(
+            f"Answers cannot be kept in {store} ({error.strerror}). Name a folder for them with "
+            "--store, or set SPECJAX_CACHE."
+        ) from None
 
 
 def _data_names(source: str) -> list[str]:

@@ -120,7 +120,7 @@ def make_plan(
     layers = (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2)
     length, is_stepwise = max_prompt + max_new, issubclass(kind, Stepwise)
     if init:
-        designs = [resized(recipe, init)]
+        designs = [resized(recipe, init, target)]
     elif is_stepwise:
         designs = [new_head_config(recipe, target, length, on_cpu, small_machine)]
     else:

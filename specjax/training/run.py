@@ -57,11 +57,22 @@ def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[
     """`began` is the moment, on the monotonic clock, from which `minutes` count."""
     with _explained():
         job = Job(check_recipe(settings))
-        if agreed(job.is_complete(), job.mesh):
+        result, has_ended = agreed((job.result(), job.has_ended()), job.mesh)
+        missing = agreed(_missing_files(job, result), job.mesh)
+        if has_ended and not missing and result:
             logger.info("The run in %s is finished already.", job.folder.path)
+            if result.get("nodes") != job.record.plan.nodes:
+                with job.folder.claimed():
+                    _measure_again(job, result)
         else:
+            has_state = any(job.folder.path.glob("checkpoints/*/state"))
+            if agreed(has_ended and export.WEIGHTS not in missing and not has_state, job.mesh):
+                raise SpecjaxError(
+                    f"{job.folder.path} holds finished weights, but lacks {missing[0]} and the "
+                    "checkpoint to write it from. Restore either, or name a new folder as out."
+                )
             job.prepare()
-            with job.folder.claimed():
+            with job.folder.claimed(), job.using_store():
                 job.check_unchanged()
                 _Run(job, progress, began).complete()
         return json.loads((job.folder.path / sidecars.RECORD).read_bytes())
@@ -87,6 +98,42 @@ def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
         "prompt": job.tokenizer.spell(tokens[:cut]),
         "answer": job.tokenizer.spell(tokens[cut:]),
     }
+
+
+def _missing_files(job: Job, result: dict[str, Any] | None) -> list[str]:
+    """Of those that a finished run has."""
+    names = [export.WEIGHTS, "config.json", sidecars.RECORD]
+    size = job.record.plan.config.get("vocab_size", 0)
+    names += [sidecars.VOCABULARY] * bool(result and result.get("draft_vocabulary", size) < size)
+    return [name for name in names if not (job.folder.path / name).exists()]
+
+
+def _measure_again(job: Job, result: dict[str, Any]) -> None:
+    """A finished drafter with another number of nodes. Only the figures change."""
+    engine, plan = job.load(), job.record.plan
+    found, _ = _acceptance(job, engine, job.record.examples or 0)
+    logger.info("At %d nodes: %s", plan.nodes, found)
+    settings = {**result.get("settings", {}), "nodes": plan.nodes}
+    record = {**result, "nodes": plan.nodes, **found._asdict(), "settings": settings}
+    once(lambda: export.write_record(job.folder.path, record), job.mesh)
+    job.folder.write(dataclasses.replace(job.record, finished=True))
+
+
+def _acceptance(job: Job, plain: Engine, examples: int) -> tuple[acceptance.Acceptance, int]:
+    """Of the drafter as it was saved, and the number of prompts: held-out ones if possible."""
+    plan = job.record.plan
+    rows = (job.store.examples[index] for index in range(min(examples, plan.held_out)))
+    prompts = split(job.store, plan)[1] or [
+        row.tokens[: row.prompt_length].tolist() for row in rows
+    ]
+    given = (
+        job.folder.path,
+        prompts,
+        job.options,
+        plan.nodes,
+        plan.drafter(plain.target.config).depth,
+    )
+    return acceptance.measure(plain, *given), len(prompts)
 
 
 @contextlib.contextmanager
@@ -118,7 +165,7 @@ class _Run:
         self.job, self.progress, self.out = job, progress, job.folder.path
         self.mesh = job.mesh
         self.origin = began - job.record.seconds
-        self.plotted = time.monotonic()
+        self.plotted, self.had_ended = time.monotonic(), False
         self.measured: dict[int, float] = {}  # tokens per round, by step
         self.engine: Engine = job.load()
         self.record: Record = job.record
@@ -161,6 +208,9 @@ class _Run:
             else:
                 state, position = beginning.state(), Position()
                 position.seconds = self._clock()
+            self.had_ended = agreed(self.job.has_ended() and position.progress >= 1, self.mesh)
+            if position.progress < 1:
+                self._reopen()
             once(lambda: self._open_metrics(stack, position.step), self.mesh)
             if self.job.init and position.step == 0:  # What training has to beat.
                 self._measure(state, position)
@@ -191,6 +241,15 @@ class _Run:
             logger.warning("There was time for only %d steps. Raise minutes.", position.step)
         self.record.finished = True
         self.job.folder.write(self.record)
+
+    def _reopen(self) -> None:
+        """A run that has lost its weights trains again, and until then is not finished."""
+        result = agreed(self.job.result(), self.mesh)
+        if result and result.get("finished"):
+            once(lambda: export.write_record(self.out, result | {"finished": False}), self.mesh)
+        if self.record.finished:
+            self.record.finished = False
+            self.job.folder.write(self.record)
 
     def _open_metrics(self, stack: contextlib.ExitStack, step: int) -> None:
         self.metrics = stack.enter_context(contextlib.closing(Metrics(self.out, step)))
@@ -223,15 +282,12 @@ class _Run:
         )
 
     def _measure(self, state: TrainState, position: Position) -> None:
-        job, plan, config = self.job, self.plan, self.target.config
-        export.write_drafter(self.out, plan.config, state, config.vocab_size, self.mesh)
-        rows = (job.store.examples[index] for index in range(min(self.examples, plan.held_out)))
-        prompts = self.held_out or [row.tokens[: row.prompt_length].tolist() for row in rows]
-        depth = self.setup.config.depth
-        found = acceptance.measure(self.engine, self.out, prompts, job.options, plan.nodes, depth)
+        given = self.plan.config, state, self.target.config.vocab_size, self.mesh
+        export.write_drafter(self.out, *given, only_missing=self.had_ended)
+        found, prompts = _acceptance(self.job, self.engine, self.examples)
         logger.info("Step %d: %s", position.step, found)
         self.measured[position.step] = found.tokens_per_round
-        once(lambda: self._report(state, position, found, len(prompts)), self.mesh)
+        once(lambda: self._report(state, position, found, prompts), self.mesh)
 
     def _report(
         self, state: TrainState, position: Position, found: acceptance.Acceptance, prompts: int

@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from specjax.errors import SpecjaxError
-from specjax.training.files import read_versioned, size_of, write_at, write_json
+from specjax.training.files import cut_short, read_versioned, size_of, write_at, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,22 @@ class Table:
         start, prompt_length, length = self.entries(row, 1)[0].item()
         return Row(_read(self._tokens, _TOKEN, start, length), prompt_length)
 
+    def rows(self) -> Iterator[Row]:
+        """All of them, in one pass. A cut file is refused at once."""
+        entries = self.entries()
+        end = int(np.max(entries["start"] + entries["length"], initial=0))
+        if size_of(self._tokens) < end * _TOKEN.itemsize:
+            raise cut_short(self._tokens)
+        tokens = np.asarray(np.memmap(self._tokens, _TOKEN, "r", shape=end) if end else [])
+        return (
+            Row(tokens[at : at + length], cut) for at, cut, length in map(np.void.item, entries)
+        )
+
+    def holds(self, rows: Iterable[Row], skip: int = 0) -> bool:
+        """Whether `fill_shuffled` would give the rows that it has."""
+        hashes = [_hash(row) for row in rows]
+        return [hashes[i] for i in _shuffle(len(hashes))[skip:]] == list(map(_hash, self.rows()))
+
     def append(self, rows: Sequence[Row]) -> None:
         """Whatever an interrupted call left behind is overwritten."""
         count = len(self)
@@ -75,8 +91,7 @@ class Table:
                 f"skip_examples is {skip}, and the data has only {len(self)} examples. Lower it, "
                 "or add data."
             )
-        order = np.random.RandomState(0).permutation(len(self))[skip:]
-        write_at(self._index, 0, self.entries()[order].tobytes())
+        write_at(self._index, 0, self.entries()[_shuffle(len(self))[skip:]].tobytes())
 
 
 class FeatureFile:
@@ -116,8 +131,7 @@ class Store:
         report: Callable[[], list[str]],
     ) -> None:
         """Open the store for these inputs. Only if it is new, `read` and then `report` run."""
-        key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:20]
-        self.folder = root / key
+        self.folder = folder_of(root, inputs)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.lock = filelock.FileLock(self.folder / "lock")
         self.examples, self.answers = (Table(self.folder / n) for n in ("examples", "answers"))
@@ -130,9 +144,24 @@ class Store:
                     about = {"inputs": inputs, "examples": len(self.examples), "report": report()}
                     write_json(manifest, {"format": FORMAT, **about})
         about = read_versioned(manifest, FORMAT)
-        if about["examples"] != len(self.examples):
-            raise _damaged(self.folder / "examples.index")
-        self.report: list[str] = about["report"]
+        if about.get("examples") != len(self.examples):
+            raise cut_short(self.folder / "examples.index")
+        self.report: list[str] = about.get("report", [])
+        for example, answer in zip(self.examples.rows(), self.answers.rows(), strict=False):
+            start = answer.tokens[: len(example.tokens)]
+            if example.prompt_length != answer.prompt_length or _hash(example) != _hash(
+                Row(start, answer.prompt_length)
+            ):
+                raise cut_short(self.folder / "answers.tokens")
+
+    def drop_stray_features(self, bytes_per_layer: int) -> None:
+        """Those past the last answer, as after a cut index, would be taken for the next ones'."""
+        last = self.answers.entries(max(len(self.answers) - 1, 0))
+        tokens = int(last["start"].sum() + last["length"].sum())
+        for path in self.folder.glob("features-*.vectors"):
+            size = tokens * (path.stem.count("-") + 1) * bytes_per_layer
+            if size_of(path) > size:
+                write_at(path, size, b"")
 
     def features_path(self, taps: Sequence[int]) -> Path:
         return self.folder / f"features-{'-'.join(map(str, taps))}.vectors"
@@ -141,13 +170,21 @@ class Store:
         return FeatureFile(self.features_path(taps), self.answers, width, word)
 
 
+def folder_of(root: Path, inputs: Mapping[str, Any]) -> Path:
+    return root / hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _shuffle(count: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(count)
+
+
+def _hash(row: Row) -> int:
+    return hash((row.prompt_length, row.tokens.astype(_TOKEN).tobytes()))
+
+
 def _read(path: Path, item: np.dtype, first: int, count: int) -> np.ndarray:
     if count == 0:
         return np.empty(0, item)
     if size_of(path) < (first + count) * item.itemsize:
-        raise _damaged(path)
+        raise cut_short(path)
     return np.fromfile(path, item, count, offset=first * item.itemsize)
-
-
-def _damaged(path: Path) -> SpecjaxError:
-    return SpecjaxError(f"{path} is cut. Restore it, or delete its folder to have it made again.")

@@ -18,7 +18,7 @@ def run(plain, monkeypatch, capsys, write):
     def run(command, lines, *arguments):
         prompts = []
 
-        def answer(self, jobs, batch_size=None):
+        def answer(self, jobs, *_):
             prompts.extend(job.prompt for job in jobs)
             reply = Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
             return iter([reply] * len(jobs))

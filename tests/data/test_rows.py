@@ -9,8 +9,11 @@ from specjax.data import BadRow, read_prompts
 from specjax.data.rows import KNOWN_KEYS, row_of
 
 ASKED = [{"role": "user", "content": "hi"}]
+SYSTEM = {"role": "system", "content": "S"}
+EARLIER = [*ASKED, {"role": "assistant", "content": "no"}, *ASKED]
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
 TOOL = {"name": "add", "parameters": {}}
+WRAPPED = {"type": "function", "function": TOOL}
 
 
 @pytest.mark.parametrize(
@@ -30,6 +33,26 @@ TOOL = {"name": "add", "parameters": {}}
         ({"input_ids": [0, 5, 9], "attention_mask": [0, 1, 1]}, [5, 9]),
         ({"question": "hi", "context": "there"}, "hi\n\nthere"),
         ({"system": "S", "prompt": "hi"}, [{"role": "system", "content": "S"}, *ASKED]),
+        ({"instruction": "Translate.", "text": "hi"}, "Translate.\n\nhi"),
+        ({"question": "hi", "instruction": "Be brief."}, "Be brief.\n\nhi"),
+        ({"instruction": "hi", "output": "no", "text": "### hi\n### no"}, "hi"),
+        ({"prompt": "hi", "messages": ASKED, "text": "<user>hi"}, ASKED),
+        ({"text": "hi", "input_ids": [1]}, "hi"),
+        ({"question": "hi", "query": "SELECT 1"}, "hi"),
+        ({"query": "hi", "response": "no"}, "hi"),
+        ({"question": "hi", "passage": "there"}, "hi\n\nthere"),
+        ({"question": "hi", "choices": ["x", 2]}, "hi\n\nA. x\nB. 2"),
+        ({"question": "hi", "options": ["A) x", "B) y"]}, "hi\n\nA) x\nB) y"),
+        ({"question": "hi", "choices": {"text": ["x"], "label": ["1"]}}, "hi\n\n1. x"),
+        ({"question": "hi", "options": {"A": "x", "B": "y"}}, "hi\n\nA. x\nB. y"),
+        ({"question": "hi", "A": "x", "B": "y", "C": "z"}, "hi\n\nA. x\nB. y\nC. z"),
+        ({"question": "hi A. x B. y", "choices": ["x", "y"]}, "hi A. x B. y"),
+        ({"system_prompt": "S", "question": "hi"}, [SYSTEM, *ASKED]),
+        ({"instruction": "hi", "history": [["hi", "no"]], "system": "S"}, [SYSTEM, *EARLIER]),
+        ({"query": "hi", "history": json.dumps(EARLIER[:2])}, EARLIER),
+        ({"context": EARLIER, "response1": "a"}, EARLIER),
+        ({"chosen_messages": EARLIER[:2], "rejected_messages": []}, ASKED),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "value": "hi"}]}]}, ASKED),
         ({"input_ids": [0, 5]}, [0, 5]),
         ([0, 5], [0, 5]),
         (ASKED, ASKED),
@@ -50,11 +73,12 @@ def test_the_shapes_of_a_row(read, row, prompt):
     [
         {"from": "function_call", "value": json.dumps(CALL["function"])},
         {"role": "assistant", "content": None, "tool_calls": [CALL]},
+        {"role": "assistant", "content": [{"type": "tool_call", "value": json.dumps(CALL)}]},
         {"role": "assistant", "tool_calls": json.dumps([CALL])},
         {"role": "assistant", "function_call": {"name": "add", "arguments": '{"a": 1}'}},
     ],
 )
-@pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL]), [json.dumps(TOOL)], TOOL])
+@pytest.mark.parametrize("tools", [[TOOL], json.dumps([TOOL]), [json.dumps(TOOL)], TOOL, [WRAPPED]])
 def test_tools_and_their_calls_come_in_one_form(call, tools):
     chat = [*ASKED, call, {"from": "observation", "value": "1"}, {"from": "bing", "value": "one"}]
     row = row_of({"conversations": chat, "tools": tools}, "")
@@ -62,7 +86,12 @@ def test_tools_and_their_calls_come_in_one_form(call, tools):
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
         {"role": "tool", "content": "1"},
     ]
-    assert (row.tools, row.answers) == ([TOOL], [{"role": "assistant", "content": "one"}])
+    assert (row.tools, row.answers) == ([WRAPPED], [{"role": "assistant", "content": "one"}])
+
+
+def test_a_chosen_message_is_the_answer():
+    row = row_of({"conversations": ASKED, "chosen": {"from": "gpt", "value": "no"}}, "")
+    assert [*row.prompt, *row.answers] == EARLIER[:2]
 
 
 def test_only_a_scraped_page_loses_its_html():
@@ -92,6 +121,9 @@ def test_a_mask_ends_up_on_the_tokens_that_it_is_about(marks):
     [
         ({"instruction": None, "input": "a passage"}, "empty prompt"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"messages": ASKED, "images": ["a.jpg"]}, "has a picture"),
+        ({"prompt": "hi", "question": "why"}, "two prompts"),
+        ({"prompt": "hi", "history": "before"}, "history cannot be joined"),
         ({"messages": '[{"role": "us'}, "cut or not JSON"),
         ({"messages": [{"content": "hi"}]}, "neither messages nor token ids"),
         ({"messages": ASKED, "tools": "add"}, "tools that are not JSON"),

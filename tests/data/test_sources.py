@@ -34,10 +34,17 @@ def test_a_folder_without_data_is_refused(tmp_path):
         data_files(tmp_path)
 
 
-def test_a_folder_with_a_test_split_is_warned_of(tmp_path, caplog):
+def test_a_folder_with_a_test_split_is_refused(tmp_path):
     fill(tmp_path, SHARDS)
-    assert len(data_files(tmp_path)) == 4
-    assert "both train and test" in caplog.text
+    with pytest.raises(SpecjaxError, match="both train and test"):
+        data_files(tmp_path)
+
+
+def test_what_specjax_wrote_is_not_data(tmp_path):
+    results = ["report.json", "report.csv", "measurements/replies-1.json"]
+    run = ["run/run.json", "run/metrics.jsonl", "s/store.json", "s/examples.index"]
+    fill(tmp_path, ["a.csv", *results, *run])
+    assert data_files(tmp_path) == [tmp_path / "a.csv"]
 
 
 @pytest.mark.parametrize(

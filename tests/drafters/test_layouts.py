@@ -161,7 +161,7 @@ def test_dspark_may_lack_both_heads(files):
         (SECTIONS | {"attention_config": {"sinks": True}}, {}, "attention_config: sinks = True"),
         (flat("Gemma4DSparkModel", **MARKOV), {}, "Gemma4DSparkModel is not a supported"),
         (DRAFTER | {"is_neox_style": False}, {}, "is_neox_style = False"),
-        (DRAFTER | {"final_logit_softcapping": 30}, {}, "final_logit_softcapping = 30"),
+        (DRAFTER | {"logit_scale": 30}, {}, "logit_scale = 30"),
         (nested("DFlash2DraftModel", **CONVOLUTIONS | {"conv_group_size": 5}), {}, "must divide"),
         (nested("DFlash2DraftModel", **CONVOLUTIONS | {"conv_kernel_size": 9}), {}, "size is 9"),
     ],

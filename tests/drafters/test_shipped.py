@@ -41,10 +41,16 @@ def test_auto_knows_a_target_by_its_weights(plain, tmp_path, monkeypatch, caplog
     assert "trained for another target" in caplog.text
 
 
-@pytest.mark.parametrize("text", ['{"epochs": 3}', "[1", '{"format": 2}'])
+@pytest.mark.parametrize("text", ['{"epochs": 3}', '{"format": 2}'])
 def test_another_tools_training_json_stops_no_drafter(plain, tmp_path, text):
     (write_drafter(tmp_path) / "training.json").write_text(text)
     assert isinstance(plain.with_drafter(tmp_path).drafter, DFlash)
+
+
+def test_a_cut_training_json_is_refused(plain, tmp_path):
+    (write_drafter(tmp_path) / "training.json").write_text("[1")
+    with pytest.raises(specjax.SpecjaxError, match=r"training\.json is cut"):
+        plain.with_drafter(tmp_path)
 
 
 def test_only_automatic_nodes_leave_out_unlikely_paths(plain, drafter_folder, monkeypatch):

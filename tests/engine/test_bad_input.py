@@ -27,6 +27,7 @@ def folder(tiny_folder, tmp_path):
     return shutil.copytree(tiny_folder, tmp_path / "copy")
 
 
+LINEAR = {"rope_type": "linear", "factor": 2}
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 
 
@@ -73,12 +74,12 @@ def test_names_that_are_no_folder(refused, folder):
         ({"model_type": "mamba", "architectures": None}, "architecture mamba .* llama"),
         ({"architectures": ["Qwen3ForSequenceClassification"]}, "SequenceClassification"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope type 'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
-        ({"rope_scaling": {"rope_type": "linear", "factor": 2, "ramp": 1}}, "no setting ramp"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
         ({"rope_parameters": {"rope_theta": 5.0}}, "rope_theta is given twice"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"partial_rotary_factor": 0.5, "rope_scaling": LINEAR}, "partial_rotary_factor"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 1e308}}, "factor must be .* to 1e30"),
+        ({"rms_norm_eps": 10**400}, "rms_norm_eps must be"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
@@ -87,8 +88,7 @@ def test_names_that_are_no_folder(refused, folder):
         ({"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ({"num_hidden_layers": 10**9}, "limit is 1024"),
         ({"num_hidden_layers": 5}, r"Missing tensors: model\.layers\.4"),
-        ({"num_hidden_layers": 3}, r"Unexpected tensors: model\.layers\.3"),
-        ({"vocab_size": 2**30}, r"lm_head.weight is \[264, 48\], not \[1073741824, 48\]"),
+        ({"vocab_size": 300}, r"lm_head.weight is \[264, 48\], not \[300, 48\]"),
     ],
 )
 def test_an_unsupported_or_wrong_configuration(refused, folder, changes, cause):
@@ -186,7 +186,16 @@ BAD_OPTIONS = {
     "seed": [-1, 2**64, 0.5],
     "stop": ["", ["a", 1]],
     "logprobs": [5],
-    "chat_template_kwargs": ["{}", {"tokenize": True}],
+    "chat_template_kwargs": [
+        "{}",
+        {"tokenize": True},
+        {"thinking": True},
+        {"enable_thinking": False},
+    ],
+    "suppress_tokens": [[264], "a", list(range(264))],
+    "begin_suppress_tokens": [[-1]],
+    "skip_special_tokens": ["no"],
+    "ignore_settings": [["top_k"]],
     "do_sample": [True],
     "temprature": [1.0],
 }

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import memory, runner, scheduler
+from specjax import machine, memory, runner, scheduler
 from specjax.drafters import Plain
 from specjax.engine import Engine
-from tests.support.checkpoints import edit_tensors, write_target
+from tests.support.checkpoints import edit_json, edit_tensors, write_target
 from tests.support.oracle import Library, oracle
 
 PROMPTS = [[7], list(range(17)), list(range(200, 0, -1)), [9, 9], [3] * 70, [8, 1], [4, 5, 6]]
@@ -58,6 +58,7 @@ def test_fault_15_each_request_of_a_mixed_batch_equals_its_solo_run(kind, tmp_pa
         from tests.support.gemma import write_gemma
 
         write_gemma(tmp_path, "edge")
+        edit_json(tmp_path / "generation_config.json", eos_token_id=[])
     else:
         write_target(tmp_path, num_hidden_layers=2, **(SLIDING if kind == "sliding" else {}))
     plain = specjax.load(tmp_path, None, dtype="float32", max_length=256)
@@ -132,6 +133,7 @@ def test_a_bad_request_is_named_and_loses_no_other(small):
     )
     assert "Prompt 1 (counting from 0): The prompt is empty" in str(found[1])
     assert isinstance(found[3], specjax.SpecjaxError) and "Prompt 3" in str(found[3])
+    assert "logits are not finite" in str(found[4])
     for i in (0, 2, 5, 6):  # One of them takes over the slot that is full of NaN.
         assert found[i].tokens == small.generate(prompts[i], seed=i, **options).tokens
 
@@ -180,13 +182,13 @@ def test_the_batch_follows_from_free_memory_and_a_long_request_runs_apart(small,
 
 
 def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, *memory._CGROUPS[0][1:])])
+    monkeypatch.setattr(machine, "_CGROUPS", [(tmp_path, *machine._CGROUPS[0][1:])])
     (tmp_path / "memory.current").write_text("700\n")
     (tmp_path / "memory.stat").write_text("anon 500\ninactive_file 200\n")
     (tmp_path / "memory.max").write_text("1000\n")
-    assert memory.free_bytes() == 500
+    assert machine.free_bytes() == 500
     (tmp_path / "memory.max").write_text("max\n")
-    assert memory.free_bytes() > 1e6
+    assert machine.free_bytes() > 1e6
 
 
 def test_memory_stays_flat_over_many_requests(small):

@@ -48,7 +48,7 @@ def answered(monkeypatch):
     """The nodes and the prompt of each request, but for warm-ups. Drafts double the speed."""
     seen = []
 
-    def answer(self, jobs, batch_size=None):
+    def answer(self, jobs, *_):
         for job in jobs:
             seen.extend([(self.nodes, job.prompt)] * (job.prompt != [0]))
             rounds = [2] * 20 if self.nodes else [1] * 40

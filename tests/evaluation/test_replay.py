@@ -1,9 +1,13 @@
+import shutil
+
 import numpy as np
 import pytest
 
+import specjax
 from specjax import SpecjaxError
 from specjax.evaluation.replay import Recording, Replayer, record, replay
 from tests.evaluation.conftest import PROMPTS, TAPS
+from tests.support.checkpoints import edit_tensors
 
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
@@ -52,3 +56,12 @@ def test_mistakes_are_named(engine, tmp_path):
     ]:
         with pytest.raises(SpecjaxError, match=cause):
             mistake()
+
+
+def test_a_recording_is_of_all_the_weights(engine, small_target, small_drafter, tmp_path):
+    """A merged adapter leaves most of them as they were."""
+    merged = shutil.copytree(small_target, tmp_path / "merged")
+    edit_tensors(merged, lambda tensors: tensors["model.layers.1.mlp.up_proj.weight"][-1].fill(0))
+    other = specjax.load(merged, small_drafter, dtype="float32", nodes=15)
+    with pytest.raises(SpecjaxError, match="another target"):
+        replay(other, record(engine, PROMPTS, TAPS, 7, max_new_tokens=25))

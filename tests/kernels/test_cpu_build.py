@@ -75,10 +75,20 @@ def test_instructions_that_the_system_refuses_are_not_used(monkeypatch):
         inspect.unwrap(build.load)("amx")
 
 
-def test_an_unusable_cache_folder_is_named_and_replaced(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("SPECJAX_CACHE", str(tmp_path / "file"))
-    assert kernels.cache_folder("kernels").is_dir()
+def test_a_read_only_cache_serves_its_kernels_and_is_named_if_it_has_none(monkeypatch, caplog):
+    def refuse(folder):
+        raise PermissionError("read-only")
+
+    best = build.supported_variants()[0]
+    cached = build.build(best, best)
+    monkeypatch.setattr(build, "make_writable", refuse)
+    monkeypatch.setenv("CXX", "absent")
+    assert build.build(best, best) == cached and not caplog.text
+
+    monkeypatch.setattr(build, "_FLAGS", ("-DOTHER",))
+    monkeypatch.setenv("CXX", """sh -c 'for last; do :; done; echo built > "$last"' --""")
+    elsewhere = build.build(best, best)
+    assert elsewhere.read_text() == "built\n" and elsewhere.parent != cached.parent
     assert "SPECJAX_CACHE" in caplog.text
 
 

@@ -5,6 +5,7 @@ import dataclasses
 import io
 import itertools
 import re
+import types
 import unicodedata
 from xml.etree import ElementTree
 
@@ -54,9 +55,11 @@ def reply_of(text, rounds, stop=()):
     """As an engine makes one, where a token is a byte."""
     tokens, job = list(text.encode()), Job([0], Options(stop=stop))
     assert len(tokens) == 1 + sum(rounds)
-    report = Report(0, job, tokens, [], rounds, True, collections.defaultdict(lambda: 1.0), None)
+    seconds = collections.defaultdict(lambda: 1.0)
+    report = Report(0, job, tokens, [0.0] * len(tokens), rounds, True, seconds, None)
     reports = (each for each in [report])
-    return next(answers.replies(reports, lambda ids: bytes(ids).decode(errors="replace")))
+    tokenizer = types.SimpleNamespace(decode=lambda ids, **_: bytes(ids).decode(errors="replace"))
+    return next(answers.replies(reports, tokenizer))
 
 
 def test_the_terminal_picture():

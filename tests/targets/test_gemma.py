@@ -163,7 +163,8 @@ def test_without_a_generation_config_the_end_of_a_turn_stops_a_reply(written, tm
     folder = released(written, tmp_path, eos_token_id=256)
     (folder / "generation_config.json").unlink()
     edit_json(folder / "tokenizer_config.json", eos_token="<|pad|>", eot_token="<|end|>")
-    assert TargetFiles(folder).defaults.eos_token_id == (256, END)
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert TargetFiles(folder).defaults.options.eos_token_id == (256, END)
 
 
 def read(name="edge", **changes):

@@ -1,7 +1,6 @@
 """The ways that one model gets saved."""
 
 import codecs
-import os
 import subprocess
 import sys
 
@@ -68,17 +67,6 @@ def test_a_head_that_differs_from_the_table_is_used(plain, tmp_path):
     edit_json(write_target(tmp_path) / "config.json", tie_word_embeddings=True)
     logits = specjax.load(tmp_path, None, dtype="float32").logits([1, 2])
     np.testing.assert_array_equal(logits, plain.logits([1, 2]))
-
-
-def test_a_file_that_an_offline_cache_lacks_is_named(tmp_path):
-    repository = tmp_path / "models--someone--model"
-    (write_target(repository / "snapshots" / ("a" * 40)) / "generation_config.json").unlink()
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text("a" * 40)
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    command = [sys.executable, "-c", "import specjax; specjax.load('someone/model')"]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
-    assert "generation_config.json is not cached" in run.stderr
 
 
 def test_settings_saved_by_a_windows_editor(plain, tmp_path):

@@ -96,7 +96,7 @@ def test_prompts_are_those_of_serving_and_replies_end_at_the_end_token(
     kind, kwargs = setup
     messages = chat(*texts)
     served = [
-        spelled(tokenizer(kind).encode(messages[:end], 300, kwargs))
+        spelled(Template(tokenizer(kind), 300, kwargs).ids_of(messages[:end]))
         for end in range(1, len(texts) + 1, 2)
     ]
     pairs = [(prompt, f"{text}<|end|>") for prompt, text in zip(served, texts[1::2], strict=False)]
@@ -152,7 +152,7 @@ def test_tools_reach_the_template_and_a_call_is_a_reply(read):
     call = {"function": {"name": "f", "arguments": '{"a": 1}'}}
     row = {"messages": chat("a", None, tool_calls=[call]), "tools": '[{"name": "f"}]'}
     [(prompt, reply)], _ = read([row], template_kwargs=OFF)
-    assert prompt.startswith('<|start|>system\n[{"name": "f"}]<|end|>')
+    assert prompt.startswith('<|start|>system\n[{"type": "function", "function": {"name": "f"}}]')
     assert reply == '{"name": "f", "arguments": {"a": 1}}<|end|>'
 
 
@@ -198,7 +198,7 @@ def test_a_greeting_is_context_and_not_a_reply(read):
 @pytest.mark.parametrize("marks", ["mask", "no end", "shifted", "labels", "none"])
 def test_a_tokenised_chat_gives_what_its_messages_give(read, tokenizer, marks):
     messages = chat("a", "11", "b", "222")
-    ids = tokenizer("strict").encode(messages, 300, {"add_generation_prompt": False})
+    ids = Template(tokenizer("strict"), 300, {"add_generation_prompt": False}).ids_of(messages)
     digits = [int(chr(token) in "12") for token in ids]
     mask = [now | before for now, before in zip(digits, [0, *digits], strict=False)]
     row = {"input_ids": ids} | {
@@ -270,3 +270,14 @@ def test_wrong_template_arguments_fail_before_any_file_is_opened(tokenizer, kind
             template_kwargs=kwargs,
             **limits,
         )
+
+
+@pytest.mark.parametrize("kwargs", [{}, OFF])
+def test_an_answer_after_a_tool_opens_its_own_turn(read, kwargs):
+    call = chat("a", "", tool_calls=[{"name": "f"}], thinking="hm")
+    row = [*call, {"role": "tool", "content": "1"}, chat("", "yes", thinking="hm")[1]]
+    thought = THOUGHT * (not kwargs)
+    assert [reply for _, reply in read([row], template_kwargs=kwargs)[0]] == [
+        thought + '{"name": "f", "arguments": {}}<|end|>',
+        thought + "yes<|end|>",
+    ]

@@ -13,11 +13,14 @@ from specjax.drafter_files import draft_head
 from specjax.drafters import DFlash
 from specjax.drafters.assistant import Assistant
 from specjax.drafters.clustered import ORDERING
+from specjax.drafters.losses import Objective
 from specjax.drafters.search import Search
+from specjax.recipe import Recipe
 from specjax.step_files import open_drafter
 from specjax.training import train
+from specjax.training.plan import make_plan
 from tests.drafters.test_losses import ANCHORS, TEXTS, XLA, batch_of
-from tests.support.checkpoints import DRAFTER, write_drafter
+from tests.support.checkpoints import DRAFTER, write_drafter, write_json
 from tests.support.core import padded, prefilled
 from tests.support.gemma import follow, torch, transformers, write_assistant, write_gemma
 from tests.support.slow import dflash_hidden
@@ -84,20 +87,35 @@ def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
     assert not any(report.values())
 
 
-def test_fault_24_a_block_drafter_has_the_embeddings_scale_and_the_cap(edge, tmp_path):
+@pytest.mark.parametrize(
+    ("stated", "is_ours", "scale", "cap"),
+    [
+        ({}, False, 1, None),
+        ({"input_embedding_scale": 2.0, "final_logit_softcapping": 2}, False, 2, 2),
+        ({}, True, 48**0.5, 3),  # as specjax saved them before it stated both
+        ({"input_embedding_scale": 1}, True, 1, None),
+    ],
+)
+def test_a_block_drafter_has_the_scale_and_the_cap_that_it_states(
+    edge, tmp_path, stated, is_ours, scale, cap
+):
+    """As in z-lab's class, which reads the target's rows and head without its scale and cap."""
     _, _, (model, _), plain = edge
-    folder, target, text = write_drafter(tmp_path, num_target_layers=5), plain.target, TEXTS[0]
+    folder = write_drafter(tmp_path, num_target_layers=5, **stated)
+    target, text = plain.target, TEXTS[0]
+    if is_ours:
+        write_json(folder / "training.json", {"format": 1, "target_fingerprint": "0"})
     decoding, anchor = plain.with_drafter(folder, nodes=7).drafter, ANCHORS[0][1]
     with torch.no_grad():
         streams = model(torch.tensor(text[None, :anchor]), output_hidden_states=True).hidden_states
         ids = [text[anchor], *[decoding.config.mask_token_id] * decoding.config.depth]
-        block = model.model.embed_tokens(torch.tensor(ids)).numpy()
+        block = scale * model.model.embed_tokens.weight[torch.tensor(ids)].numpy()
         table = model.lm_head.weight.numpy()
     taps = np.concatenate([streams[tap + 1][0].numpy() for tap in decoding.taps], axis=-1)
     tensors = load_file(folder / "model.safetensors")
     uncapped = dflash_hidden(tensors, DRAFTER, taps, block, [None, None], [False, False]) @ table.T
-    expected = 3 * np.tanh(uncapped[1:] / 3)
-    assert np.abs(expected - uncapped[1:]).max() > 0.5
+    expected = cap * np.tanh(uncapped[1:] / cap) if cap else uncapped[1:]
+    assert np.abs(3 * np.tanh(uncapped / 3) - uncapped).max() > 0.5
 
     request = core.Sampler.create(), core.Stop.create(264, 5)
     state = prefilled(target, decoding, *request, *padded([text[:anchor]]), 64)
@@ -108,7 +126,21 @@ def test_fault_24_a_block_drafter_has_the_embeddings_scale_and_the_cap(edge, tmp
 
     files = open_drafter(folder, target.config, None)
     training = DFlash(StoredWeights(XLA, files.tensors), files.config, Search(7))
-    hidden = jax.jit(DFlash.blocks)(training, target, batch_of(target, decoding.taps))
-    head = draft_head(target, np.arange(264), XLA)
-    found = head(hidden[0, 1, :, 1:], training.norm.operand)[0]
-    np.testing.assert_allclose(found, expected, atol=1e-3)
+    batch, head = batch_of(target, decoding.taps), draft_head(target, np.arange(264), XLA)
+    batch = batch._replace(anchors=batch.anchors[:, 1:2], anchor_count=jnp.array([1, 0]))
+    objective = Objective("hard", 1.0, "uniform", 1.0, 2**20, remat=False)
+    loss = jax.jit(DFlash.loss, static_argnums=4)(training, target, head, batch, objective)
+    labels = text[anchor + 1 :][: len(expected)]
+    chances = jax.nn.log_softmax(expected)[np.arange(len(labels)), labels]
+    assert loss.total / loss.weight == pytest.approx(-chances.mean(), abs=1e-3)
+
+
+def test_a_new_drafter_states_its_targets_scale_and_cap(edge, tmp_path):
+    def stated(init):
+        config = edge[-1].target.config
+        files = init and open_drafter(init, config, None)
+        draft = make_plan(Recipe(steps=1), config, files).config["dflash_config"]
+        return draft["input_embedding_scale"], draft.get("final_logit_softcapping")
+
+    assert stated(None) == (48**0.5, 3)
+    assert stated(write_drafter(tmp_path, num_target_layers=5)) == (1, None)

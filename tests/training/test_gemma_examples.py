@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from specjax import SpecjaxError
-from specjax.data import Tally
+from specjax.data import Tally, Template
 from specjax.text import Tokenizer
 from specjax.training.examples import read_examples
 from tests.support.checkpoints import edit_json, write_tokenizer
@@ -53,7 +53,7 @@ def read(tokenizer, tmp_path):
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_fault_29_exactly_the_replies_and_their_ends_are_supervised(read, tokenizer, mode):
     messages = chat("one?", "First.", "two?", "Second.")
-    served = [tokenizer.encode(messages[:end], 300, mode) for end in (1, 3)]
+    served = [Template(tokenizer, 300, mode).ids_of(messages[:end]) for end in (1, 3)]
     assert tokenizer.spell(served[1]).count("<bos>") == 1
     text = tokenizer.render(messages, mode | {"add_generation_prompt": False})
     for row in ({"messages": messages}, {"text": text}):
@@ -71,14 +71,42 @@ def test_fault_29_exactly_the_replies_and_their_ends_are_supervised(read, tokeni
 )
 def test_fault_29_thoughts_are_supervised_in_gemmas_own_marks(read, tokenizer, mode, messages):
     reply = THOUGHT * ("enable_thinking" in mode) + "yes<turn|>"
-    assert read(messages, mode) == [(tokenizer.encode("a", 300, mode), reply)]
+    assert read(messages, mode) == [(Template(tokenizer, 300, mode).ids_of("a"), reply)]
 
 
 def test_fault_29_a_mask_of_zeros_is_an_error(read, tokenizer):
-    ids = tokenizer.encode(chat("a", "b"), 300, {})
+    ids = Template(tokenizer, 300, {}).ids_of(chat("a", "b"))
     with pytest.raises(SpecjaxError, match="mask of zeros"):
         read({"input_ids": ids, "loss_mask": [0] * len(ids)}, {})
 
 
 def test_a_replys_text_keeps_the_marks_of_its_thought(tokenizer):
     assert tokenizer.decode(tokenizer.tokenize(f"<bos>{THOUGHT}Yes.<turn|>")) == f"{THOUGHT}Yes."
+
+
+# Calls, their results and the answer all share one turn of the model's.
+WITH_TOOLS = (
+    "{% if enable_thinking %}<|turn>system\n<|think|>\n<turn|>\n{% endif %}"
+    "{% for t in tools or [] %}[{{ t.function.name }}]{% endfor %}{% for m in messages %}"
+    "{% if m.role == 'tool' %}{{ m.content }}<tool_response|>"
+    "{% elif m.role != 'assistant' %}<|turn>{{ m.role }}\n{{ m.content }}<turn|>\n"
+    "{% else %}{% if loop.previtem.role != 'tool' %}<|turn>model\n{% endif %}"
+    "{% for c in m.tool_calls %}call:{{ c.function.name }}<|end|>"
+    "{% else %}{{ m.content }}<turn|>\n{% endfor %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt and messages[-1].role != 'tool' %}<|turn>model\n{% endif %}"
+)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_an_answer_after_a_tool_is_the_answer(read, tokenizer, thinks):
+    def calling(name):
+        call = {"role": "assistant", "thinking": "hm", "tool_calls": [{"name": name}]}
+        return call, {"role": "tool", "content": "wet"}
+
+    last = {"role": "assistant", "thinking": "hm", "content": "A coat."}
+    row = {"messages": [*chat("Rain?"), *calling("sky"), *calling("map"), last]}
+    mode = {"chat_template": WITH_TOOLS, "enable_thinking": thinks}
+    examples = read(row | {"tools": [{"name": "sky"}]}, mode)
+    assert "[sky]" in tokenizer.spell(examples[0][0])
+    for (_, reply), text in zip(examples, ("call:sky", "call:map", "A coat."), strict=True):
+        assert reply.startswith(THOUGHT * thinks + text)

@@ -1,4 +1,4 @@
-"""What an earlier release stored still opens. The files in `format_1` are never rewritten."""
+"""Each array of a stored checkpoint lands in its place. The files are never rewritten."""
 
 import json
 import shutil
@@ -15,7 +15,7 @@ from specjax.training.checkpoints import Checkpoints, Position
 from specjax.training.folder import RunFolder
 from specjax.training.step import Optimizer, TrainState
 
-STORED = Path(__file__).parent / "format_1"
+STORED = Path(__file__).parent / "optimizers"
 
 
 def after_one_step(name):
