@@ -17,7 +17,7 @@ from specjax.data import Template
 from specjax.data.marks import turn_ends
 from specjax.defaults import Defaults
 from specjax.drafting import AnyDrafter, Drafting, plan_drafter
-from specjax.errors import SpecjaxError
+from specjax.errors import NotFiniteError, SpecjaxError
 from specjax.inspection import inspect_round
 from specjax.interfaces import Drafter
 from specjax.layers.placement import place_modules
@@ -251,7 +251,10 @@ class Engine:
         with together(self.mesh):
             ids = self._encode(token_ids, {})
         check_same(ids, "requests", self.mesh)
-        return self._runner.logits(ids)
+        logits = self._runner.logits(ids)
+        if not np.isfinite(logits).all():
+            raise NotFiniteError
+        return logits
 
     def compare(
         self,

@@ -22,7 +22,7 @@ def own_names(name: str, tensors: Mapping[str, Tensor], config: DecoderConfig) -
     root = _root(name, tensors, config)
     heads = [key for key in tensors if f".{key}".endswith(f".{HEAD}.weight")]
     # The head is beside the language model, or beside something that holds that.
-    heads = [key for key in heads if root.startswith(key.removesuffix(f"{HEAD}.weight"))] or heads
+    heads = [key for key in heads if root.startswith(key.removesuffix(f"{HEAD}.weight"))]
     head = max(heads, key=len).removesuffix("weight") if heads else f"{HEAD}."
     found = {}
     for key, tensor in tensors.items():

@@ -23,7 +23,11 @@ _HISTORY_KEYS = ("history", "chat_history", "conversation_history", "dialogue_hi
 _CHOICE_KEYS = ("choices", "options", "answer_choices", "endings")
 _CHOICE_COLUMNS = (
     *([f"{stem}{letter}" for letter in "abcdefghij"] for stem in ("", "choice_", "option_", "op")),
-    *([f"{stem}{number}" for number in range(1, 11)] for stem in ("option", "choice")),
+    *(
+        [f"{stem}{number}" for number in range(first, first + 10)]
+        for stem in ("option", "choice")
+        for first in (0, 1)
+    ),
 )
 _MEDIA_KEYS = ("image", "images", "video", "videos", "audio", "audios")
 # Every column that may belong to a prompt.
@@ -37,6 +41,7 @@ NESTED_KEYS = ("prompt", "completion", *_CHAT_KEYS)  # whose cell in a table may
 _LIST_KEYS = ("messages", "conversations", "conversation", "turns", "input_ids", "chosen_messages")
 _STARTS_A_LIST = re.compile(r"""\s*\[\s*[{"'\d]""")
 _NO_INPUT = re.compile(r"\s*[<(\[]? ?(no[ _]?input|n/a|not applicable)\.? ?[>)\]]?\s*", re.I)
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _NUMBER = re.compile(r"\s*#?\d+(\.\d*)?\s*")
 
 
@@ -48,7 +53,7 @@ def assemble(
     `fields` lacks those of the `columns` that are null. The user may have `named` the prompt's own.
     """
     fields = {key: value for key, value in fields.items() if not _is_empty(value)}
-    if media := [key for key in _MEDIA_KEYS if key in fields and not named]:
+    if media := [key for key in _MEDIA_KEYS if fields.get(key) and not named]:
         raise BadRow(
             "has a picture or a sound",
             f"in {media[0]}, and only text is read. --prompt-column takes the text alone.",
@@ -65,14 +70,12 @@ def assemble(
     if "context" in fields and is_chat(fields["context"]):
         fields["history"] = fields.pop("context")
     for key in (key for key in _PASSAGE_KEYS if key in fields):
-        is_placeholder = key == "input" and _NO_INPUT.fullmatch(str(fields[key]))
-        # Only `input` and `context` are never a mere copy of something in the prompt.
-        is_copy = (key not in _PASSAGE_KEYS[:2] or is_chat(prompt)) and _holds(prompt, fields[key])
-        if not is_placeholder and not is_copy:
+        if _is_passage(prompt, key, fields[key]):
             prompt, keys = _followed_by(prompt, key, fields[key]), [*keys, key]
-    choice_keys, choices = _choices(fields)
-    if not all(_holds(prompt, choice) for choice in choices):
-        prompt = _followed_by(prompt, choice_keys[0], "\n".join(choices))
+    choice_keys, choices = _choices(fields, columns)
+    if not all(_lists(prompt, text) for text in choices.values()):
+        lines = (_labelled(label, text) for label, text in choices.items())
+        prompt = _followed_by(prompt, choice_keys[0], "\n".join(lines))
         keys += choice_keys
     for key in (key for key in (*_HISTORY_KEYS, *_SYSTEM_KEYS) if key in fields):
         prompt, keys = _preceded_by(prompt, key, fields[key]), [*keys, key]
@@ -82,6 +85,16 @@ def assemble(
 def _is_empty(value: Any) -> bool:
     # pandas writes an empty cell as NaN, which differs from itself.
     return value in ("", [], {}, "[]") or value != value
+
+
+def _is_passage(prompt: Any, key: str, value: Any) -> bool:
+    if key == "input" and _NO_INPUT.fullmatch(str(value)):
+        return False
+    if key in ("input", "context") and not is_chat(prompt):
+        return True
+    # Under the other names, a number or a single word names a passage, and is not one.
+    is_text = isinstance(value, str) and (len(value.split()) > 1 or not value.isascii())
+    return (is_text or key in ("input", "context")) and not _holds(prompt, value)
 
 
 def _prompt_keys(fields: dict[str, Any], columns: Sequence[str]) -> list[str]:
@@ -98,9 +111,13 @@ def _prompt_keys(fields: dict[str, Any], columns: Sequence[str]) -> list[str]:
             )
         return [key for key in (*spares, *chats) if key in fields][:1]
     keys = [key for key in _MAIN_KEYS if key in fields]
-    keys += ["query"] * (keys == ["instruction"] and "query" in fields)
-    # Token ids repeat the text beside them, and a bare number beside a text counts the rows.
-    texts = [key for key in keys if key != "input_ids" and not _is_number(fields[key])]
+    keys += ["query"] * (keys in (["instruction"], ["text"]) and "query" in fields)
+    # Token ids repeat the text beside them. A bare number counts the rows, unless an instruction
+    # is about it.
+    texts = [key for key in keys if key != "input_ids"]
+    texts = [key for key in texts if "instruction" in keys or not _is_number(fields[key])]
+    if "instruction" in texts and texts[1:] and _is_number(fields["instruction"]):
+        texts.remove("instruction")
     if len(texts) < 2:
         return texts or keys[:1]
     first, *others = texts
@@ -122,6 +139,8 @@ def _is_number(value: Any) -> bool:
 def _says_the_same(prompt: Any, key: str, other: Any) -> bool:
     """Whether the other is a part of the prompt, or the prompt written out with its answer."""
     other = _value_under(key, other)
+    if _is_number(other) or _is_number(prompt):
+        return False
     if not is_chat(other) and not isinstance(other, str):
         return True  # It cannot be a prompt.
     is_written_out = key == "text" or is_chat(other)
@@ -133,9 +152,13 @@ def _question(prompt: Any) -> Any:
     return next((turn["content"] for turn in turns if turn["role"] == "user"), prompt)
 
 
-def _holds(prompt: Any, part: Any) -> bool:
+def _holds(prompt: Any, part: Any, *, strip: bool = True) -> bool:
     texts = [message_of(turn)["content"] for turn in prompt] if is_chat(prompt) else [prompt]
-    return isinstance(part, str) and any(isinstance(t, str) and part.strip() in t for t in texts)
+    if not isinstance(part, str):
+        return False
+    return any(
+        isinstance(text, str) and (part.strip() if strip else part) in text for text in texts
+    )
 
 
 def _value_under(key: str, prompt: Any) -> Any:
@@ -156,33 +179,53 @@ def _value_under(key: str, prompt: Any) -> Any:
     return prompt
 
 
-def _choices(fields: dict[str, Any]) -> tuple[list[str], list[str]]:
-    """The columns that list the answers to choose from, and a line for each answer."""
+def _choices(fields: dict[str, Any], columns: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The columns that list the answers to choose from, and those answers by their labels."""
     keys = [key for key in _CHOICE_KEYS if key in fields][:1]
-    listed: Any = parsed(fields[keys[0]]) if keys else []
+    listed = _list_in(fields[keys[0]]) if keys else {}
     for names in _CHOICE_COLUMNS:
-        if not keys and set(names[:2]) <= fields.keys():
+        # Two numbers under `a` and `b` are more likely operands.
+        is_pair = names[2] not in columns and all(_is_number(fields.get(n)) for n in names[:2])
+        if not keys and set(names[:2]) <= set(columns) and not (is_pair and names[0] == "a"):
             keys = [name for name in names if name in fields]
             listed = {string.ascii_uppercase[names.index(key)]: fields[key] for key in keys}
-    if isinstance(listed, str):
-        return keys, [listed]
     labels: Any = string.ascii_uppercase
+    if isinstance(listed, str):
+        return keys, {"": listed}
     if isinstance(listed, dict) and isinstance(listed.get("text"), list):  # as in ARC
         labels, listed = listed.get("label") or labels, listed["text"]
-    elif isinstance(listed, dict):
+    elif isinstance(listed, dict) and all(len(str(label)) <= 3 for label in listed):
         labels, listed = list(listed), list(listed.values())
-    is_plain = isinstance(listed, list) and all(type(x) in (str, int, float) for x in listed)
-    if not is_plain or not isinstance(labels, str | list) or len(listed) > len(labels):
-        raise BadRow("has choices that are not a list of texts", f"but {reprlib.repr(listed)}.")
-    return keys, [
-        str(text)
-        if re.match(rf"\(?{re.escape(str(label))}[.):]", str(text))
-        else f"{label}. {text}"
-        for label, text in zip(labels, listed, strict=False)
-    ]
+    if not isinstance(listed, list) or not all(type(x) in (str, int, float) for x in listed):
+        return [], {}  # These are something else, such as a request's options.
+    if not isinstance(labels, str | list) or len(listed) > len(labels):
+        labels = range(1, len(listed) + 1)
+    return keys, {str(label): str(text) for label, text in zip(labels, listed, strict=False)}
 
 
-def _followed_by(prompt: Any, key: str, part: Any) -> str:
+def _list_in(cell: Any) -> Any:
+    """pandas writes a NumPy array without commas, and Python would read that as one string."""
+    if isinstance(cell, str) and re.fullmatch(rf"\[{_QUOTED}(\s+{_QUOTED})+\]", cell):
+        return [(parsed(f"[{item}]") or [""])[0] for item in re.findall(_QUOTED, cell)]
+    return parsed(cell)
+
+
+def _labelled(label: str, text: str) -> str:
+    is_labelled = not label or re.match(rf"\(?{re.escape(label)}[.):]", text)
+    return text if is_labelled else f"{label}. {text}"
+
+
+def _lists(prompt: Any, choice: str) -> bool:
+    """Whether the prompt has this choice after a label, or at the start of a line."""
+    return any(_holds(prompt, f"{lead}{choice}", strip=False) for lead in (". ", ") ", ": ", "\n"))
+
+
+def _followed_by(prompt: Any, key: str, part: Any) -> Any:
+    """In a chat, it is the last question that goes on."""
+    turns = list(map(message_of, prompt)) if is_chat(prompt) else []
+    if asked := [turn for turn in turns if turn["role"] == "user"]:
+        asked[-1]["content"] = _followed_by(asked[-1]["content"], key, part)
+        return turns
     if not isinstance(prompt, str) or type(part) not in (str, int, float):
         raise _mixes_kinds(key)
     return f"{prompt}\n\n{part}"
@@ -206,15 +249,23 @@ def _preceded_by(prompt: Any, key: str, part: Any) -> list[Message]:
 
 
 def _earlier_turns(history: Any) -> list[Message] | None:
-    """From messages, or from pairs of a question and its answer."""
+    """From messages, or from questions and their answers, in pairs or in turn."""
     if is_chat(history):
         return history
-    if not isinstance(history, list) or not all(
-        isinstance(pair, list | tuple) and [*map(type, pair)] == [str, str] for pair in history
-    ):
+    if not isinstance(history, list):
         return None
-    roles = ("user", "assistant")
-    return [{"role": r, "content": c} for pair in history for r, c in zip(roles, pair, strict=True)]
+    texts = []
+    for entry in history:
+        if isinstance(entry, dict):
+            asks = [key for key in entry if str(key).lower() in ("user", "human", *PROMPT_KEYS)]
+            entry = [entry[key] for key in dict.fromkeys([*asks, *entry])] if len(asks) == 1 else []
+        pair = list(entry) if isinstance(entry, list | tuple) else [entry]
+        if len(pair) != 2 and not isinstance(entry, str):
+            return None
+        texts += pair
+    if len(texts) % 2 or not all(isinstance(text, str) for text in texts):
+        return None
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
 
 
 def _mixes_kinds(key: str) -> BadRow:

@@ -28,7 +28,7 @@ _CODE_PAGES = (
 # A few accents fit many code pages, of which Windows-1252 is by far the commonest. Text in another
 # script wins by a far wider margin than these.
 _PRIOR = {"cp1252": 10} | dict.fromkeys(("cp1250", "cp1254", "mac-roman"), 5)
-_PRIOR |= dict.fromkeys(_UNICODE, 10)
+_PRIOR |= dict.fromkeys(_UNICODE, 10) | {"cp874": 0.2}
 _SAMPLED_LINES, _SEARCHED_BYTES, _PIECE = 200, 2**26, 2**12
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError)
 _UNDECODED = re.compile("[\udc80-\udcff]")

@@ -43,7 +43,12 @@ def _is_table(top: Sequence[str], name: str, layout: Layout) -> bool:
     header = find_header(top, layout)
     if header is None or not all(map(is_name, header.names)):
         return False
-    is_first = not "".join(top[: header.line - 1]).strip()
+    above = [line for line in top[: header.line - 1] if line.strip()]
+    # A spreadsheet pads a title to the table's width, and a person leaves a line after it.
+    is_apart = not top[header.line - 2].strip() and len(above) <= 3
+    if above and not is_apart and not all(line.endswith(f"{header.separator}\n") for line in above):
+        return False
+    is_first = not above
     if len(header.columns) == 1:
         return is_first
     rows = csv.reader(top[header.line :], delimiter=header.separator)

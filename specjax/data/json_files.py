@@ -20,7 +20,7 @@ class _NotJsonError(Exception):
         self.line, self.at_end = line, at_end
         self.fault = BadRow(
             "is cut or not JSON",
-            f"so repair it ({cause}), or name the file .txt if each line is a plain prompt.",
+            f"so repair it ({cause}), or pass --data-format lines if each line is a prompt.",
         )
 
 

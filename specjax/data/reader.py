@@ -102,7 +102,7 @@ def _records(path: Path, layout: Layout) -> Iterator[tuple[str, str, Any]]:
             named = f"{form} in {text.encoding}"
             yield from ((named, *each) for each in text_records(text, form, layout))
             if text.damage:
-                detail = f"as it is cut or damaged ({text.damage}). Download it again."
+                detail = f"as it is cut or damaged, or not in {text.encoding} ({text.damage})."
                 yield named, "the rest", BadRow("cannot be read", detail)
     except (OSError, EOFError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error

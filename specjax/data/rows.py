@@ -105,7 +105,7 @@ def row_of(record: Any, place: str, named: Sequence[str] = ()) -> Row:
 def unread_columns(record: Any, row: Row) -> list[str]:
     """Those that give neither the prompt nor anything else that a row has."""
     keys = map(key_of, map(str, record)) if isinstance(record, dict) and row.columns else ()
-    return [key for key in keys if key not in (*row.columns, *KNOWN_KEYS)]
+    return [key for key in keys if key not in (*row.columns, *_OTHER_KEYS)]
 
 
 def category_of(cell: Any) -> str:

@@ -44,8 +44,10 @@ def find_header(top: Sequence[str], layout: Layout) -> Header | None:
                 break
         elif header and not found:
             # Under a row that is as wide, it is a row of data that happens to say "text".
-            titles = (_cells(title, header.separator) for n, title in lines if n < number)
+            titles = [_cells(title, header.separator) for n, title in lines if n < number]
             if any(sum(map(bool, title)) >= max(len(header.columns), 2) for title in titles):
+                return None
+            if any("".join(title).endswith("?") for title in titles):  # These are prompts.
                 return None
             found = header
     return found
@@ -91,6 +93,12 @@ def table_records(text: Text, layout: Layout) -> Iterator[tuple[str, Any]]:
             cells = raw[0].removesuffix("\n").split(separator)  # Such files often quote nothing.
         if cells is None:
             return
+        if not layout.reading.prompt_column and _are_rows(raw, separator, len(columns)):
+            raise SpecjaxError(
+                f"{text.name}, line {number} seems to have a stray quote, which joins the rows up "
+                f"to line {above + reader.line_num} into one cell. Double it and quote its cell, "
+                "or pass --prompt-column if the cells are right as they stand."
+            )
         # Joined files repeat their header, and one copied from a chat ends with a code fence.
         if any(map(str.strip, cells)) and list(map(key_of, cells)) not in (columns, ["```"]):
             is_settled = spaced or layout.reading.prompt_column
@@ -130,6 +138,15 @@ def _cells(line: str, separator: str) -> list[str]:
     # No header is long, and a plain prompt may be past the csv module's limit.
     cells = next(csv.reader([line[: 2**16]], delimiter=separator, skipinitialspace=True), [])
     return list(map(key_of, cells))
+
+
+def _are_rows(lines: Sequence[str], separator: str, width: int) -> bool:
+    """Whether each line of what was read as one row would be a full row by itself."""
+    if len(lines) < 3 or width < 2:
+        return False
+    rows = (line.rstrip("\n").split(separator) for line in lines)
+    full = sum(len(row) == width and all(cell[:1].strip() for cell in row) for row in rows)
+    return full >= 0.9 * len(lines)
 
 
 def _split_prompt(header: Header, cells: list[str], raw: str, layout: Layout) -> BadRow | None:

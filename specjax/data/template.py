@@ -75,6 +75,8 @@ class Template:
     def _text(self, row: Row, *, has_answer: bool) -> str:
         if (turns := self.rendered_turns(row)) is None:
             return self.render(row.prompt, row)
+        if self._kwargs.get("tools"):
+            raise BadRow("is already templated", "so tools cannot join it. Give it as messages.")
         marks, last = self.marks, turns[-1]
         if _OPEN_REPLY.fullmatch(last):
             keeps_last = not marks.cue

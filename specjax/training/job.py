@@ -95,6 +95,10 @@ class Job:
         given |= {"max_new_tokens": self.record.plan.max_new_tokens, "seed": 0}
         given["ignore_settings"] = tuple(NOT_IMPLEMENTED)  # as any request to this drafter must
         defaults = files.defaults
+        if names := " ".join(defaults.unsupported):
+            logger.warning(
+                "Answers are written as with --ignore-settings %s. Decode so too.", names
+            )
         if self.record.reader == 1:  # Its answers so far were written this way.
             defaults = files.stated_defaults
             given |= {"suppress_tokens": (), "begin_suppress_tokens": ()}

@@ -6,7 +6,15 @@ import pytest
 from specjax import SpecjaxError
 from specjax.data import read_prompts
 
-WESTERN = ["café", "naïve", "È già lì", "Convert 20°C to °F", "¿Qué tal?", "What’s “this” — €5?"]
+WESTERN = [
+    "10 µm",
+    "café",
+    "naïve",
+    "È già lì",
+    "Convert 20°C to °F",
+    "¿Qué tal?",
+    "What’s “this” — €5?",
+]
 
 
 @pytest.mark.parametrize(
@@ -17,6 +25,7 @@ WESTERN = ["café", "naïve", "È già lì", "Convert 20°C to °F", "¿Qué tal
         ("Gökyüzü neden mavidir? Açıklayınız lütfen.", "cp1254"),
         ("Wie groß ist die Straße für Fußgänger?", "mac-roman"),
         ("Почему небо голубое?", "cp1251"),
+        ("ทำไมท้องฟ้าถึงเป็นสีฟ้า", "cp874"),
         ("空はなぜ青いのですか？", "cp932"),
         ("为什么天空是蓝色的？", "gbk"),
         *(("a \x1b[0m é", name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),

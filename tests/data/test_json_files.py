@@ -49,7 +49,7 @@ def test_plain_text_has_a_prompt_on_each_line(read):
         ('"a"\n\n{"prompt": "b', "line 3 is cut"),
         ('{"prompt": "a\n"b"', "line 1 is cut"),
         ('[\n"a",\n"b" "c"]', "line 3 is cut"),
-        ("What is it?", r"line 1 .*\.txt"),
+        ("What is it?", "line 1 .*--data-format lines"),
         ('"a"\n{"title": "b"}', "line 2 has no prompt, only .*title"),
         ('["a", ""]', "item 2 has an empty prompt"),
         ('{"prompt": ["a", "b"]}', "2 texts"),

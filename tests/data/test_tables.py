@@ -58,6 +58,8 @@ def test_a_table_reads_the_same_however_it_was_saved(
         ("Input,,\nsubtitle,,\n,,\nid,prompt,category\n1,a,x", "a.csv", ["a"]),
         ("Input\nid,prompt\n1,a", "a.csv", ["a"]),
         ("Text\nprompt\na", "a.csv", ["a"]),
+        ("Say a.\nInput\tOutput\nb", "a.txt", ["Say a.", "Input\tOutput", "b"]),
+        ("Go\nProblem, solved\nHi, you", "a.txt", ["Go", "Problem, solved", "Hi, you"]),
         ("```csv\nprompt\na\n```", "a.csv", ["a"]),
         ("a \t\n b", "a.txt", ["a", " b"]),
         ("prompt\na\nSay it, text", "a.csv", ["a", "Say it, text"]),
@@ -89,9 +91,11 @@ def test_the_quirks_of_tables(read, data, name, prompts):
         ("prompt\n", "no prompts"),
         ("prompt,category\nHello, how are you?\n", "line 2 may have a prompt that is cut"),
         ("prompt,category\nIs 1,000 a cube?\n", "line 2 may have a prompt that is cut"),
+        ("Why?\nQuestion\nHow?", "line 1 names no column"),
+        ('prompt,kind\n"Why?,a\nHow?,b\nA nail of 5",c\n', "line 2 seems to have a stray quote"),
         ("Question,Text\nQ1,Why?", "line 2 has two prompts.*--prompt-column"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_an_ambiguous_table_is_refused_with_its_place(read, data, cause):
     with pytest.raises(SpecjaxError, match=cause):

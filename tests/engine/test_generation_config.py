@@ -134,6 +134,8 @@ def test_one_logit_that_is_not_finite_is_an_error(folder, monkeypatch, value, ke
     for temperature in (0, 1):
         with pytest.raises(SpecjaxError, match="logits are not finite"):
             engine.generate([1], temperature=temperature)
+    with pytest.raises(SpecjaxError, match="logits are not finite"):
+        engine.logits([1])
 
 
 def test_logits_that_stop_being_finite_end_every_kind_of_request(folder, plain, tmp_path, capsys):

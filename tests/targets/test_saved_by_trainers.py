@@ -113,3 +113,12 @@ def test_a_drafter_fits_a_target_whose_vocabulary_was_resized(drafter_folder, tm
     made_for_it = write_drafter(tmp_path / "drafter", vocab_size=261)
     resized, usual = (plain.with_drafter(each, nodes=7) for each in (drafter_folder, made_for_it))
     assert DRAFTER["vocab_size"] != 261 and first_tree(resized) == first_tree(usual)
+
+
+def test_a_spare_head_is_never_the_head(tmp_path):
+    expected = logits(write_target(tmp_path, tie_word_embeddings=True))
+    edit_tensors(tmp_path, lambda t: t.update({"draft.lm_head.weight": np.ones((264, 48), "f4")}))
+    np.testing.assert_array_equal(logits(tmp_path), expected)
+    edit_json(tmp_path / "config.json", tie_word_embeddings=False)
+    with pytest.raises(SpecjaxError, match="Missing tensors: lm_head"):
+        logits(tmp_path)
