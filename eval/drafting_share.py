@@ -15,12 +15,14 @@ import tyro
 from timing import time_rounds
 
 import specjax
-from specjax import core, loop, runner
+from specjax import core
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.core import loop
 from specjax.data import read_prompts
 from specjax.machine import device_name
+from specjax.serving import programs
 
-CAPACITY = runner.FIRST_BUCKET
+CAPACITY = programs.FIRST_BUCKET
 
 
 class Replay(NamedTuple):
@@ -40,7 +42,7 @@ class Replay(NamedTuple):
 
 
 @jax.jit
-def next_tree(models: runner.Flat, sampler: core.Sampler, state: core.State) -> core.Tree:
+def next_tree(models: programs.FlatModules, sampler: core.Sampler, state: core.State) -> core.Tree:
     target, drafter = models.modules()
     return loop.draft_tree(target, drafter, sampler, state)
 
@@ -56,11 +58,11 @@ def main(
 ) -> None:
     engine = specjax.load(target, drafter, nodes=nodes)
     request = core.Sampler.create(), core.Stop.create(engine.vocab_size, CAPACITY)
-    real, ratios, seconds = runner.Flat.of((engine.target, engine.drafter)), [], []
+    real, ratios, seconds = programs.FlatModules.of((engine.target, engine.drafter)), [], []
     for row in itertools.islice(read_prompts(prompts), limit):
         ids = engine.encode(row.prompt)
-        prompt = runner.padded([ids], 1, CAPACITY)
-        start = runner.prefill_program(real, *request, *prompt)
+        prompt = programs.padded([ids], 1, CAPACITY)
+        start = programs.prefill_program(real, *request, *prompt)
         state = jax.tree.map(jnp.copy, start)
         trees = [
             np.zeros((CAPACITY, *x.shape[1:]), np.int32) for x in next_tree(real, request[0], state)
@@ -68,11 +70,13 @@ def main(
         for _ in range(rounds):
             for table, part in zip(trees, next_tree(real, request[0], state), strict=True):
                 table[int(state.cache.length[0])] = part[0]
-            state = runner.decode_program(real, *request, state, np.int32(1))
-        replay = runner.Flat.of((engine.target, Replay(core.Tree(*jax.device_put(trees)))))
+            state = programs.decode_program(real, *request, state, np.int32(1))
+        replay = programs.FlatModules.of((engine.target, Replay(core.Tree(*jax.device_put(trees)))))
 
-        def timed(models: runner.Flat, start: core.State, end: core.State = state) -> float:
-            spent, state = time_rounds(runner.decode_program, (models, *request, start), rounds)
+        def timed(
+            models: programs.FlatModules, start: core.State, end: core.State = state
+        ) -> float:
+            spent, state = time_rounds(programs.decode_program, (models, *request, start), rounds)
             if not np.array_equal(state.rounds, end.rounds):
                 raise SystemExit("The replay took other rounds than the drafter.")
             return spent

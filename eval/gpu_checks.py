@@ -19,7 +19,7 @@ from pallas_kernels import (
     score_cutoff,
     tree_attention,
 )
-from specjax.tree import Tree
+from specjax.core.tree import Tree
 
 TOLERANCES = {"bfloat16": 3e-2, "float32": 5e-5}  # TF32 would miss the second by far.
 FILTERS = [(0, 1), (1, 1), (20, 1), (5000, 1), (0, 0.5), (0, 0.95), (50, 0.9), (0, 0)]

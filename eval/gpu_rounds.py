@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from timing import time_rounds
 
-from specjax import loop
-from specjax.runner import Flat, decode_program
-from specjax.sampling import Sampler, Stop
+from specjax.core import loop
+from specjax.core.sampling import Sampler, Stop
+from specjax.serving.programs import FlatModules, decode_program
 from specjax.targets import Decoder
 
 
@@ -24,7 +24,12 @@ def round_arguments(target: Decoder, drafter: Any, context: int) -> tuple[Any, .
     prompt = jnp.asarray(np.random.default_rng(0).integers(0, vocabulary, (1, context), np.int32))
     state = loop.start(target, drafter, prompt, jnp.array([context]), 2 * context)
     state = state._replace(cache=state.cache._replace(length=state.prompt_length))
-    return Flat.of((target, drafter)), Sampler.create(), Stop.create(vocabulary, context), state
+    return (
+        FlatModules.of((target, drafter)),
+        Sampler.create(),
+        Stop.create(vocabulary, context),
+        state,
+    )
 
 
 def lower_rounds(arguments: tuple[Any, ...]) -> jax.stages.Lowered:

@@ -16,10 +16,10 @@ from random_models import random_drafter, random_target
 from timing import seconds_per_call
 
 from pallas_kernels import Implementation, KeyValues, Visibility, score_cutoff, tree_attention
-from specjax.interfaces import Cache
-from specjax.runner import Flat
+from specjax.core.interfaces import Cache
+from specjax.core.tree import Tree
+from specjax.serving.programs import FlatModules
 from specjax.targets import Decoder
-from specjax.tree import Tree
 
 
 class Timing(NamedTuple):
@@ -83,13 +83,13 @@ def attention_timing(
 
 
 @jax.jit
-def verify(model: Flat, tree: Tree, cache: Cache) -> Float[Array, "batch nodes vocabulary"]:
+def verify(model: FlatModules, tree: Tree, cache: Cache) -> Float[Array, "batch nodes vocabulary"]:
     target = model.modules()
     return target.logits(target(tree, cache)[0].hidden, tree.size)
 
 
 def pass_timing(
-    plan: Plan, targets: list[Flat], bandwidth: float, nodes: int, errors: list[float]
+    plan: Plan, targets: list[FlatModules], bandwidth: float, nodes: int, errors: list[float]
 ) -> Timing:
     """Adds to `errors` the relative difference between the two models' logits."""
     context = plan.contexts[0]
@@ -134,11 +134,11 @@ def timings(
     for name in plan.targets:
         yield f"rounds of {name}", lambda n=name: round_timing(plan, n, target(n))
 
-    def on_both() -> list[Flat]:
+    def on_both() -> list[FlatModules]:
         """One set of weights, as a model on the kernels and as a model on XLA."""
-        ours = Flat.of(target(dense))
-        xla = jax.eval_shape(lambda: Flat.of(random_target(plan.model, "xla")))
-        return [ours, Flat(xla.structure, ours.leaves)]
+        ours = FlatModules.of(target(dense))
+        xla = jax.eval_shape(lambda: FlatModules.of(random_target(plan.model, "xla")))
+        return [ours, FlatModules(xla.structure, ours.leaves)]
 
     for nodes in plan.nodes:
         yield f"pass of {nodes}", lambda n=nodes: pass_timing(plan, on_both(), bandwidth, n, errors)

@@ -15,13 +15,13 @@ from mfd_ubtree import MFDUBTree
 import specjax
 from specjax.cli.process import prepare_for_training
 from specjax.cli.progress import progress_bar, progress_on_stderr
-from specjax.cli.prompt_sets import first_prompts, open_prompts
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, write
 from specjax.drafters.kinds import add_trainable
 from specjax.evaluation import report, store
-from specjax.evaluation.comparison import Comparison, Grid, write_table
+from specjax.evaluation.comparison import Grid, MethodStudy, write_table
 from specjax.evaluation.experiment import SECTIONS, read_experiment
+from specjax.evaluation.prompt_sets import first_prompts, open_prompts
 from specjax.machine import device_name
 
 
@@ -67,7 +67,7 @@ def compare(flags: Flags) -> dict[str, Any]:
     options = {k: v for k, v in study.common.items() if k == "chat_template_kwargs"}
     sets = first_prompts(plain, files, options | grid.options(0), grid.limit)
     prompts = list(itertools.chain(*sets.values()))
-    comparison = Comparison(study, grid, plain, prompts)
+    comparison = MethodStudy(study, grid, plain, prompts)
     if flags.only != "rounds":
         comparison.count_chimeras()
         comparison.time()

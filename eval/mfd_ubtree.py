@@ -5,8 +5,8 @@ It accepts no more than UBTree alone, so it serves `methods.py` and is not part 
 
 import dataclasses
 
-from specjax.drafters.mfd import MFD, MFDConfig
-from specjax.drafters.ubtree import UBTree, UBTreeConfig
+from specjax.drafters.block.mfd import MFD, MFDConfig
+from specjax.drafters.block.ubtree import UBTree, UBTreeConfig
 from specjax.settings import Settings
 
 

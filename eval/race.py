@@ -25,9 +25,9 @@ from pallas_kernels import thread_count
 from pallas_kernels.cpu import build
 from pallas_kernels.cpu.limits import Probes
 from specjax.cli.flags import DEFAULT_TARGET
-from specjax.cli.prompt_sets import first_prompts, open_prompts
 from specjax.drafters.lookup import Lookup
 from specjax.evaluation.markup import markdown_table
+from specjax.evaluation.prompt_sets import first_prompts, open_prompts
 
 
 def race(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 
 Settings = dict[str, Any]
 PLAIN = "specjax, plain"

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from pallas_kernels import Implementation
-from specjax.drafter_files import drafter_config
-from specjax.drafters import Lookup, Plain, Union, assistant, mtp
+from pallas_kernels import Backend, Implementation
+from specjax.checkpoints.weights import RandomWeights
+from specjax.drafters import Lookup, Plain, Union
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.search import Search
+from specjax.drafters.stepwise import assistant, mtp
 from specjax.settings import Settings
 from specjax.targets import Decoder, DecoderConfig, build_target
-from specjax.weights import Precision, RandomWeights
 
 NODES = 63
 _BLOCK, _DRAFT_LAYERS, _CLUSTER = 16, 5, 128
@@ -17,7 +18,7 @@ Values = dict[str, Any]
 
 
 def random_target(settings: Values, kernels: Implementation, dtype: str = "bfloat16") -> Decoder:
-    weights = RandomWeights(Precision(dtype, kernels))
+    weights = RandomWeights(Backend(dtype, kernels))
     return build_target(Settings(settings, "the target"), weights)
 
 
@@ -46,7 +47,7 @@ def random_drafter(name: str, target: Decoder, settings: Values, layer: Values) 
 
 def _block_drafter(layer: Values, target: DecoderConfig) -> Values:
     """Five layers, unless the target has fewer."""
-    taps = sorted({len(target.blocks) * index // _DRAFT_LAYERS for index in range(_DRAFT_LAYERS)})
+    taps = sorted({len(target.layers) * index // _DRAFT_LAYERS for index in range(_DRAFT_LAYERS)})
     return layer | {
         "vocab_size": target.vocab_size,
         "hidden_size": target.hidden_size,
@@ -59,7 +60,7 @@ def _block_drafter(layer: Values, target: DecoderConfig) -> Values:
 def _assistant(settings: Values, target: DecoderConfig) -> Values:
     """A model with per-layer embeddings gets the small assistant, whose head is clustered."""
     is_edge = bool(settings["hidden_size_per_layer_input"])
-    has_windows = any(getattr(block.attention, "window", None) for block in target.blocks)
+    has_windows = any(getattr(block.attention, "window", None) for block in target.layers)
     layers = ["sliding_attention"] * 3 * has_windows + ["full_attention"]
     text = settings | {
         "hidden_size": min(256 if is_edge else 1024, target.hidden_size),

@@ -23,20 +23,21 @@ import specjax
 from pallas_kernels.cpu import build
 from pallas_kernels.cpu.limits import Probes
 from pallas_kernels.cpu.threads import thread_count
-from specjax import core, runner
+from specjax import core
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.core.tree import pick
 from specjax.drafters import Plain
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.latent import LatentConfig
 from specjax.machine import device_name
-from specjax.tree import pick
+from specjax.serving import programs
 
 TOKENS, BATCH_TOKENS = 64, 8  # decoded in each timed call, by a single request or by each of many
 
 
 @jax.tree_util.register_static
-class Rows(int):
+class BatchState(int):
     """A number that stays static inside a pytree."""
 
 
@@ -44,7 +45,7 @@ class KnownText(NamedTuple):
     """A drafter that proposes the text which the target is going to write."""
 
     text: Int[Array, "batch length"]
-    rows: Rows
+    rows: BatchState
     taps: tuple[int, ...] = ()
 
     def init_state(self, batch: int, capacity: int) -> None:
@@ -74,7 +75,7 @@ def work(engine: specjax.Engine, rows: int, cached: float, batch: int = 1) -> tu
     products, keys = config.active_parameter_count(), cached + (rows + 1) / 2
     if not config.tied_head:
         size, products = size - table.nbytes, products - config.vocab_size * config.hidden_size
-    for block in config.blocks:
+    for block in config.layers:
         attention, mlp = block.attention, block.mlp
         if isinstance(attention, DeltaConfig):  # The state meets a key, a query and an update.
             products += 3 * attention.heads * attention.key_size * attention.value_size
@@ -113,17 +114,19 @@ def main(
     sampler = core.Sampler.create(temperature=temperature)
     stop = core.Stop.create(engine.vocab_size, tokens + 1)
     padded = jnp.pad(text[:, :cached], ((0, 0), (0, 2 * tokens)))
-    plain = runner.Flat.of((engine.target, Plain()))
-    prefilled = runner.prefill_program(plain, sampler, stop, padded, jnp.array([cached]))
+    plain = programs.FlatModules.of((engine.target, Plain()))
+    prefilled = programs.prefill_program(plain, sampler, stop, padded, jnp.array([cached]))
     text, sampler, stop, prefilled = jax.tree.map(
         lambda row: np.repeat(row, batch, axis=0), (text, sampler, stop, prefilled)
     )
     text, sampler, stop, prefilled = jax.device_put((text, sampler, stop, prefilled))
-    models = {n: runner.Flat.of((engine.target, KnownText(text, Rows(n)))) for n in rows}
+    models = {
+        n: programs.FlatModules.of((engine.target, KnownText(text, BatchState(n)))) for n in rows
+    }
 
     def time_step(count: int) -> float:
         arguments = models[count], sampler, stop, prefilled
-        seconds, state = time_rounds(runner.decode_program, arguments, tokens)
+        seconds, state = time_rounds(programs.decode_program, arguments, tokens)
         steps = int(state.round_count[0])
         if steps != -(-tokens // count):
             raise SystemExit(f"A chain of {count} rows was not accepted whole.")

@@ -24,11 +24,12 @@ from roofline import prefill_work, work
 import specjax
 from pallas_kernels.cpu import build
 from pallas_kernels.cpu.limits import Probes
-from specjax import core, runner
+from specjax import core
 from specjax.cli.flags import DEFAULT_TARGET
-from specjax.cli.prompt_sets import first_prompts, open_prompts
 from specjax.drafters import Plain
 from specjax.evaluation.markup import markdown_table
+from specjax.evaluation.prompt_sets import first_prompts, open_prompts
+from specjax.serving import programs
 
 # The first that matches an operation's line in the compiled text has it.
 PARTS = {
@@ -125,7 +126,7 @@ def main(
     sets = first_prompts(engine, opened, {"max_new_tokens": 1}, limit)
     texts = [ids for own in sets.values() for ids in own]
     capacity = max(map(len, texts)) + rounds * (1 + max(nodes))
-    capacity = max(runner.FIRST_BUCKET, 1 << capacity.bit_length())
+    capacity = max(programs.FIRST_BUCKET, 1 << capacity.bit_length())
     stop = core.Stop.create(engine.vocab_size, capacity)
     request = core.Sampler.create(temperature=temperature), stop
     drafted = {n: engine.with_drafter(**with_lookup(drafter), nodes=n).drafter for n in nodes}
@@ -136,14 +137,14 @@ def main(
     prefill, cached = None, collections.defaultdict(list)
     for ids in texts:
         for count, own in drafters.items():
-            given = runner.Flat.of((engine.target, own)), *request
-            prompt = runner.padded([ids], 1, capacity)
-            start = runner.prefill_program(*given, *prompt)
+            given = programs.FlatModules.of((engine.target, own)), *request
+            prompt = programs.padded([ids], 1, capacity)
+            start = programs.prefill_program(*given, *prompt)
             if count == nodes[0]:
-                prefill = prefill or Program(runner.prefill_program, *given, *prompt)
+                prefill = prefill or Program(programs.prefill_program, *given, *prompt)
                 prefill.measure(*given, *prompt)
             if count not in decoders:
-                decoders[count] = Program(runner.decode_program, *given, start, np.int32(rounds))
+                decoders[count] = Program(programs.decode_program, *given, start, np.int32(rounds))
             end = decoders[count].measure(*given, start, np.int32(rounds))
             cached[count].append((len(ids) + int(end.cache.length[0])) / 2)
             bandwidths.append(probes.bytes_per_second())
@@ -152,11 +153,11 @@ def main(
     assert prefill
     needs = [work(engine, 1 + count, float(np.mean(cached[count]))) for count in decoders]
     needs.append(np.mean([prefill_work(engine, len(ids)) for ids in texts], axis=0))
-    programs = [*decoders.values(), prefill]
+    timed = [*decoders.values(), prefill]
     titles = [f"{count} nodes" if count else "Plain" for count in decoders]
     cells = [["Milliseconds", *titles, f"Prefill of {np.mean([*map(len, texts)]):.0f} tokens"]]
     for part in (*PARTS, BETWEEN, TRACED, WHOLE):
-        cells.append([part, *(f"{1e3 * own.seconds[part] / own.count:.2f}" for own in programs)])
+        cells.append([part, *(f"{1e3 * own.seconds[part] / own.count:.2f}" for own in timed)])
     best, median = max(bandwidths), float(np.median(bandwidths))
     for title, rate in (("Memory's limit", best), ("The same at the median bandwidth", median)):
         cells.append([title, *(f"{1e3 * size / rate:.2f}" for size, _ in needs)])

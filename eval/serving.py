@@ -22,10 +22,10 @@ from roofline import work
 from safetensors.numpy import load_file, save_file
 
 import specjax
-from specjax import scheduler
-from specjax.cli.prompt_sets import first_prompts, open_prompts
-from specjax.known_drafters import shipped_drafter
+from specjax.drafters.auto import shipped_drafter
+from specjax.evaluation.prompt_sets import first_prompts, open_prompts
 from specjax.machine import device_name
+from specjax.serving import scheduler
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -56,12 +56,12 @@ class Lane:
     Its seconds are the wall clock's, with the host's share and without prefill.
     """
 
-    def __init__(self, engine: specjax.Engine, jobs: list[scheduler.Job], batch: int) -> None:
-        if controller := engine._scheduler.controller:
+    def __init__(self, engine: specjax.Engine, jobs: list[scheduler.Request], batch: int) -> None:
+        if controller := engine.scheduler.controller:
             controller._accounts.clear()  # as in a new engine
-        self._batch = scheduler._Batch(engine._scheduler, batch)
+        self._batch = scheduler._Batch(engine.scheduler, batch)
         self._waiting, self.seconds = list(enumerate(jobs))[::-1], 0.0
-        self.ended: list[scheduler.Report] = []
+        self.ended: list[scheduler.Update] = []
 
     def is_busy(self) -> bool:
         while self._waiting and (slot := self._batch.free_slot()) is not None:
@@ -86,7 +86,9 @@ def race(
 ) -> dict[str, Lane]:
     """Whichever engine is behind has the next turn, so that a drifting machine is fair to all."""
     lanes = {
-        name: Lane(e, [e._job(ids, {"seed": i, **options}) for i, ids in enumerate(prompts)], batch)
+        name: Lane(
+            e, [e.request(ids, {"seed": i, **options}) for i, ids in enumerate(prompts)], batch
+        )
         for name, e in engines.items()
     }
     while busy := [lane for lane in lanes.values() if lane.is_busy()]:
@@ -159,8 +161,8 @@ def context(
     memory is its arrays and the largest temporaries of its programs.
     """
     growing = specjax.load(target, None)
-    room = growing._runner.bucket(max(lengths) + max_new_tokens)
-    reserved = specjax.Engine(growing._model._replace(max_length=room), growing.drafter)
+    room = growing.scheduler.programs.bucket(max(lengths) + max_new_tokens)
+    reserved = specjax.Engine(growing.model._replace(max_length=room), growing.drafter)
     first, *others = mixed_prompts(growing, prompts, max(lengths) // 40)
     text = [*itertools.chain(*others), *first]
     print(f"{device_name()}, {growing.kernels} kernels, {growing.dtype}")
@@ -169,16 +171,18 @@ def context(
         "  tokens/s  memory MB"
     )
     for plain, length in [*((growing, n) for n in sorted(lengths)), (reserved, min(lengths))]:
-        capacity = plain._runner.bucket(length + max_new_tokens)
+        capacity = plain.scheduler.programs.bucket(length + max_new_tokens)
         operations = length * work(plain, 1, length / 2)[1]
         read = work(plain, 1, length + max_new_tokens / 2)[0]
         for name, engine in (("none", plain), (drafter, plain.with_drafter(drafter, nodes=nodes))):
             options = {"max_new_tokens": max_new_tokens, "temperature": 0, "eos_token_id": []}
-            job = engine._job(text[-length:], options)
-            before, reports = device_bytes(), engine._scheduler.run([job])
+            job = engine.request(text[-length:], options)
+            before, reports = device_bytes(), engine.scheduler.run([job])
             report, held = next(reports), device_bytes() - before
             *_, report = report, *reports
-            programs = [p for key, p in engine._runner._compiled.items() if capacity in key[1]]
+            programs = [
+                p for key, p in engine.scheduler.programs._compiled.items() if capacity in key[1]
+            ]
             held += max(program.memory_analysis().temp_size_in_bytes for program in programs)
             rounds, seconds = report.rounds, report.seconds
             print(
@@ -204,7 +208,7 @@ def many(target: str = TARGET, drafter: str = "auto", requests: int = 10_000) ->
     for count, _ in enumerate(replies, 1):
         if count % max(requests // 10, 1) == 0:
             arrays, process = device_bytes() / 1e6, psutil.Process().memory_info().rss / 1e6
-            programs = len(engine._runner._compiled)
+            programs = len(engine.scheduler.programs._compiled)
             print(f"{count:8}  {process:10.1f}  {arrays:9.1f}  {programs:8}", flush=True)
 
 

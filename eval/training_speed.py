@@ -20,7 +20,7 @@ import tyro
 
 from pallas_kernels.cpu import build
 from pallas_kernels.cpu.limits import Probes
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.data import read_prompts
 from specjax.machine import device_name
 

@@ -18,7 +18,7 @@ from treewy_memory import memory_rows
 from treewy_rounds import LING, QWEN, TINY
 from treewy_times import time_rows
 
-from pallas_kernels import default_implementation, is_native
+from pallas_kernels import default_implementation, uses_cpu_kernels
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     models = [TINY] if options.tiny else [QWEN, LING]
     sizes: dict[str, Any] = {"nodes": (4,)} if options.tiny else {}
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, both methods on {kernels}")
-    if is_native(kernels):
+    if uses_cpu_kernels(kernels):
         print("These kernels keep TreeWY's record, and find it by a walk in place of the solve.")
 
     errors = []

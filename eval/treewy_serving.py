@@ -18,20 +18,21 @@ import numpy as np
 import tyro
 from jaxtyping import Array, Int
 
-from pallas_kernels import default_implementation
+from pallas_kernels import Backend, default_implementation
 from pallas_kernels.delta import snapshots
 from pallas_kernels.delta.records import Snapshots
-from specjax import core, memory
+from specjax import core
+from specjax.checkpoints.weights import RandomWeights
+from specjax.core.tree import pick
 from specjax.drafters import Plain
 from specjax.layers import delta
 from specjax.machine import device_name
-from specjax.options import Options
-from specjax.runner import Runner, prefill_chunk
-from specjax.scheduler import Job, Report, Scheduler
+from specjax.serving import memory
+from specjax.serving.options import Options
+from specjax.serving.programs import Programs, prefill_chunk
+from specjax.serving.scheduler import Request, Scheduler, Update
 from specjax.settings import Settings
 from specjax.targets import Decoder, build_target
-from specjax.tree import pick
-from specjax.weights import Precision, RandomWeights
 
 HYBRID = {
     **{"model_type": "qwen3_5", "vocab_size": 8192, "num_hidden_layers": 8},
@@ -96,12 +97,12 @@ class Run(NamedTuple):
     mean_wait: float
     longest_wait: float
     batch: int
-    reports: list[Report]
+    reports: list[Update]
 
 
 def serve(scheduler: Scheduler, prompts: np.ndarray, new_tokens: int, cap: float) -> Run:
     """With prefill. A wait is the time to a request's first token."""
-    jobs = [Job(prompt, Options(max_new_tokens=new_tokens)) for prompt in prompts.tolist()]
+    jobs = [Request(prompt, Options(max_new_tokens=new_tokens)) for prompt in prompts.tolist()]
     waits, ended, batch, free = {}, [], 0, min(cap, memory.free_bytes())
     with mock.patch.object(memory, "free_bytes", lambda: free):
         began = time.perf_counter()
@@ -131,13 +132,13 @@ def main(
         tiny: Toy shapes. The figures mean nothing.
     """
     config, kernels = HYBRID | (TINY if tiny else {}), default_implementation()
-    weights = RandomWeights(Precision("bfloat16", kernels))
+    weights = RandomWeights(Backend("bfloat16", kernels))
     target, vocabulary = build_target(Settings(config, "hybrid"), weights), config["vocab_size"]
     if nodes + 1 == prefill_chunk(target) or requests > vocabulary:
         raise SystemExit("A tree must differ in size from a prefill chunk, and requests be few.")
 
     def scheduler_of(model: Decoder, drafter: Any) -> Scheduler:
-        runner = Runner(model, drafter, prompt_tokens + new_tokens, fixed=True)
+        runner = Programs(model, drafter, prompt_tokens + new_tokens, fixed=True)
         return Scheduler(runner, vocabulary, drafter.nodes)
 
     random = np.random.default_rng(0)

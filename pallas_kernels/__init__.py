@@ -15,12 +15,13 @@ from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, De
 from pallas_kernels.experts.ops import mix_experts
 from pallas_kernels.experts.records import Mixture, Routing
 from pallas_kernels.implementations import (
+    Backend,
     Implementation,
     branches_are_cheap,
     default_implementation,
-    is_native,
     is_shape_invariant,
     row_cost,
+    uses_cpu_kernels,
 )
 from pallas_kernels.matrix import Matrix, prepare_matrix, prepare_stack
 from pallas_kernels.ops import (
@@ -35,6 +36,7 @@ from pallas_kernels.records import KeyValues, Norm, Visibility
 from pallas_kernels.reference import rms_norm
 
 __all__ = [
+    "Backend",
     "Cut",
     "DeltaPending",
     "DeltaRule",
@@ -54,7 +56,6 @@ __all__ = [
     "delta_commit",
     "delta_verify",
     "draw_tokens",
-    "is_native",
     "is_shape_invariant",
     "linear",
     "make_writable",
@@ -71,4 +72,5 @@ __all__ = [
     "take_rows",
     "thread_count",
     "tree_attention",
+    "uses_cpu_kernels",
 ]

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import reference
-from pallas_kernels.implementations import is_native
+from pallas_kernels.implementations import uses_cpu_kernels
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.ops import linear
 
@@ -19,7 +19,7 @@ def picked_products(
     size: Int[Array, " batch"],
 ) -> Float[Array, "batch nodes outputs"]:
     """`stack[pick] @ x` for each of a node's picks, side by side. No other matrix is read."""
-    if not is_native(stack.implementation):
+    if not uses_cpu_kernels(stack.implementation):
         picked = stack.data.at[picks].get(mode="clip").reshape(*x.shape[:2], -1, stack.columns)
         return reference.einsum("bni,bnoi->bno", x.astype(stack.dtype), picked)
 

@@ -1,10 +1,12 @@
 """The names of the implementations, and the choice between them."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Literal, get_args
 
 import jax
+from jax.sharding import Mesh
 
 from pallas_kernels.cpu import build, packing
 
@@ -15,6 +17,18 @@ Implementation = Literal[
 
 # The time that one more live node adds to a pass, as a share of a one-node pass.
 _ROW_COSTS = {"amx": 0.02, "avx512bf16": 0.03, "avx512": 0.1, "avx2": 0.1, "portable": 0.4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """The type of matrix operands and caches, the kernels, and the devices if there are several.
+
+    Modules only pass these on.
+    """
+
+    dtype: str
+    implementation: Implementation
+    mesh: Mesh | None = None
 
 
 def default_implementation(*, on_mesh: bool = False) -> Implementation:
@@ -53,7 +67,7 @@ def row_cost(implementation: Implementation) -> float:
     return _ROW_COSTS.get(implementation, 0.0)
 
 
-def is_native(implementation: Implementation, head_sizes: Iterable[int] = ()) -> bool:
+def uses_cpu_kernels(implementation: Implementation, head_sizes: Iterable[int] = ()) -> bool:
     """Whether these are the C++ kernels, which skip padding and have `draw_tokens`.
 
     They leave heads of some sizes to XLA.
@@ -67,12 +81,14 @@ def is_pallas(implementation: Implementation) -> bool:
 
 def branches_are_cheap(implementation: Implementation) -> bool:
     """Whether to skip work with `lax.cond` and `lax.while_loop`. On a GPU each stalls the host."""
-    return is_native(implementation) or (implementation == "xla" and _default_platform() == "cpu")
+    return uses_cpu_kernels(implementation) or (
+        implementation == "xla" and _default_platform() == "cpu"
+    )
 
 
 def is_shape_invariant(implementation: Implementation, head_sizes: Iterable[int]) -> bool:
     """Whether a token's results are the same to the bit in passes of any shape."""
-    return is_native(implementation, head_sizes)
+    return uses_cpu_kernels(implementation, head_sizes)
 
 
 def _default_platform() -> str:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.cpu import packing
 from pallas_kernels.cuts import Cut
-from pallas_kernels.implementations import Implementation, is_native
+from pallas_kernels.implementations import Implementation, uses_cpu_kernels
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +43,7 @@ def prepare_matrix(
     The CPU kernels' layout is made on the host, so for them the parts cannot be traced.
     """
     dtype = jnp.dtype(dtype)
-    if is_native(implementation):
+    if uses_cpu_kernels(implementation):
         data = packing.pack([np.asarray(part) for part in parts], dtype)
     else:
         join = np.concatenate if isinstance(parts[0], np.ndarray) else jnp.concatenate
@@ -60,7 +60,7 @@ def prepare_stack(
 ) -> Matrix:
     """Join runs of equal matrices into one `Matrix`, whose `data` has a first axis over them."""
     dtype = jnp.dtype(dtype)
-    if is_native(implementation):
+    if uses_cpu_kernels(implementation):
         matrices = [matrix for run in runs for matrix in np.asarray(run)]
         cuts = np.cumsum(parts[:-1], dtype=int)
         data = packing.pack([part for one in matrices for part in np.split(one, cuts)], dtype)

@@ -14,7 +14,12 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import chunked, reference
 from pallas_kernels.cpu import calls, packing
 from pallas_kernels.cuts import by_rows
-from pallas_kernels.implementations import Implementation, branches_are_cheap, is_native, is_pallas
+from pallas_kernels.implementations import (
+    Implementation,
+    branches_are_cheap,
+    is_pallas,
+    uses_cpu_kernels,
+)
 from pallas_kernels.matrix import Matrix
 from pallas_kernels.records import KeyValues, Norm, Visibility
 
@@ -42,14 +47,14 @@ def linear(
     if matrix.cut:
         y = matrix.cut.total(reference.linear(x, matrix.data, None, None, False, None))
         return sum((term for term in (bias, residual) if term is not None), y)
-    if is_native(matrix.implementation):
+    if uses_cpu_kernels(matrix.implementation):
         return calls.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
     return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)
 
 
 def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:
     """Rows of a one-part matrix, in float32, so that a tied embedding is stored once."""
-    if is_native(matrix.implementation):
+    if uses_cpu_kernels(matrix.implementation):
         return packing.take_rows(matrix.data, ids, matrix.columns)
     return matrix.data.at[ids].get(mode="clip").astype(jnp.float32)
 
@@ -73,7 +78,7 @@ def rotary_heads(
     be no query heads, or only query heads.
     """
     arguments = (projected, cos, sin, query_norm, key_norm, value_norm, kv_heads, head_size, dtype)
-    if is_native(implementation):
+    if uses_cpu_kernels(implementation):
         return calls.rotary_heads(*arguments, implementation)
     if is_pallas(implementation):
         from pallas_kernels.gpu import heads  # Importing Pallas takes time a CPU can save.
@@ -101,7 +106,7 @@ def tree_attention(
     place. The cache is read, never written. Its rows past the length must be finite.
     """
     arguments = (queries, new, cache, visibility, scale, window)
-    if is_native(implementation, queries.shape[-1:]):
+    if uses_cpu_kernels(implementation, queries.shape[-1:]):
         return calls.tree_attention(*arguments, implementation)
     if is_pallas(implementation):
         from pallas_kernels.gpu import attention
@@ -128,7 +133,7 @@ def append_rows(
     on from its start, and of two for one slot the later stays.
     """
     arguments = (cache, new, start, rows, count, ring)
-    if is_native(implementation):
+    if uses_cpu_kernels(implementation):
         return calls.append_rows(*arguments, implementation)
     if is_pallas(implementation):
         from pallas_kernels.gpu import append
@@ -150,7 +155,7 @@ def score_cutoff(
     keeps a score if the better ones hold less than `p` of what top-k left. Equal scores stay or
     go together, and the best always stays. With both filters off this costs next to nothing.
     """
-    if is_native(implementation):
+    if uses_cpu_kernels(implementation):
         return calls.score_cutoff(scores, top_k, top_p, implementation)
     if is_pallas(implementation):
         from pallas_kernels.gpu import cutoff

@@ -5,7 +5,7 @@ from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
 from specjax.parity import Comparison, save_reference
 from specjax.pictures.draft import Draft
-from specjax.reply import Reply
+from specjax.serving.reply import Reply
 
 __all__ = [
     "Comparison",

@@ -11,32 +11,34 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
-from specjax import answers, parity
-from specjax.checkpoint import Checkpoint
+from specjax import parity
+from specjax.checkpoints.files import Checkpoint
+from specjax.core.interfaces import Drafter
 from specjax.data import Template
 from specjax.data.marks import turn_ends
-from specjax.defaults import Defaults
-from specjax.drafting import AnyDrafter, Drafting, plan_drafter
+from specjax.drafters.load import AnyDrafter, plan_drafter
+from specjax.drafters.options import Drafting
+from specjax.drafters.sidecars import Origin
 from specjax.errors import NotFiniteError, SpecjaxError
-from specjax.inspection import inspect_round
-from specjax.interfaces import Drafter
 from specjax.layers.placement import place_modules
-from specjax.loading import TargetFiles, check_dtype
-from specjax.mesh import make_mesh
-from specjax.options import (
+from specjax.pictures.draft import Draft
+from specjax.serving import detokenize
+from specjax.serving.defaults import Defaults
+from specjax.serving.inspection import inspect_round
+from specjax.serving.model import TargetFiles, check_dtype
+from specjax.serving.options import (
     Options,
     check_batch_size,
     check_options,
     check_prompts,
-    is_whole,
     of_prompt,
 )
-from specjax.pictures.draft import Draft
-from specjax.processes import agreed, check_same, together
-from specjax.reply import Reply, Stream
-from specjax.runner import Runner
-from specjax.scheduler import Job, Scheduler
-from specjax.sidecars import Origin
+from specjax.serving.programs import Programs
+from specjax.serving.reply import Reply, Stream
+from specjax.serving.scheduler import Request, Scheduler
+from specjax.settings import is_whole
+from specjax.sharding.hosts import broadcast, check_same, fail_together
+from specjax.sharding.mesh import make_mesh
 from specjax.targets import Decoder
 from specjax.text import Prompt, Tokenizer
 from specjax.text.tokenizer import is_token_ids
@@ -96,7 +98,7 @@ def load(
             "data", "expert" and "model", or their sizes, as in `{"model": 4}` or "data=2,model=4".
     """
     dtype, mesh = check_dtype(dtype), make_mesh(mesh)
-    with together(mesh):
+    with fail_together(mesh):
         files = TargetFiles(target)
         limit = files.config.max_positions
         if max_length is not None and not is_whole(max_length, 2, limit):
@@ -142,7 +144,7 @@ class Engine:
         *,
         adapts: bool = False,
     ) -> None:
-        self._model, self._origin = model, origin
+        self.model, self.origin = model, origin
         self.mesh = model.target.precision.mesh
         drafter = place_modules(drafter, self.mesh)
         self.target, self.drafter = model.target, drafter
@@ -151,8 +153,8 @@ class Engine:
         self.nodes = drafter.nodes
         self.dtype = model.target.precision.dtype
         self.kernels = model.target.precision.implementation
-        self._runner = Runner(self.target, drafter, self.max_length, fixed=bool(model.max_length))
-        self._scheduler = Scheduler(self._runner, self.vocab_size, self.nodes, adapts=adapts)
+        programs = Programs(self.target, drafter, self.max_length, fixed=bool(model.max_length))
+        self.scheduler = Scheduler(programs, self.vocab_size, self.nodes, adapts=adapts)
 
     def __repr__(self) -> str:
         drafter = type(self.drafter).__name__
@@ -172,11 +174,11 @@ class Engine:
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
         drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
-        build_drafter = plan_drafter(drafter, self.target.config, drafting, self._model.checkpoint)
-        return Engine(self._model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
+        build_drafter = plan_drafter(drafter, self.target.config, drafting, self.model.checkpoint)
+        return Engine(self.model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        return next(self._answer([self._job(prompt, options)]))
+        return next(self._answer([self.request(prompt, options)]))
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Any]:
         """A reply for each prompt, in order. Request `i` equals `generate` with `seed + i`.
@@ -201,19 +203,19 @@ class Engine:
             per_prompt: For each prompt, options that override the shared ones.
             return_errors: Put a bad request's `SpecjaxError` in its place, and answer the others.
         """
-        with together(self.mesh):
+        with fail_together(self.mesh):
             prompts = check_prompts(prompts)
             _check_batch(len(prompts), batch_size, per_prompt, return_errors)
         check_same([len(prompts), return_errors, per_prompt], "requests", self.mesh)
-        shared, free = self._resolve(options), self._scheduler.footprint.free()
+        shared, free = self.resolve(options), self.scheduler.footprint.free()
 
-        def checked(index: int) -> Job | SpecjaxError:
+        def checked(index: int) -> Request | SpecjaxError:
             seed = (shared.seed + index) % 2**64
             try:
                 if per_prompt and (own := check_options(per_prompt[index])):
-                    return self._job(prompts[index], {**options, "seed": seed, **own}, free=free)
+                    return self.request(prompts[index], {**options, "seed": seed, **own}, free=free)
                 seeded = dataclasses.replace(shared, seed=seed)
-                return self._job(prompts[index], options, seeded, free)
+                return self.request(prompts[index], options, seeded, free)
             except SpecjaxError as error:
                 named = of_prompt(index, error)
             if not return_errors:
@@ -221,37 +223,37 @@ class Engine:
             return named
 
         requests = [checked(index) for index in range(len(prompts))]
-        errors = [None if isinstance(request, Job) else request for request in requests]
+        errors = [None if isinstance(request, Request) else request for request in requests]
         replies = self._answer(
-            [job for job in requests if isinstance(job, Job)], batch_size, return_errors
+            [job for job in requests if isinstance(job, Request)], batch_size, return_errors
         )
         return (error or next(replies) for error in errors)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The reply's text, in pieces as the rounds produce it."""
-        job = self._job(prompt, options)
+        job = self.request(prompt, options)
         check_same([job], "requests", self.mesh)
-        return Stream(answers.pieces(self._scheduler, job, self._model.tokenizer))
+        return Stream(detokenize.pieces(self.scheduler, job, self.model.tokenizer))
 
     def draft(self, prompt: Prompt, *, round: int = 0, **options: Any) -> Draft:
         """The tree of one round, with its probabilities and the accepted path.
 
         Under `nodes="auto"` every round has the largest tree, so the reply's rounds may differ.
         """
-        job = self._job(prompt, options)
+        job = self.request(prompt, options)
         check_same([job, round], "requests", self.mesh)
-        return inspect_round(self._scheduler, self._model.tokenizer, job, round)
+        return inspect_round(self.scheduler, self.model.tokenizer, job, round)
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `generate` would start from. Raises whatever `generate` would raise."""
-        return list(self._job(prompt, options).prompt)
+        return list(self.request(prompt, options).prompt)
 
     def logits(self, token_ids: Prompt) -> Float[np.ndarray, "length vocabulary"]:
         """The target's float32 logits after each token."""
-        with together(self.mesh):
+        with fail_together(self.mesh):
             ids = self._encode(token_ids, {})
         check_same(ids, "requests", self.mesh)
-        logits = self._runner.logits(ids)
+        logits = self.scheduler.programs.logits(ids)
         if not np.isfinite(logits).all():
             raise NotFiniteError
         return logits
@@ -283,57 +285,55 @@ class Engine:
     @functools.cached_property
     def _steady(self) -> "Engine":
         """The same drafter, which never rests."""
-        return (
-            Engine(self._model, self.drafter, self._origin) if self._scheduler.controller else self
-        )
+        return Engine(self.model, self.drafter, self.origin) if self.scheduler.controller else self
 
-    def _resolve(self, given: Mapping[str, Any]) -> Options:
-        with together(self.mesh):
-            defaults = self._model.defaults
+    def resolve(self, given: Mapping[str, Any]) -> Options:
+        with fail_together(self.mesh):
+            defaults = self.model.defaults
             options = defaults.resolve(given, self.vocab_size)
             own = options.chat_template_kwargs.get("chat_template")
             if own and given.get("eos_token_id") is None:
-                ends = turn_ends(self._model.tokenizer, {"chat_template": str(own)})
+                ends = turn_ends(self.model.tokenizer, {"chat_template": str(own)})
                 ends = defaults.ending_at(ends).options.eos_token_id
                 options = dataclasses.replace(options, eos_token_id=ends)
             if options.stop:
-                self._model.tokenizer.require("a stop string")
-        options = dataclasses.replace(options, seed=agreed(options.seed, self.mesh))
+                self.model.tokenizer.require("a stop string")
+        options = dataclasses.replace(options, seed=broadcast(options.seed, self.mesh))
         if not options.stop:
             return options
         # The text leaves out special tokens, so a stop string that spells one is an end token.
-        special = self._model.tokenizer.special_ids(options.stop)
+        special = self.model.tokenizer.special_ids(options.stop)
         ends = {*options.eos_token_id, *(token for token in special if token < self.vocab_size)}
         return dataclasses.replace(options, eos_token_id=tuple(ends))
 
     def _encode(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
         with _ENCODING:
-            return Template(self._model.tokenizer, self.max_length, template_kwargs).ids_of(prompt)
+            return Template(self.model.tokenizer, self.max_length, template_kwargs).ids_of(prompt)
 
-    def _job(
+    def request(
         self,
         prompt: Any,
         given: Mapping[str, Any],
         options: Options | None = None,
         free: int | None = None,
-    ) -> Job:
+    ) -> Request:
         """A checked request. `options` are the given ones resolved, and `free` is in bytes."""
-        options = options or self._resolve(given)
-        free = self._scheduler.footprint.free() if free is None else free
-        with together(self.mesh):
+        options = options or self.resolve(given)
+        free = self.scheduler.footprint.free() if free is None else free
+        with fail_together(self.mesh):
             ids = self._encode(prompt, options.chat_template_kwargs)
-            if self._origin and not is_token_ids(prompt):
-                self._origin.check_mode(options.chat_template_kwargs)
-            job = Job(ids, self._model.defaults.fit(options, given, len(ids), self.max_length))
-            self._scheduler.check(job, free)
+            if self.origin and not is_token_ids(prompt):
+                self.origin.check_mode(options.chat_template_kwargs)
+            job = Request(ids, self.model.defaults.fit(options, given, len(ids), self.max_length))
+            self.scheduler.check(job, free)
         return job
 
     def _answer(
-        self, jobs: Sequence[Job], batch_size: int | None = None, return_errors: bool = False
+        self, jobs: Sequence[Request], batch_size: int | None = None, return_errors: bool = False
     ) -> Iterator[Any]:
         check_same([batch_size, *jobs], "requests", self.mesh)
-        replies = answers.replies(self._scheduler.run_all(jobs, batch_size), self._model.tokenizer)
-        return replies if return_errors else answers.raising(replies)
+        replies = detokenize.replies(self.scheduler.run_all(jobs, batch_size), self.model.tokenizer)
+        return replies if return_errors else detokenize.raising(replies)
 
 
 def _check_batch(count: int, batch_size: Any, per_prompt: Any, return_errors: Any) -> None:

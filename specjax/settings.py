@@ -1,11 +1,22 @@
-"""Checked access to the JSON settings of a checkpoint."""
+"""Checked access to settings, such as those of a checkpoint's JSON files."""
 
 import dataclasses
 import reprlib
 from collections.abc import Collection, Mapping
+from numbers import Integral
 from typing import Any
 
 from specjax.errors import SpecjaxError
+
+
+def is_whole(value: Any, least: int, most: int) -> bool:
+    return (
+        isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+    )
+
+
+def is_real(value: Any, least: float, most: float) -> bool:
+    return type(value) in (int, float) and least <= value <= most
 
 
 @dataclasses.dataclass(frozen=True)

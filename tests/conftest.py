@@ -18,7 +18,8 @@ if not os.environ.get("SPECJAX_GPU_COMPILE"):
 gc.set_threshold(50_000, 20, 20)
 
 # Shapes are enforced in the modules that compute. The others must meet wrong types themselves.
-_CHECKED = ["tree", "loop", "sampling", "interfaces", "layers", "targets", "drafters", "runner"]
+_CHECKED = ["core", "layers", "targets", "serving.programs", "drafters.block", "drafters.stepwise"]
+_CHECKED += [f"drafters.{name}" for name in ("base", "head", "lookup", "losses", "search", "union")]
 if not os.environ.get("SPECJAX_GPU_COMPILE"):
     install_import_hook(
         ["pallas_kernels", *(f"specjax.{name}" for name in _CHECKED)],
@@ -37,7 +38,7 @@ else:
 @pytest.fixture(scope="session", autouse=True)
 def real_costs():
     """`nodes="auto"` gets set costs, so that no test depends on a clock. Yields the real way."""
-    from specjax import costs
+    from specjax.serving.auto import costs
     from tests.support.costs import set_costs
 
     with pytest.MonkeyPatch.context() as patch:

@@ -15,9 +15,9 @@ import specjax
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.evaluation.markup import markdown_table
 from specjax.evaluation.replay import record, replay
-from specjax.recipe import check_recipe
-from specjax.training.corpus import split
-from specjax.training.job import Job
+from specjax.training.dataset.corpus import split
+from specjax.training.job import TrainingJob
+from specjax.training.recipe import check_recipe
 
 _COLUMNS = {"5 nodes": (5, 0), "5 nodes, temperature 1": (5, 1), "15 nodes": (15, 0)}
 
@@ -26,7 +26,7 @@ def last_prompts(count: int, **settings: object) -> list[list[int]]:
     """From the last one backwards, and at most a tenth of the data."""
     with tempfile.TemporaryDirectory() as folder:
         folders = {name: Path(folder, name) for name in ("out", "store")}
-        job = Job(check_recipe(settings | folders), states_needs=False)
+        job = TrainingJob(check_recipe(settings | folders), states_needs=False)
         return split(job.store, dataclasses.replace(job.record.plan, held_out=count))[1]
 
 

@@ -13,12 +13,12 @@ from pallas_kernels.delta.records import (
     DeltaWeights,
     Snapshots,
 )
-from pallas_kernels.implementations import Implementation, is_native
+from pallas_kernels.implementations import Implementation, uses_cpu_kernels
 from pallas_kernels.records import Visibility
 
 
 def can_run(implementation: Implementation, state: DeltaState) -> bool:
-    return is_native(implementation, state.recurrent.shape[2:])
+    return uses_cpu_kernels(implementation, state.recurrent.shape[2:])
 
 
 def verify(

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.cpu import calls
 from pallas_kernels.experts import xla
 from pallas_kernels.experts.records import Mixture
-from pallas_kernels.implementations import is_native, is_pallas
+from pallas_kernels.implementations import is_pallas, uses_cpu_kernels
 from pallas_kernels.records import Norm
 
 
@@ -33,7 +33,7 @@ def _mix(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
     implementation = mixture.gate_up.implementation
-    if is_native(implementation):
+    if uses_cpu_kernels(implementation):
         return calls.mix_experts(x, mixture, size, norm)
     if is_pallas(implementation):
         from pallas_kernels.gpu import experts  # Importing Pallas takes time a CPU can save.

@@ -11,14 +11,14 @@ from typing import Annotated
 import tyro
 
 from specjax.cli.flags import DEFAULT_TARGET, PARSING, ReadingFlags, SharedFlags, flag, open_engine
-from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import write
 from specjax.data import BadRow, Row, Template, read_prompts
 from specjax.errors import SpecjaxError, cause_of
-from specjax.loading import TargetFiles
-from specjax.options import is_whole
+from specjax.evaluation.rows import encode_rows, for_token_ids
 from specjax.parity import request, save_reference
 from specjax.parity.run import check_against
+from specjax.serving.model import TargetFiles
+from specjax.settings import is_whole
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,6 @@ from typing import Annotated, Any, Literal, TypeVar
 import jax
 import tyro
 
-from specjax.cli.eval_plan import read_plan
-from specjax.cli.eval_report import measure
 from specjax.cli.flags import (
     PARSING,
     ReadingFlags,
@@ -21,6 +19,8 @@ from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import write
 from specjax.errors import SpecjaxError
 from specjax.evaluation import sheets
+from specjax.evaluation.measure import measure
+from specjax.evaluation.plan import read_plan
 from specjax.evaluation.publish import publish
 
 SUMMARY = "Measure tokens per round, and speed against plain decoding."

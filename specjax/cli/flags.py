@@ -12,7 +12,7 @@ from specjax.cli.process import keep_compiled_programs
 from specjax.data import Reading
 from specjax.engine import Engine, load
 from specjax.errors import SpecjaxError
-from specjax.options import DEFAULT_TARGET, check_options
+from specjax.serving.options import DEFAULT_TARGET, check_options
 
 _LISTS = ("eos_token_id", "stop", "suppress_tokens", "begin_suppress_tokens", "ignore_settings")
 PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)

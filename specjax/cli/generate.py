@@ -11,12 +11,12 @@ import tyro
 
 from specjax.cli.flags import PARSING, ReadingFlags, SharedFlags, flag, open_engine
 from specjax.cli.progress import progress_paused
-from specjax.cli.rows import encode_rows, for_token_ids
 from specjax.cli.terminal import show, write
 from specjax.data import BadRow, Tally, read_prompts
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.reply import Reply
+from specjax.evaluation.rows import encode_rows, for_token_ids
+from specjax.serving.reply import Reply
 
 logger = logging.getLogger(__name__)
 

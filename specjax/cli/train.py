@@ -16,7 +16,7 @@ from specjax.cli.progress import progress_bar
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, write
 from specjax.errors import SpecjaxError
-from specjax.recipe import BUDGETS, Recipe, check_recipe, without_effect
+from specjax.training.recipe import BUDGETS, Recipe, check_recipe, without_effect
 
 logger = logging.getLogger(__name__)
 

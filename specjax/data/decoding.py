@@ -22,13 +22,13 @@ _UNICODE = (
     *(f"utf-{n}{end}" for n in (16, 32) for end in ("", "-le", "-be")),
 )
 _CODE_PAGES = (
-    *(f"cp{number}" for number in (*range(1250, 1258), 874, 932, 949)),
+    *(f"cp{number}" for number in (*range(1250, 1258), 932, 949)),
     *("gb18030", "big5hkscs", "koi8-r", "mac-roman"),
 )
 # A few accents fit many code pages, of which Windows-1252 is by far the commonest. Text in another
 # script wins by a far wider margin than these.
 _PRIOR = {"cp1252": 10} | dict.fromkeys(("cp1250", "cp1254", "mac-roman"), 5)
-_PRIOR |= dict.fromkeys(_UNICODE, 10) | {"cp874": 0.2}
+_PRIOR |= dict.fromkeys(_UNICODE, 10)
 _SAMPLED_LINES, _SEARCHED_BYTES, _PIECE = 200, 2**26, 2**12
 _DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, UnicodeError)
 _UNDECODED = re.compile("[\udc80-\udcff]")

@@ -4,9 +4,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Norm, linear, prepare_matrix
+from pallas_kernels import Backend, Norm, linear, prepare_matrix
 from specjax.layers.basic import RMSNorm, soft_cap
-from specjax.weights import Precision
 
 
 class DraftHead(nnx.Module):
@@ -20,7 +19,7 @@ class DraftHead(nnx.Module):
         tokens: Int[Array, " draft"],
         rows: Float[Array, "draft hidden"],
         target_norm: RMSNorm,
-        precision: Precision,
+        precision: Backend,
         cap: float | None = None,
     ) -> None:
         self.size, self.cap = len(tokens), cap

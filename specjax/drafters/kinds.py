@@ -3,17 +3,17 @@
 from collections.abc import Collection
 from typing import Any
 
-from specjax.drafters.assistant import Assistant
-from specjax.drafters.dflash import DFlash
-from specjax.drafters.dflash2 import DFlash2
-from specjax.drafters.dspark import DSpark
-from specjax.drafters.mfd import MFD
-from specjax.drafters.mtp import MTP
+from specjax.checkpoints.weights import Inventory, Shape
+from specjax.drafters.base import DrafterConfig, TargetSizes, Trained
+from specjax.drafters.block.dflash import DFlash
+from specjax.drafters.block.dflash2 import DFlash2
+from specjax.drafters.block.dspark import DSpark
+from specjax.drafters.block.mfd import MFD
+from specjax.drafters.block.ubtree import UBTree
 from specjax.drafters.search import Search
-from specjax.drafters.trained import DrafterConfig, TargetSizes, Trained
-from specjax.drafters.ubtree import UBTree
+from specjax.drafters.stepwise.assistant import Assistant
+from specjax.drafters.stepwise.mtp import MTP
 from specjax.settings import Settings
-from specjax.weights import Inventory, Shape
 
 TRAINABLE: dict[str, type[Trained]] = {kind.kind: kind for kind in (DFlash, UBTree, MFD, MTP)}
 # A checkpoint is of the last kind that recognises it.

@@ -6,11 +6,11 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from specjax.core.interfaces import Accepted, Cache, Target
+from specjax.core.sampling import Sampler
+from specjax.core.tree import Tree, pick, write
 from specjax.drafters.noise import copy_odds
 from specjax.drafters.search import Candidates, Search, select_tree
-from specjax.interfaces import Accepted, Cache, Target
-from specjax.sampling import Sampler
-from specjax.tree import Tree, pick, write
 
 LONGEST_MATCH = 16
 MAX_DEPTH = 32

@@ -12,10 +12,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallas_kernels import Norm
+from specjax.core.interfaces import Features
+from specjax.core.tree import pick
 from specjax.drafters.chunks import chunked_sum
 from specjax.drafters.head import DraftHead
-from specjax.interfaces import Features
-from specjax.tree import pick
 
 # D-PACE moves each probability this far towards 1, so that deep positions learn from the start.
 _SMOOTHING = 0.5
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """The loss, and how to compute it. `specjax.recipe.Recipe` describes the fields."""
+    """The loss, and how to compute it. `specjax.training.recipe.Recipe` describes the fields."""
 
     labels: str
     label_temperature: float

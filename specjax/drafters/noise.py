@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Implementation, branches_are_cheap
-from specjax.sampling import Sampler, gumbel_noise_for
+from specjax.core.sampling import Sampler, gumbel_noise_for
 
 # A drafter's error hides part of what the noise tells. At temperature T and depth d, a token
 # scores `(logit + WEIGHT * DECAY**(d - 1) * T * noise) / (1 + FLATTEN * T)`. These gave the longest

@@ -3,8 +3,8 @@
 from flax import nnx
 from jaxtyping import Array, Int
 
-from specjax.interfaces import Accepted, Cache, Target
-from specjax.tree import Tree
+from specjax.core.interfaces import Accepted, Cache, Target
+from specjax.core.tree import Tree
 
 
 class Plain(nnx.Module):

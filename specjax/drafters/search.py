@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.tree import Tree, pick
+from specjax.core.tree import Tree, pick
 
 _BLOCK = 128
 
@@ -55,7 +55,7 @@ may follow and their log-probabilities, `[batch, width, count]`. If those are th
 prefix, they are `[batch, 1, count]`, in falling order."""
 
 
-def sound(log_probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+def clamp_log_probs(log_probs: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Such that no child outscores its parent, whatever a drafter computes."""
     return jnp.where(jnp.isnan(log_probs), -jnp.inf, jnp.minimum(log_probs, 0))
 
@@ -69,7 +69,7 @@ def grow(expand: Expand, levels: Any, first: Int[Array, " batch"], width: int) -
     def extend(beam: tuple[Array, Array], level: Any) -> tuple[tuple[Array, Array], Candidates]:
         scores, last = beam
         tokens, log_probs = expand(level, last)
-        log_probs = sound(log_probs)
+        log_probs = clamp_log_probs(log_probs)
         batch, rows, count = log_probs.shape
         if rows < width:
             # Prefixes and tokens are both sorted, so prefix p with token t is at best the

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import Implementation, is_native, pool_prefixes
+from pallas_kernels import Implementation, pool_prefixes, uses_cpu_kernels
+from specjax.core.interfaces import Accepted, Cache, Target
+from specjax.core.sampling import Sampler
+from specjax.core.tree import Tree
+from specjax.drafters.base import Trained
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.search import Candidates, Search, merge, select_tree, side_by_side
-from specjax.drafters.trained import Trained
-from specjax.interfaces import Accepted, Cache, Target
-from specjax.sampling import Sampler
-from specjax.tree import Tree
 
 
 class Union(nnx.Module):
@@ -91,7 +91,7 @@ def candidates_of(
 
 def pool(sources: Sequence[Candidates], width: int, implementation: Implementation) -> Candidates:
     """`merge` by the rule `pooled`."""
-    if not is_native(implementation):
+    if not uses_cpu_kernels(implementation):
         return merge(sources, width, pooled)
     entries = side_by_side(sources)
     return Candidates(*pool_prefixes(*entries, min(width, entries.tokens.shape[2]), implementation))

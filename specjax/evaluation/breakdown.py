@@ -7,12 +7,12 @@ from typing import Any
 
 from specjax.evaluation.figures import figures, mean_of_sets
 from specjax.evaluation.outcomes import Outcome
-from specjax.evaluation.sweep import Measured, Request
+from specjax.evaluation.sweep import Measured, Turn
 
 DOUBLINGS = tuple(2**power for power in range(6, 21))
 _NO_CATEGORY = "(none)"
 
-Key = Callable[[Request, Outcome], Any]
+Key = Callable[[Turn, Outcome], Any]
 
 
 def break_down(
@@ -51,7 +51,7 @@ def break_down(
     }
 
 
-def _together(request: Request, outcome: Outcome) -> None:
+def _together(request: Turn, outcome: Outcome) -> None:
     return None
 
 
@@ -71,5 +71,5 @@ def _span(ends: Sequence[int], index: int) -> str:
     return f"{ends[index - 1] + 1} to {ends[index]}" if index else f"up to {ends[0]}"
 
 
-def _place(request: Request) -> str:
+def _place(request: Turn) -> str:
     return request.row.place + (f", turn {request.turn}" if request.turn > 1 else "")

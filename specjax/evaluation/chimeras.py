@@ -14,12 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.core.interfaces import Cache
+from specjax.core.tree import Path, Tree, pick
 from specjax.engine import Engine
 from specjax.evaluation.recording import Recording, capacity_for, record
 from specjax.evaluation.replay import Replayer
-from specjax.interfaces import Cache
-from specjax.runner import Flat, empty_cache
-from specjax.tree import Path, Tree, pick
+from specjax.serving.programs import FlatModules, empty_cache
 
 UNLIKELY, PLAUSIBLE = 0.01, 0.1
 _SMALLEST_PASS = 64
@@ -94,7 +94,7 @@ class _Verifier:
     """Verifies trees of up to `nodes` draft nodes along a text, at anchors in rising order."""
 
     def __init__(self, engine: Engine, nodes: int, text: Sequence[int]) -> None:
-        self._target, self._text = Flat.of((engine.target,)), text
+        self._target, self._text = FlatModules.of((engine.target,)), text
         self._rows, self._cached = max(nodes + 1, _SMALLEST_PASS), 0
         self._cache = empty_cache(self._target, capacity_for(len(text)))
 
@@ -120,7 +120,7 @@ class _Verifier:
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _pass(
-    flat: Flat, cache: Cache, tree: Tree, keep: Int[Array, " 1"]
+    flat: FlatModules, cache: Cache, tree: Tree, keep: Int[Array, " 1"]
 ) -> tuple[Float[Array, "1 nodes hidden"], Cache]:
     """Verify a tree, and commit its first `keep` nodes, which must form a chain."""
     (target,) = flat.modules()
@@ -129,5 +129,7 @@ def _pass(
 
 
 @jax.jit
-def _chimeras(flat: Flat, tree: Tree, hidden: Float[Array, "1 nodes hidden"]) -> Int[Array, ""]:
+def _chimeras(
+    flat: FlatModules, tree: Tree, hidden: Float[Array, "1 nodes hidden"]
+) -> Int[Array, ""]:
     return detect(tree, flat.modules()[0].logits(hidden, tree.size)).sum()

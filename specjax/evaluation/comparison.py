@@ -11,12 +11,13 @@ import numpy as np
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation import chimeras, intervals, store
-from specjax.evaluation.experiment import Experiment, Row
+from specjax.evaluation.experiment import Experiment, Method
 from specjax.evaluation.recording import Recording, identity, record
 from specjax.evaluation.replay import Replayer
 from specjax.evaluation.speed import Timing, time_rounds
 from specjax.machine import device_name
-from specjax.options import check_options, is_whole, several
+from specjax.serving.options import check_options, several
+from specjax.settings import is_whole
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Grid:
 class Cell(NamedTuple):
     """`key` is the digest of everything that decides its trees."""
 
-    row: Row
+    row: Method
     nodes: int
     temperature: float
     engine: Engine
@@ -69,7 +70,7 @@ class Cell(NamedTuple):
     passes: list[list[int]]
 
 
-class Comparison:
+class MethodStudy:
     """Making one replays every cell. Its `count_chimeras` and `time` add the slower figures."""
 
     def __init__(
@@ -154,7 +155,7 @@ class Comparison:
         self, prompts: Sequence[list[int]], taps: Sequence[int], temperature: float
     ) -> Recording:
         plain, seed, options = self._plain, self._grid.seed, self._grid.options(temperature)
-        resolved = dataclasses.asdict(plain._resolve({**options, "seed": seed}))
+        resolved = dataclasses.asdict(plain.resolve({**options, "seed": seed}))
         inputs = identity(plain), plain.kernels, prompts, resolved, taps
         path = store.path_of(self._folder, "recording", inputs).with_suffix(".npz")
         if not path.exists():
@@ -163,7 +164,7 @@ class Comparison:
             store.write(path, lambda file: np.savez(file, allow_pickle=False, **made._asdict()))
         return Recording.load(path)
 
-    def _replay(self, row: Row, nodes: int, temperature: float, engine: Engine) -> Cell:
+    def _replay(self, row: Method, nodes: int, temperature: float, engine: Engine) -> Cell:
         recording = self._recordings[temperature]
         replayer = Replayer(engine, recording)
         key = replayer.digest()

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from specjax.drafters.sidecars import RECORD
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.recipe import check_recipe
-from specjax.sidecars import RECORD
+from specjax.training.recipe import check_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _OF_ANSWERS = (
 )
 
 
-class Row(NamedTuple):
+class Method(NamedTuple):
     name: str
     drafters: tuple[str, ...]
     over: tuple[str, ...]
@@ -44,10 +44,10 @@ class Experiment:
 
     common: dict[str, Any]
     trainings: dict[str, dict[str, Any]]
-    rows: list[Row]
+    rows: list[Method]
     out: Path
 
-    def engine(self, plain: Engine, row: Row, nodes: int) -> Engine:
+    def engine(self, plain: Engine, row: Method, nodes: int) -> Engine:
         names = [name if name == LOOKUP else self.trainings[name]["out"] for name in row.drafters]
         try:
             return plain.with_drafter(
@@ -132,7 +132,7 @@ def read_experiment(
     return Experiment(common, trainings, rows, out)
 
 
-def _row(values: Any, known: Sequence[str], temperatures: Sequence[float]) -> Row:
+def _row(values: Any, known: Sequence[str], temperatures: Sequence[float]) -> Method:
     values = _table(values, "[[rows]]", ("nodes",))
     if not isinstance(name := values.pop("name", None), str) or not name.strip():
         raise SpecjaxError('A row has no name. Add name = "NAME" to each of [[rows]].')
@@ -147,7 +147,7 @@ def _row(values: Any, known: Sequence[str], temperatures: Sequence[float]) -> Ro
         inspect.signature(Engine.with_drafter).bind(None, LOOKUP, **values)
     except TypeError as error:
         raise SpecjaxError(f"Row {name}: with_drafter {error}. Leave it out.") from None
-    return Row(name, drafters, tuple(map(str, over)), tuple(map(float, own)), values)
+    return Method(name, drafters, tuple(map(str, over)), tuple(map(float, own)), values)
 
 
 def _table(values: Any, title: str, reserved: Sequence[str]) -> dict[str, Any]:

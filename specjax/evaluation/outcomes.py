@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjax.reply import Reply
+from specjax.serving.reply import Reply
 
 _SHORTEST_LOOP = 32
 

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped, UInt
 
-from specjax import rollout
+from specjax.core.sampling import Sampler
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation import provenance, store
-from specjax.options import is_whole
-from specjax.sampling import Sampler
-from specjax.scheduler import Job
+from specjax.serving.recorder import Recorder, recording_scheduler
+from specjax.serving.recorder import record as record_features
+from specjax.serving.scheduler import Request
+from specjax.settings import is_whole
 
 _BATCH = 16
 _SMALLEST_CAPACITY = 512
@@ -78,7 +79,7 @@ def record(
     `answers` that these options are known to give spare the decoding, and may end at a stop string.
     """
     target, layers = engine.target, len(engine.target.layers)
-    resolved = engine._resolve({**options, "seed": seed})
+    resolved = engine.resolve({**options, "seed": seed})
     if not len(prompts) or (answers is not None and len(answers) != len(prompts)):
         raise SpecjaxError("Give at least one prompt to record, and an answer to each or to none.")
     if not all(is_whole(tap, 0, layers - 1) for tap in taps):
@@ -93,16 +94,16 @@ def record(
         texts = [[*prompt, *answer] for prompt, answer in zip(prompts, answers, strict=True)]
         new = 1
     jobs = [
-        Job(text, dataclasses.replace(resolved, seed=seed + i, max_new_tokens=new, stop=()))
+        Request(text, dataclasses.replace(resolved, seed=seed + i, max_new_tokens=new, stop=()))
         for i, text in enumerate(texts)
     ]
 
     taps = tuple(sorted({int(tap) for tap in taps}))
-    recorder = rollout.Recorder(taps, target.config.hidden_size, feature_type(engine))
+    recorder = Recorder(taps, target.config.hidden_size, feature_type(engine))
     capacity = min(capacity_for(max(job.most for job in jobs)), engine.max_length + is_given)
-    scheduler = rollout.recording_scheduler(target, recorder, capacity)
+    scheduler = recording_scheduler(target, recorder, capacity)
     batch, kept = (1, slice(-1)) if is_given else (min(len(jobs), _BATCH), slice(None))
-    _, tokens, features = zip(*rollout.record(scheduler, jobs, batch), strict=True)
+    _, tokens, features = zip(*record_features(scheduler, jobs, batch), strict=True)
     tokens, features = ([array[kept] for array in arrays] for arrays in (tokens, features))
 
     sampler, _ = resolved.for_loop(range(seed, seed + len(texts)), engine.vocab_size)

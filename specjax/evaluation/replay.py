@@ -14,24 +14,24 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, UInt
 
-from specjax import loop
-from specjax.drafters.descent import passes_of
+from specjax.core import loop
+from specjax.core.interfaces import Accepted, Cache, Features
+from specjax.core.sampling import Sampler
+from specjax.core.tree import Path, Tree, accept, pick
 from specjax.drafters.search import select_tree
-from specjax.drafters.stepwise import Stepwise
+from specjax.drafters.stepwise.base import Stepwise
+from specjax.drafters.stepwise.descent import passes_of
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.recording import Recording, capacity_for, feature_type, identity, record
-from specjax.interfaces import Accepted, Cache, Features
-from specjax.runner import Flat
-from specjax.sampling import Sampler
-from specjax.tree import Path, Tree, accept, pick
+from specjax.serving.programs import FlatModules
 
-__all__ = ["Draft", "Recording", "Replayer", "record", "replay"]
+__all__ = ["Recording", "ReplayedRound", "Replayer", "record", "replay"]
 
 _OBSERVED = 16  # tokens per call of `observe`
 
 
-class Draft(NamedTuple):
+class ReplayedRound(NamedTuple):
     """A round: the position of its anchor in the text, its tree, and the tokens that it emits."""
 
     anchor: int
@@ -58,7 +58,7 @@ class Replayer:
                 "Record again with those taps too."
             )
         self._recording, self._dtype = recording, feature_type(engine)
-        self._models = Flat.of((engine.target, engine.drafter))
+        self._models = FlatModules.of((engine.target, engine.drafter))
         self._drafter = engine.drafter
         self._capacity = capacity_for(int(recording.lengths.max()))
         self._hidden = engine.target.config.hidden_size
@@ -72,12 +72,14 @@ class Replayer:
         rounds, (*_, passes) = self._run(index)
         return rounds.tolist(), passes[:, 0].tolist()
 
-    def drafts(self, index: int) -> list[Draft]:
+    def drafts(self, index: int) -> list[ReplayedRound]:
         """Every round of a text."""
         rounds, (*trees, _) = self._run(index)
         anchors = self._recording.prompt_lengths[index] + np.cumsum(rounds) - rounds
         return [
-            Draft(int(anchor), Tree(*(jax.device_put(part[i]) for part in trees)), int(rounds[i]))
+            ReplayedRound(
+                int(anchor), Tree(*(jax.device_put(part[i]) for part in trees)), int(rounds[i])
+            )
             for i, anchor in enumerate(anchors)
         ]
 
@@ -119,7 +121,7 @@ class Replayer:
 
 @functools.partial(jax.jit, static_argnames="dtype")
 def _program(
-    models: Flat,
+    models: FlatModules,
     sampler: Sampler,
     tokens: Int[Array, "1 capacity"],
     bits: UInt[Array, "1 capacity layers hidden"],

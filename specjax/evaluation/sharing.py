@@ -15,4 +15,4 @@ def sharing_weights(engine: Engine, earlier: Engine) -> Engine:
         old if jax.typeof(old) == jax.typeof(new) and jnp.array_equal(old, new) else new
         for old, new in zip(theirs, own, strict=True)
     ]
-    return Engine(engine._model, jax.tree.unflatten(structure, leaves), engine._origin)
+    return Engine(engine.model, jax.tree.unflatten(structure, leaves), engine.origin)

@@ -12,7 +12,7 @@ from specjax.engine import Engine
 from specjax.evaluation.figures import figures
 from specjax.evaluation.outcomes import Outcome
 from specjax.evaluation.recording import Recording
-from specjax.reply import Reply
+from specjax.serving.reply import Reply
 
 logger = logging.getLogger(__name__)
 

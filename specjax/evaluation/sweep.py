@@ -18,8 +18,8 @@ from specjax.engine import Engine
 from specjax.evaluation import chimeras, provenance, store
 from specjax.evaluation.outcomes import Outcome
 from specjax.evaluation.speed import in_turn
-from specjax.processes import agreed, leads, together
-from specjax.reply import Reply
+from specjax.serving.reply import Reply
+from specjax.sharding.hosts import broadcast, fail_together, leads
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _BATCHES_TIMED = 4
 _WARM_UP_TOKENS = 3
 
 
-class Request(NamedTuple):
+class Turn(NamedTuple):
     """A turn of the set's prompt `number`. Turns count from 1."""
 
     number: int
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     ids: list[int]
 
 
-Measured = list[tuple[Request, Outcome]]
+Measured = list[tuple[Turn, Outcome]]
 Encode = Callable[[Row], list[int] | None]
 """A later turn's ids, or None if it cannot be asked."""
 
@@ -61,10 +61,10 @@ class Sweep:
         self._keys = list(map(str, range(len(arms))))
         if folder:
             shared = provenance.of_machine(), provenance.of_module(plain.target)
-            limits = plain.dtype, plain.kernels, plain._model.max_length, str(plain.mesh)
+            limits = plain.dtype, plain.kernels, plain.model.max_length, str(plain.mesh)
             self._setup = store.digest(shared, limits, counts_chimeras)
             keys = [store.digest(provenance.of_module(e.drafter), given) for e, given in arms]
-            self._keys = agreed(keys, plain.mesh)
+            self._keys = broadcast(keys, plain.mesh)
 
     def run(
         self,
@@ -77,7 +77,7 @@ class Sweep:
         found: list[Measured] = [[] for _ in self._engines]
         parts = len(prompts) if batch == 1 else max(len(prompts) // (_BATCHES_TIMED * batch), 1)
         for part, numbers in enumerate(np.array_split(np.arange(len(prompts)), parts)):
-            requests = [Request(number, 1, *prompts[number]) for number in numbers.tolist()]
+            requests = [Turn(number, 1, *prompts[number]) for number in numbers.tolist()]
             while requests:
                 outcomes = self._outcomes(requests, options, batch, part, len(prompts))
                 for measured, own in zip(found, outcomes, strict=True):
@@ -90,7 +90,7 @@ class Sweep:
 
     def _outcomes(
         self,
-        requests: Sequence[Request],
+        requests: Sequence[Turn],
         options: Mapping[str, Any],
         batch: int,
         part: int,
@@ -100,12 +100,12 @@ class Sweep:
         path, kept, mesh = None, {}, self._plain.mesh
         if self._folder:
             asked = [(r.number, r.ids, bool(r.row.follow_ups)) for r in requests]
-            resolved = dataclasses.asdict(self._plain._resolve(options))
+            resolved = dataclasses.asdict(self._plain.resolve(options))
             resolved["eos_token_id"] = sorted(resolved["eos_token_id"])
             path = store.path_of(self._folder, "replies", self._setup, asked, resolved, batch)
-            with together(mesh):
+            with fail_together(mesh):
                 stored = store.read(path) if leads(mesh) else None
-            kept = _parsed(agreed(stored, mesh), len(requests))
+            kept = _parsed(broadcast(stored, mesh), len(requests))
         missing = {k: e for k, e in zip(self._keys, self._engines, strict=True) if k not in kept}
         self.measured += len(missing) * len(requests)
         self.reused += (len(self._keys) - len(missing)) * len(requests)
@@ -116,7 +116,7 @@ class Sweep:
             logger.info("Prompt%s %d of %d%s", span, last.number + 1, prompts, turn)
             found = self._measure(list(missing.values()), requests, options, batch, part)
             kept |= zip(missing, found, strict=True)
-            with together(mesh):
+            with fail_together(mesh):
                 if path and leads(mesh):
                     store.keep(path, {k: [o.to_json() for o in own] for k, own in kept.items()})
         return [kept[key] for key in self._keys]
@@ -124,7 +124,7 @@ class Sweep:
     def _measure(
         self,
         engines: Sequence[Engine],
-        requests: Sequence[Request],
+        requests: Sequence[Turn],
         options: Mapping[str, Any],
         batch: int,
         part: int,
@@ -134,7 +134,7 @@ class Sweep:
         )
         unseeded = {name: value for name, value in options.items() if name != "seed"}
 
-        def outcome(engine: Engine, request: Request, reply: Reply, twin: Reply) -> Outcome:
+        def outcome(engine: Engine, request: Turn, reply: Reply, twin: Reply) -> Outcome:
             found = Outcome.of(reply, twin)._replace(text=twin.text * bool(request.row.follow_ups))
             if not self._counts_chimeras:
                 return found
@@ -147,7 +147,7 @@ class Sweep:
         ]
 
     def _answer(
-        self, engine: Engine, requests: Sequence[Request], options: Mapping[str, Any], batch: int
+        self, engine: Engine, requests: Sequence[Turn], options: Mapping[str, Any], batch: int
     ) -> list[Reply]:
         rows, compiling = min(batch, len(requests)), 0.0
         if (engine, rows) not in self._warm:  # A program's first run is slow.
@@ -198,7 +198,7 @@ def timed(
     ]
 
 
-def _next_turn(request: Request, outcome: Outcome, encode: Encode) -> Request | None:
+def _next_turn(request: Turn, outcome: Outcome, encode: Encode) -> Turn | None:
     """Every arm goes on from plain decoding's answer, so that all are asked the same."""
     row = request.row
     if not row.follow_ups:
@@ -207,7 +207,7 @@ def _next_turn(request: Request, outcome: Outcome, encode: Encode) -> Request | 
     answer = {"role": "assistant", "content": outcome.text}
     question = {"role": "user", "content": row.follow_ups[0]}
     row = row._replace(prompt=[*chat, answer, question], follow_ups=row.follow_ups[1:])
-    return Request(request.number, request.turn + 1, row, ids) if (ids := encode(row)) else None
+    return Turn(request.number, request.turn + 1, row, ids) if (ids := encode(row)) else None
 
 
 def _parsed(stored: Any, count: int) -> dict[str, list[Outcome]]:

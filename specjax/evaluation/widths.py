@@ -18,8 +18,8 @@ def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, in
     """
     counts = {count for count in measured if count}
     counts |= {usual for usual in _USUAL_NODES if not any(0.5 < usual / n < 2 for n in counts)}
-    footprint = plain._scheduler.footprint
-    cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain._runner.smallest))
+    footprint = plain.scheduler.footprint
+    cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain.scheduler.programs.smallest))
     entries = jax.tree.leaves(cache, is_leaf=lambda entry: isinstance(entry, DeltaState))
     states = [entry._replace(recent=None) for entry in entries if isinstance(entry, DeltaState)]
     state, rows = footprint.size_of(states), []

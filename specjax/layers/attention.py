@@ -9,10 +9,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Norm, Visibility, append_rows, rotary_heads, tree_attention
+from specjax.checkpoints.weights import Weights
+from specjax.core.tree import Path
 from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.rope import Rope, Rotation
-from specjax.tree import Path
-from specjax.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

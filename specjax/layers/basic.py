@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Norm, linear, rms_norm, take_rows
-from specjax.weights import Weights
+from specjax.checkpoints.weights import Weights
 
 
 class RMSNorm(nnx.Module):

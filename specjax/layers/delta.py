@@ -19,9 +19,9 @@ from pallas_kernels import (
     delta_commit,
     delta_verify,
 )
+from specjax.checkpoints.weights import Weights
+from specjax.core.tree import Path
 from specjax.layers.basic import Linear
-from specjax.tree import Path
-from specjax.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

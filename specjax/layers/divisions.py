@@ -16,8 +16,8 @@ from specjax.layers.basic import MLPConfig
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.latent import LatentConfig
-from specjax.mesh import EXPERT, MODEL, group_size
-from specjax.shares import Division
+from specjax.layers.shards import Division
+from specjax.sharding.mesh import EXPERT, MODEL, group_size
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Mixture, Norm, Routing, mix_experts
+from specjax.checkpoints.weights import Weights
 from specjax.errors import SpecjaxError
-from specjax.weights import Weights
 
 _Stack = Float[np.ndarray, "_ _ _"] | Float[Array, "_ _ _"]
 

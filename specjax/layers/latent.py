@@ -13,10 +13,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Norm, Visibility, append_rows, tree_attention
+from specjax.checkpoints.weights import Weights
+from specjax.core.tree import Path
 from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.rope import Rope, Rotation
-from specjax.tree import Path
-from specjax.weights import Weights
 
 _LATENT_EPS = 1e-6  # of the two inner norms, whatever `rms_norm_eps` says
 

@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from pallas_kernels import KeyValues, Visibility
+from specjax.checkpoints.weights import Weights
 from specjax.layers.attention import Attention, AttentionConfig
 from specjax.layers.basic import MLP, MLPConfig, RMSNorm
 from specjax.layers.block import LayerConfig
@@ -15,7 +16,6 @@ from specjax.layers.experts import Experts, ExpertsConfig
 from specjax.layers.latent import LatentAttention, LatentConfig
 from specjax.layers.rope import Rotation
 from specjax.layers.spread import spread
-from specjax.weights import Weights
 
 _MODULES: dict[type, Any] = {
     AttentionConfig: Attention,

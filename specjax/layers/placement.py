@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from specjax.layers.spread import BY_HEAD, Spread, row_axis
-from specjax.mesh import GROUP, distribute
+from specjax.sharding.mesh import GROUP, distribute
 
 Tree = TypeVar("Tree")
 

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Mixture, Visibility, mix_experts
+from specjax.checkpoints.weights import Weights
 from specjax.layers.attention import AttentionConfig, Borrowed
 from specjax.layers.basic import Linear, MLPConfig, RMSNorm
 from specjax.layers.block import LayerConfig
@@ -17,7 +18,6 @@ from specjax.layers.experts import ExpertsConfig, read_routed
 from specjax.layers.layer import build_attention, build_mlp
 from specjax.layers.rope import Rotation
 from specjax.layers.spread import spread, table
-from specjax.weights import Weights
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,11 +21,11 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import DeltaPending, DeltaState, KeyValues, Norm
+from specjax.checkpoints.weights import Weights
 from specjax.layers.basic import Linear
 from specjax.layers.divisions import Divisible, divide
-from specjax.mesh import DATA, GROUP, group_size
-from specjax.shares import Share
-from specjax.weights import Weights
+from specjax.layers.shards import Share
+from specjax.sharding.mesh import DATA, GROUP, group_size
 
 Module = TypeVar("Module")
 Config = TypeVar("Config", bound=Divisible)

@@ -7,7 +7,7 @@ import numpy as np
 from specjax.parity.result import Check, Difference
 from specjax.parity.tolerance import Tolerance
 from specjax.parity.trace import Trace
-from specjax.reply import Reply
+from specjax.serving.reply import Reply
 
 # Each costs a prefill and the rest of a reply.
 _MOST_RESTARTS = 8

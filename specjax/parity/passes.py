@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.interfaces import Cache
+from specjax.core.interfaces import Cache
+from specjax.core.tree import Path, Tree
 from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_logits
-from specjax.runner import Flat, Runner, empty_cache, padded
-from specjax.tree import Path, Tree
+from specjax.serving.programs import FlatModules, Programs, empty_cache, padded
 
 _LEAST_NODES = 32
 # A tree commits few tokens, so only the end of a long text goes through trees.
@@ -19,7 +19,7 @@ _TREE_TOKENS = 512
 
 
 def trace(
-    runner: Runner,
+    runner: Programs,
     nodes: int,
     prompt: Int[np.ndarray, " prompt"],
     reply: Int[np.ndarray, " reply"],
@@ -38,14 +38,16 @@ def trace(
 
 
 def walk(
-    runner: Runner,
+    runner: Programs,
     nodes: int,
     text: Int[np.ndarray, " length"],
     random: np.random.Generator | None = None,
 ) -> Iterator[tuple[Float[np.ndarray, "depth hidden"], Float[np.ndarray, " vocabulary"]]]:
     """The streams and the logits at each position in turn."""
     width, done = max(_LEAST_NODES, nodes + 1), 0
-    models = Flat.of((runner.target,))  # Without the drafter, a target's engines share a program.
+    models = FlatModules.of(
+        (runner.target,)
+    )  # Without the drafter, a target's engines share a program.
     with runner.lock:
         cache = empty_cache(models, runner.bucket(len(text)))
     while done < len(text):
@@ -84,7 +86,7 @@ def hide_in_tree(
 
 @functools.partial(jax.jit, donate_argnames="cache")
 def _pass_program(
-    models: Flat,
+    models: FlatModules,
     cache: Cache,
     tokens: Int[Array, "1 nodes"],
     parents: Int[Array, "1 nodes"],
@@ -93,7 +95,7 @@ def _pass_program(
     length: Int[Array, " 1"],
 ) -> tuple[Float[Array, "1 nodes depth hidden"], Float[Array, "1 nodes vocabulary"], Cache]:
     (target,) = models.modules()
-    layers = len(target.config.blocks)
+    layers = len(target.config.layers)
     features, pending = target(Tree(tokens, parents, size), cache, tuple(range(layers)))
     streams = jnp.concatenate([target.embed(tokens), features.taps], axis=-1)
     return (

@@ -12,7 +12,7 @@ import torch
 import transformers
 from jaxtyping import Float
 
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.errors import SpecjaxError, first_line
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_logits

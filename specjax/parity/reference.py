@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from specjax.atomic import replacing
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.errors import SpecjaxError, check_format
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import CANDIDATES, PROBES, Trace
@@ -139,7 +139,7 @@ def _fits(reference: Reference, config: DecoderConfig) -> bool:
     def fits(trace: Trace) -> bool:
         count = min(PROBES, len(trace.prompt) + len(trace.reply) - 1)
         return (trace.streams.shape, trace.logits.shape, trace.scores.shape) == (
-            (count, len(config.blocks) + 1, config.hidden_size),
+            (count, len(config.layers) + 1, config.hidden_size),
             (count, config.vocab_size),
             (len(trace.reply), min(CANDIDATES, config.vocab_size)),
         )

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from specjax.errors import SpecjaxError
-from specjax.options import (
+from specjax.serving.options import (
     NOT_IMPLEMENTED,
     Options,
     check_batch_size,
     check_options,
     check_prompts,
     fit_length,
-    is_whole,
     of_prompt,
 )
+from specjax.settings import is_whole
 
 MAX_NEW_TOKENS, SAMPLES = 48, 1024
 # Models are compared without what their generation settings would bar or force.

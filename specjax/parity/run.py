@@ -10,11 +10,10 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.data import Template
 from specjax.errors import NotFiniteError, SpecjaxError, some_of
 from specjax.machine import device_name
-from specjax.options import Options
 from specjax.parity import passes, reference, request
 from specjax.parity.greedy import check_greedy
 from specjax.parity.reference import Reference
@@ -23,8 +22,9 @@ from specjax.parity.samples import Sample, check_samples
 from specjax.parity.saving import make_reference, require_pytorch
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.parity.trace import Trace
-from specjax.reply import Reply
-from specjax.runner import Runner
+from specjax.serving.options import Options
+from specjax.serving.programs import Programs
+from specjax.serving.reply import Reply
 from specjax.targets import Decoder
 
 logger = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Engine(Protocol):
     """What is needed of `specjax.Engine`, which stands above this package."""
 
     _model: Any
-    _runner: Runner
+    _runner: Programs
     target: Decoder
     drafter: Any
     max_length: int
@@ -78,7 +78,7 @@ def compare(
     options: Mapping[str, Any],
 ) -> Comparison:
     """See `specjax.Engine.compare`."""
-    against, given, model = check_against(against), request.check_given(options), engine._model
+    against, given, model = check_against(against), request.check_given(options), engine.model
     ways, count = request.read_sampling(given, model.defaults.options, samples, batch_size)
     if torch_device is not None and against != "transformers":
         raise SpecjaxError("torch_device applies only against transformers. Leave it out.")
@@ -109,12 +109,17 @@ def compare(
 
     @functools.cache
     def chain(prompt: tuple[int, ...], reply: tuple[int, ...]) -> Trace:
-        return passes.trace(baseline._runner, engine.nodes, np.array(prompt), np.array(reply))
+        return passes.trace(
+            baseline.scheduler.programs, engine.nodes, np.array(prompt), np.array(reply)
+        )
 
     logger.info("Comparing the layers")
     plain = [chain(tuple(p), tuple(pair[1].tokens)) for p, pair in zip(prompts, pairs, strict=True)]
     chains = [chain(tuple(t.prompt), tuple(t.reply)) for t in theirs.traces] if theirs else plain
-    trees = [passes.trace(engine._runner, engine.nodes, t.prompt, t.reply, random) for t in chains]
+    trees = [
+        passes.trace(engine.scheduler.programs, engine.nodes, t.prompt, t.reply, random)
+        for t in chains
+    ]
     has_experts = bool(engine.target.config.mixtures)
     rounding = theirs.rounding if theirs else Rounding.usual(chains, has_experts=has_experts)
     is_float32 = engine.target.precision.dtype == baseline.target.precision.dtype == "float32"
@@ -140,7 +145,7 @@ def compare(
     if ways:
         # `nodes="auto"` would mostly stop drafting here, and so check plain decoding alone.
         drawn = _draw(engine._steady, prompts, ways, count, max_length, seed, batch_size)
-        runner = baseline._runner
+        runner = baseline.scheduler.programs
         checks += check_samples(drawn, runner, engine.nodes, tolerance, name, spell, random)
 
     setup = {
@@ -163,7 +168,7 @@ def _baseline(engine: Engine, against: Any) -> tuple[Engine, str]:
     if not isinstance(against, Engine):
         return (engine.with_drafter(None) if engine.nodes else engine), "plain decoding"
     ours, theirs = (
-        f"{len(config.blocks)} layers of {config.hidden_size} and {config.vocab_size} tokens"
+        f"{len(config.layers)} layers of {config.hidden_size} and {config.vocab_size} tokens"
         for config in (engine.target.config, against.target.config)
     )
     if ours != theirs:
@@ -175,9 +180,9 @@ def _baseline(engine: Engine, against: Any) -> tuple[Engine, str]:
 
 
 def _checkpoint(engine: Engine) -> Checkpoint:
-    if engine._model.checkpoint is None:
+    if engine.model.checkpoint is None:
         raise SpecjaxError('This target has no checkpoint for transformers. Use against="plain".')
-    return engine._model.checkpoint
+    return engine.model.checkpoint
 
 
 def _read(

@@ -1,6 +1,6 @@
 """Sampled replies against the probabilities that a baseline gives each of their tokens.
 
-The options are applied here in NumPy, apart from `specjax.sampling`, so that its faults show.
+The options are applied here in NumPy, apart from `specjax.core.sampling`, so that its faults show.
 """
 
 import itertools
@@ -11,15 +11,15 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from specjax.options import Options
+from specjax.core.sampling import Sampler, gumbel_noise
 from specjax.parity import passes
 from specjax.parity.evidence import FALSE_ALARM_RATE, Evidence
 from specjax.parity.result import Check, Difference
 from specjax.parity.tolerance import Tolerance
 from specjax.parity.trace import fed_text, log_softmax
-from specjax.reply import Reply
-from specjax.runner import Runner
-from specjax.sampling import Sampler, gumbel_noise
+from specjax.serving.options import Options
+from specjax.serving.programs import Programs
+from specjax.serving.reply import Reply
 
 _noise = jax.jit(gumbel_noise, static_argnums=2)
 
@@ -35,7 +35,7 @@ class Sample(NamedTuple):
 
 def check_samples(
     samples: Iterable[Sample],
-    baseline: Runner,
+    baseline: Programs,
     nodes: int,
     tolerance: Tolerance,
     against: str,

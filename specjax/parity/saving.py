@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.data import Template
 from specjax.errors import SpecjaxError
-from specjax.loading import TargetFiles
 from specjax.parity import reference, request
 from specjax.parity.reference import Reference
+from specjax.serving.model import TargetFiles
 
 
 def save_reference(

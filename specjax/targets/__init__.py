@@ -2,11 +2,11 @@
 
 import re
 
-from specjax.quantization import check_quantization
+from specjax.checkpoints.quantization import check_quantization
+from specjax.checkpoints.weights import Weights
 from specjax.settings import Settings
 from specjax.targets import gemma4, ling3, llama, qwen3, qwen3_5, qwen3_moe
 from specjax.targets.decoder import Decoder, DecoderConfig
-from specjax.weights import Weights
 
 __all__ = ["Decoder", "DecoderConfig", "build_target", "read_target_config"]
 

@@ -13,7 +13,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Norm, Visibility, is_shape_invariant
-from specjax.interfaces import Cache, Features
+from specjax.checkpoints.weights import Inventory, Weights
+from specjax.core.interfaces import Cache, Features
+from specjax.core.tree import Path, Tree
 from specjax.layers.attention import AttentionConfig, Borrowed
 from specjax.layers.basic import MLPConfig, RMSNorm, soft_cap
 from specjax.layers.block import AnyLayerConfig
@@ -23,8 +25,6 @@ from specjax.layers.latent import LatentConfig
 from specjax.layers.layer import Layer
 from specjax.layers.sandwich import LayerInputs, SandwichConfig, SandwichLayer, rounded
 from specjax.layers.spread import table
-from specjax.tree import Path, Tree
-from specjax.weights import Inventory, Weights
 
 ROOT, HEAD = "model", "lm_head"
 
@@ -37,7 +37,7 @@ class DecoderConfig:
     """
 
     vocab_size: int
-    blocks: tuple[AnyLayerConfig, ...]
+    layers: tuple[AnyLayerConfig, ...]
     tied_head: bool
     embedding_name: str = "embed_tokens"
     skipped: tuple[str, ...] = ()
@@ -52,22 +52,22 @@ class DecoderConfig:
 
     @property
     def hidden_size(self) -> int:
-        return self.blocks[0].hidden_size
+        return self.layers[0].hidden_size
 
     @property
     def max_positions(self) -> int:
-        ropes = (block.attention.rope for block in self.blocks)
+        ropes = (block.attention.rope for block in self.layers)
         return min(rope.max_positions for rope in ropes if rope)
 
     @property
     def layer_input_size(self) -> int:
         """Of the embedding that each layer has of a token; 0 if there is none."""
-        return self.blocks[0].input_size if isinstance(self.blocks[0], SandwichConfig) else 0
+        return self.layers[0].input_size if isinstance(self.layers[0], SandwichConfig) else 0
 
     @property
     def mixtures(self) -> list[ExpertsConfig]:
         """Of the layers that have experts, in the place of an MLP or beside one."""
-        found = (b.experts if isinstance(b, SandwichConfig) else b.mlp for b in self.blocks)
+        found = (b.experts if isinstance(b, SandwichConfig) else b.mlp for b in self.layers)
         return [mixture for mixture in found if isinstance(mixture, ExpertsConfig)]
 
     def parameter_count(self) -> int:
@@ -76,7 +76,7 @@ class DecoderConfig:
     def active_parameter_count(self) -> int:
         """Without the experts that a token does not pick, and the tables of the layers' inputs."""
         idle = sum(mixture.idle_parameter_count(self.hidden_size) for mixture in self.mixtures)
-        tables = self.vocab_size * len(self.blocks) * self.layer_input_size
+        tables = self.vocab_size * len(self.layers) * self.layer_input_size
         return self.parameter_count() - idle - tables
 
     def cache_bytes(self, tokens: int, dtype: str) -> int:
@@ -90,7 +90,7 @@ class DecoderConfig:
             )
             return rows * attention.cached_channels * jnp.dtype(dtype).itemsize
 
-        return sum(size(block.attention) for block in self.blocks)
+        return sum(size(block.attention) for block in self.layers)
 
 
 class Decoder(nnx.Module):
@@ -104,9 +104,9 @@ class Decoder(nnx.Module):
         self.precision = weights.precision
         vocabulary, hidden = config.vocab_size, config.hidden_size
         # The largest tensors load first, while a passing second copy still fits under the total.
-        last, root = config.blocks[-1], weights.at(ROOT)
+        last, root = config.layers[-1], weights.at(ROOT)
         self.layer_inputs = (
-            LayerInputs(root, last, len(config.blocks), vocabulary)
+            LayerInputs(root, last, len(config.layers), vocabulary)
             if isinstance(last, SandwichConfig) and last.input_size
             else None
         )
@@ -114,7 +114,7 @@ class Decoder(nnx.Module):
         self.lm_head = None if config.tied_head else table(weights, HEAD, vocabulary, hidden)
         self.layers = nnx.List(
             _build_layer(root.at(f"layers.{index}"), block)
-            for index, block in enumerate(config.blocks)
+            for index, block in enumerate(config.layers)
         )
         self.norm = RMSNorm(root.at("norm"), hidden, last.eps, from_one=last.norms_from_one)
 
@@ -126,7 +126,7 @@ class Decoder(nnx.Module):
         """
         head_sizes = [
             block.attention.head_size
-            for block in self.config.blocks
+            for block in self.config.layers
             if isinstance(block.attention, AttentionConfig)
             and not isinstance(block, SandwichConfig)
             and not block.attention.gated
@@ -138,7 +138,7 @@ class Decoder(nnx.Module):
     def init_cache(self, batch: int, capacity: int) -> Cache:
         entries = tuple(
             layer.self_attn.init_cache(batch, capacity) if _donor(block) is None else None
-            for layer, block in zip(self.layers, self.config.blocks, strict=True)
+            for layer, block in zip(self.layers, self.config.layers, strict=True)
         )
         return Cache(entries, jnp.zeros(batch, jnp.int32))
 
@@ -152,7 +152,7 @@ class Decoder(nnx.Module):
         inputs = self.layer_inputs and self.layer_inputs(tree.tokens, x, tree.size)
         streams, pending = [], []
         for index, (layer, entry) in enumerate(zip(self.layers, cache.layers, strict=True)):
-            donor, turn = _donor(self.config.blocks[index]), rotation(layer.self_attn.config.rope)
+            donor, turn = _donor(self.config.layers[index]), rotation(layer.self_attn.config.rope)
             seen = entry if donor is None else Borrowed(cache.layers[donor], pending[donor])
             own = () if inputs is None else (inputs[:, :, index],)
             with jax.named_scope(f"layer_{index}"):

@@ -26,7 +26,7 @@ def read_config(config: Settings) -> DecoderConfig:
     capped = "final_logit_softcapping" in config
     return DecoderConfig(
         vocab_size=vocab_size,
-        blocks=(*blocks[:own], *shared),
+        layers=(*blocks[:own], *shared),
         tied_head=config.flag("tie_word_embeddings", True),
         skipped=tuple(unused),
         names_end_of_turn=False,

@@ -52,7 +52,7 @@ def read_config(config: Settings) -> DecoderConfig:
     drafting = min(config.integer("num_nextn_predict_layers", 1, least=0), len(types))
     return DecoderConfig(
         vocab_size=config.integer("vocab_size"),
-        blocks=blocks,
+        layers=blocks,
         tied_head=config.flag("tie_word_embeddings", False),
         embedding_name="word_embeddings",
         skipped=tuple(f"model.layers.{len(types) + index}." for index in range(drafting)),

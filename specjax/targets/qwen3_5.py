@@ -56,7 +56,7 @@ def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
     types = read_hybrid_types(config, config.integer("full_attention_interval", 4))
     return DecoderConfig(
         vocab_size=config.integer("vocab_size"),
-        blocks=tuple(layers[kind] for kind in types),
+        layers=tuple(layers[kind] for kind in types),
         tied_head=config.flag("tie_word_embeddings", False),
         names_end_of_turn=False,
         # The releases declare Qwen2's, which cuts words at their combining marks.

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjax import runner, scheduler
 from specjax.engine import Engine
-from specjax.options import Options
-from specjax.recipe import SAMPLING
+from specjax.serving import programs, scheduler
+from specjax.serving.options import Options
+from specjax.training.recipe import SAMPLING
 
 MAX_NEW_TOKENS = 128
 
@@ -35,7 +35,7 @@ def _quietly() -> Iterator[None]:
         return record.levelno > logging.INFO
 
     with contextlib.ExitStack() as stack:
-        for logger in (runner.logger, scheduler.logger):
+        for logger in (programs.logger, scheduler.logger):
             logger.addFilter(is_warning)
             stack.callback(logger.removeFilter, is_warning)
         yield

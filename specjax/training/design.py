@@ -2,20 +2,20 @@
 
 from typing import Any
 
-from specjax.drafter_files import DrafterFiles
 from specjax.drafters import DFlash
-from specjax.drafters.block_config import EMBEDDING_SCALE, with_target_scales
+from specjax.drafters.base import Trained
+from specjax.drafters.block.config import EMBEDDING_SCALE, with_target_scales
+from specjax.drafters.checkpoint import DrafterFiles
 from specjax.drafters.kinds import KINDS, TRAINABLE
-from specjax.drafters.mtp import DECLARED, MODEL_TYPE, MTP
-from specjax.drafters.stepwise import OWN_SETTINGS, Stepwise
-from specjax.drafters.trained import Trained
+from specjax.drafters.step_files import AnyFiles
+from specjax.drafters.stepwise.base import OWN_SETTINGS, Stepwise
+from specjax.drafters.stepwise.mtp import DECLARED, MODEL_TYPE, MTP
 from specjax.errors import SpecjaxError
 from specjax.layers.attention import AttentionConfig
 from specjax.layers.basic import MLPConfig
 from specjax.layers.latent import LatentConfig
-from specjax.recipe import Recipe, check_kind_settings
-from specjax.step_files import AnyFiles
 from specjax.targets import DecoderConfig
+from specjax.training.recipe import Recipe, check_kind_settings
 
 _HEAD_SIZE = 128  # of every released drafter
 
@@ -46,7 +46,7 @@ def new_config(
     recipe: Recipe, target: DecoderConfig, layers: int, length: int, narrow: bool, shallow: bool
 ) -> dict[str, Any]:
     """The released layout. The mask token is a placeholder until the target's weights are read."""
-    hidden, count = target.hidden_size, len(target.blocks)
+    hidden, count = target.hidden_size, len(target.layers)
     heads, kv_heads, head_size = _heads(target)
     # Never the last layer: transformers reports that one's output after the final norm.
     last = max(count - 2, 0)
@@ -134,7 +134,7 @@ def resized(recipe: Recipe, init: AnyFiles, target: DecoderConfig) -> dict[str, 
 
 def _heads(target: DecoderConfig) -> tuple[int, int, int]:
     """Query heads, key-value heads and their size: as wide in all as the target's attention."""
-    layers = (block.attention for block in target.blocks)
+    layers = (block.attention for block in target.layers)
     attention = next(a for a in layers if isinstance(a, AttentionConfig | LatentConfig))
     if isinstance(attention, LatentConfig):
         return attention.heads, attention.heads, attention.value_size + attention.value_size % 2
@@ -150,7 +150,7 @@ def _mlp_width(target: DecoderConfig, narrow: bool) -> int:
     """Unless `narrow`, that of the target's dense layers, or the usual one if it has none."""
     if narrow:
         return max(64 * round(1.75 * target.hidden_size / 64), 256)
-    if len(target.mixtures) == len(target.blocks):
+    if len(target.mixtures) == len(target.layers):
         return 3 * target.hidden_size
-    widths = (block.mlp.width for block in target.blocks if isinstance(block.mlp, MLPConfig))
+    widths = (block.mlp.width for block in target.layers if isinstance(block.mlp, MLPConfig))
     return next(widths)

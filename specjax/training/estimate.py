@@ -15,7 +15,7 @@ from specjax import cache
 from specjax.drafters.kinds import tensor_shapes
 from specjax.errors import SpecjaxError
 from specjax.machine import shown
-from specjax.mesh import DATA, read_sizes
+from specjax.sharding.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
 from specjax.training.plan import Plan
 
@@ -37,7 +37,7 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None
     devices, replicas = math.prod(axes.values()), axes[DATA]
     group, batch = devices // replicas, plan.at_once(devices) // devices
     drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
-    block, length = drafter.blocks[0], plan.max_prompt_tokens + plan.max_new_tokens
+    block, length = drafter.layers[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
     slots = batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
     # Attention scores and the MLP, each with its gradient and a copy in passing.
@@ -54,7 +54,7 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None
         + _state_bytes(plan, target) // devices
         + tables
         + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
-        "a training pass": layer * (1 if plan.remat else len(drafter.blocks))
+        "a training pass": layer * (1 if plan.remat else len(drafter.layers))
         + 12 * min(plan.chunk_logits, slots * vocabulary)
         + batch * ((2 + group) * length * features + cached),
         "writing answers": math.ceil(plan.answer_batch / replicas)

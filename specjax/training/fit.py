@@ -15,11 +15,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.processes import agreed, gathered
-from specjax.runner import Flat
+from specjax.serving.programs import FlatModules
+from specjax.sharding.hosts import broadcast, gathered
 from specjax.training import parallel
-from specjax.training.batches import Batches
-from specjax.training.checkpoints import Position
+from specjax.training.dataset.batches import Batches
+from specjax.training.outputs.checkpoints import Position
 from specjax.training.plan import Plan
 from specjax.training.schedule import Phase, phase_at
 from specjax.training.step import Setup, TrainState
@@ -49,7 +49,7 @@ class Trainer:
 
     plan: Plan
     setup: Setup
-    frozen: Flat
+    frozen: FlatModules
     batches: Batches
     mesh: Mesh | None = None
 
@@ -104,7 +104,7 @@ class Trainer:
             while position.progress < 1:
                 began, before = time.monotonic(), position.progress
                 progress = self._advance(position, min(durations), reserve + saving)
-                position.progress = agreed(progress, self.mesh)
+                position.progress = broadcast(progress, self.mesh)
                 phase = phase_at((before + position.progress) / 2, self.plan, self.setup.objective)
                 state, figures = self.step(state, position.step, phase)
                 # The shortest of three recent steps, since a step may have had to compile.
@@ -131,7 +131,7 @@ class Trainer:
                 else:
                     marks = (int(_MEASUREMENTS * x) for x in (before, position.progress))
                     due = len(set(marks)) > 1 and measuring <= _MEASURING_SHARE * position.seconds
-                if agreed(due, self.mesh):
+                if broadcast(due, self.mesh):
                     took = _timed(hooks.measure, state, position)
                     reserve, measuring = min(took, reserve) if measuring else took, measuring + took
                 if hooks.save_every:
@@ -139,7 +139,7 @@ class Trainer:
                 else:
                     due = time.monotonic() - saved > max(_SAVE_SECONDS, saving / _SAVING_SHARE)
                 position.seconds = time.monotonic() - origin
-                if agreed(due, self.mesh) and not empty:
+                if broadcast(due, self.mesh) and not empty:
                     saving, saved = _timed(hooks.save, state, position), time.monotonic()
             hooks.save(state, position)
         if any(gathered(interrupted.is_set(), self.mesh)):

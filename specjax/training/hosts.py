@@ -7,7 +7,7 @@ from pathlib import Path
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.processes import agreed, gathered, once, spans_processes
+from specjax.sharding.hosts import broadcast, gathered, once, spans_processes
 
 PROBE = ".hosts"
 
@@ -16,7 +16,7 @@ def check_shared(folder: Path, setting: str, mesh: Mesh | None) -> None:
     """Refuse a folder in which the other processes do not see what the first one writes."""
     if not spans_processes(mesh):
         return
-    word = agreed(secrets.token_hex(), mesh)
+    word = broadcast(secrets.token_hex(), mesh)
     probe = folder / PROBE / word
     once(lambda: probe.mkdir(parents=True), mesh)
     seen = gathered(probe.exists(), mesh)

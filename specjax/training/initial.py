@@ -12,12 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from specjax.drafters.block_config import DFlashConfig
+from specjax.checkpoints.weights import Shape
+from specjax.drafters.base import DrafterConfig
+from specjax.drafters.block.config import DFlashConfig
 from specjax.drafters.kinds import KINDS
-from specjax.drafters.trained import DrafterConfig
 from specjax.layers.attention import AttentionConfig
 from specjax.targets import Decoder
-from specjax.weights import Shape
 
 SAMPLE = 4096
 # How many positions back successive heads look at first. None leaves a head to look by content.
@@ -78,7 +78,7 @@ def fresh_start(
     one /= np.sqrt(1 - np.mean(one**2))  # The norm after `fc` shrinks it by this much.
     constant = _ridge(taps / tap_size, np.ones(len(taps)), 0.1 * len(taps))
     parameters["fc.weight"] += np.outer(one, constant)
-    for index, block in enumerate(config.blocks):
+    for index, block in enumerate(config.layers):
         prefix, attention = f"layers.{index}.self_attn.", block.attention
         offsets = _LATER_OFFSETS if index else _FIRST_OFFSETS
         queries = [_looking(attention, offsets[h % len(offsets)]) for h in range(attention.heads)]

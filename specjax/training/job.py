@@ -14,39 +14,39 @@ import numpy as np
 from jax.sharding import Mesh
 
 from pallas_kernels import cache_folder, make_writable
-from specjax import cache, sidecars
+from specjax import cache
 from specjax.data import data_files
 from specjax.data.sources import check_apart
-from specjax.drafters import Plain
-from specjax.drafters.block_config import with_target_scales
+from specjax.drafters import Plain, sidecars
+from specjax.drafters.block.config import with_target_scales
+from specjax.drafters.step_files import declares_head, open_drafter
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
-from specjax.loading import TargetFiles
-from specjax.mesh import DATA, make_mesh, replica_count
-from specjax.options import NOT_IMPLEMENTED
-from specjax.processes import agreed, check_same, leads, together
-from specjax.recipe import SAMPLING, Recipe
-from specjax.step_files import declares_head, open_drafter
+from specjax.serving.model import TargetFiles
+from specjax.serving.options import NOT_IMPLEMENTED
+from specjax.sharding.hosts import broadcast, check_same, fail_together, leads
+from specjax.sharding.mesh import DATA, make_mesh, replica_count
 from specjax.training import estimate
-from specjax.training.corpus import Corpus, split
-from specjax.training.digests import checkpoint_digest, digest, target_digest
+from specjax.training.dataset.corpus import Corpus, split
+from specjax.training.dataset.digests import checkpoint_digest, digest, target_digest
+from specjax.training.dataset.store import Store, TokenRow
+from specjax.training.dataset.store_keys import READER, open_store
 from specjax.training.files import read_versioned, size_of
-from specjax.training.folder import RESIZABLE, Record, RunFolder, identify
 from specjax.training.hosts import check_shared
 from specjax.training.initial import choose_mask_token
+from specjax.training.outputs.folder import RESIZABLE, Record, RunFolder, identify
 from specjax.training.plan import Plan, draft_tokens, make_plan, round_up
-from specjax.training.store import Row, Store
-from specjax.training.store_keys import READER, open_store
+from specjax.training.recipe import SAMPLING, Recipe
 
 logger = logging.getLogger(__name__)
 
 
-class Job:
+class TrainingJob:
     def __init__(self, recipe: Recipe, *, states_needs: bool = True) -> None:
         self.recipe, self.mesh = recipe, (mesh := _training_mesh(recipe))
         out = Path(recipe.out or "").expanduser()
         self._root = Path(recipe.store).expanduser() if recipe.store else cache_folder("store")
-        with together(mesh):
+        with fail_together(mesh):
             self.folder = RunFolder(out, self._root, mesh)
             for source in recipe.data or ():
                 _check_source(Path(source).expanduser(), {"out": out, "store": self._root})
@@ -67,7 +67,7 @@ class Job:
             data_digest, recorded = digest(data), self.folder.target_digest()
 
         self._sources = {
-            "target": target_digest(files, agreed(recorded, mesh), mesh),
+            "target": target_digest(files, broadcast(recorded, mesh), mesh),
             "dtype": self._dtype,
             # A file's ending says how it is read.
             "data": [data_digest, *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
@@ -78,7 +78,7 @@ class Job:
         )
         free = [getattr(recipe, name) for name in ("eval_every", "save_every", *RESIZABLE)]
         check_same([sorted(self._identity.items()), free], "settings or data", mesh)
-        with together(mesh):
+        with fail_together(mesh):
             found = self.folder.read(self._identity, recipe)
         self._is_new, self.record = (
             found is None,
@@ -109,10 +109,10 @@ class Job:
         plan = self.record.plan
         given = self.recipe, plan, self.options, self.tokenizer, self._sources, self.record.reader
         if not self.recipe.store:
-            with together(self.mesh):
+            with fail_together(self.mesh):
                 _check_writable(self._root)
         check_shared(self._root, "store", self.mesh)
-        with together(self.mesh):
+        with fail_together(self.mesh):
             store = open_store(self._root, *given)
         for line in store.report:
             logger.info("%s", line)
@@ -136,7 +136,7 @@ class Job:
         unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
         tokens = int(np.sum(entries["length"] + unwritten))
         held = size_of(self.store.features_path(drafter.taps))
-        with together(self.mesh):
+        with fail_together(self.mesh):
             plan = estimate.check_disk(
                 plan, config, self._dtype, tokens, held, self.store.folder, self.folder.path
             )
@@ -159,7 +159,7 @@ class Job:
 
     def check_unchanged(self) -> None:
         """Once the folder is claimed: another process may have had it meanwhile."""
-        with together(self.mesh):
+        with fail_together(self.mesh):
             if self._is_new and self.folder.read(self._identity, self.recipe):
                 raise SpecjaxError(
                     f"Another process has trained in {self.folder.path}. Run this again."
@@ -167,14 +167,14 @@ class Job:
 
     def load(self) -> Engine:
         """Read the target, for plain decoding, and settle what depends on its weights."""
-        with together(self.mesh):
+        with fail_together(self.mesh):
             target = self._read_target()
         draft = self.record.plan.config.get("dflash_config")
         if draft and self._is_new and not self.init and self.recipe.mask_token_id is None:
-            draft["mask_token_id"] = agreed(choose_mask_token(target), self.mesh)
+            draft["mask_token_id"] = broadcast(choose_mask_token(target), self.mesh)
         return Engine(Model(target, self.tokenizer, self._files.defaults, None), Plain())
 
-    def example(self, number: int) -> Row:
+    def example(self, number: int) -> TokenRow:
         """An example as training sees it. The target answers it if the store has not yet."""
         if not 0 <= number < len(self.store.examples):
             raise SpecjaxError(f"The examples are numbered 0 to {len(self.store.examples) - 1}.")
@@ -203,7 +203,7 @@ class Job:
 
     def _settle(self, plan: Plan) -> None:
         """All take the first process's plan, with a batch of answers that the mesh divides."""
-        values = agreed(dataclasses.asdict(plan), self.mesh)
+        values = broadcast(dataclasses.asdict(plan), self.mesh)
         values["answer_batch"] = round_up(values["answer_batch"], replica_count(self.mesh))
         self.record.plan = Plan(**values)
 
@@ -214,10 +214,10 @@ class Job:
             "Drafter: %.1fM parameters, %d layers, blocks of %d, taps %s. "
             "A step: %d passes of %d by %d anchors",
             estimate.drafter_size(plan, config) / 1e6,
-            *(len(drafter.blocks), drafter.block_size, list(drafter.taps)),
+            *(len(drafter.layers), drafter.block_size, list(drafter.taps)),
             *(plan.accumulate, plan.batch, plan.anchors),
         )
-        if not plan.unroll and len(config.blocks) - 1 in drafter.taps:
+        if not plan.unroll and len(config.layers) - 1 in drafter.taps:
             logger.warning("Tools built on transformers read the last layer's tap after the norm.")
         tokens = draft_tokens(plan.draft_vocabulary, self.init, config)
         plan = dataclasses.replace(plan, draft_vocabulary=tokens)

@@ -15,10 +15,10 @@ from jaxtyping import Array, Float
 
 from specjax.drafters.losses import Objective
 from specjax.layers.placement import module_shardings
-from specjax.mesh import AXES, distribute
-from specjax.runner import Flat
+from specjax.serving.programs import FlatModules
+from specjax.sharding.mesh import AXES, distribute
 from specjax.training import step
-from specjax.training.batches import Pass
+from specjax.training.dataset.batches import Pass
 from specjax.training.step import Setup, Sums, Tensors, TrainState
 
 Tree = TypeVar("Tree")
@@ -60,8 +60,8 @@ def own_rows(count: int, mesh: Mesh | None) -> list[int]:
 
 
 def begin_step(
-    mesh: Mesh, setup: Setup, frozen: Flat, parameters: Tensors, scales: Tensors
-) -> tuple[Flat, Sums]:
+    mesh: Mesh, setup: Setup, frozen: FlatModules, parameters: Tensors, scales: Tensors
+) -> tuple[FlatModules, Sums]:
     """The sums have a first axis for the devices."""
     drafter, sums = step.begin_step(setup, frozen, parameters, scales)
     sums = jax.tree.map(lambda x: lax.broadcast(x, (mesh.size,)), sums)
@@ -69,20 +69,32 @@ def begin_step(
 
 
 def add_pass(
-    mesh: Mesh, objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, given: Pass
+    mesh: Mesh,
+    objective: Objective,
+    frozen: FlatModules,
+    drafter: FlatModules,
+    sums: Sums,
+    given: Pass,
 ) -> Sums:
-    def on_device(frozen: Flat, drafter: Flat, sums: Sums, given: Pass) -> Sums:
+    def on_device(frozen: FlatModules, drafter: FlatModules, sums: Sums, given: Pass) -> Sums:
         own = step.add_pass(objective, frozen, drafter, jax.tree.map(lambda x: x[0], sums), given)
         return jax.tree.map(lambda x: x[None], own)
 
-    layout = jax.tree.map(lambda to: to.spec, Flat.of(module_shardings(frozen.modules(), mesh)))
+    layout = jax.tree.map(
+        lambda to: to.spec, FlatModules.of(module_shardings(frozen.modules(), mesh))
+    )
     specs = layout, P(), _DEALT, _DEALT
     mapped = jax.shard_map(on_device, mesh=mesh, in_specs=specs, out_specs=_DEALT, check_vma=False)
     return mapped(frozen, drafter, sums, given)
 
 
 def update(
-    mesh: Mesh, setup: Setup, frozen: Flat, state: TrainState, sums: Sums, rates: Float[Array, " 2"]
+    mesh: Mesh,
+    setup: Setup,
+    frozen: FlatModules,
+    state: TrainState,
+    sums: Sums,
+    rates: Float[Array, " 2"],
 ) -> tuple[TrainState, Float[Array, ""]]:
     new, norm = step.update(setup, frozen, state, _summed(sums), rates)
     return lax.with_sharding_constraint(new, state_shardings(state, mesh)), _laid(norm, mesh, P())

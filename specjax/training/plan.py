@@ -10,18 +10,18 @@ from typing import Any
 
 import jax
 
-from specjax.drafter_files import drafter_config
+from specjax.drafters.base import DrafterConfig
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.kinds import KINDS, tensor_shapes
 from specjax.drafters.losses import Objective
-from specjax.drafters.stepwise import Stepwise
-from specjax.drafters.trained import DrafterConfig
+from specjax.drafters.step_files import AnyFiles
+from specjax.drafters.stepwise.base import Stepwise
 from specjax.errors import SpecjaxError
-from specjax.mesh import DATA, read_sizes
-from specjax.recipe import Recipe
 from specjax.settings import Settings
-from specjax.step_files import AnyFiles
+from specjax.sharding.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
 from specjax.training.design import choose_kind, new_config, new_head_config, resized
+from specjax.training.recipe import Recipe
 from specjax.training.step import Optimizer, Setup
 
 ANSWER_SHARE = 0.4  # of `minutes`, at most

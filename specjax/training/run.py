@@ -12,29 +12,30 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax import sidecars
-from specjax.drafter_files import draft_head
+from pallas_kernels import Backend
+from specjax.drafters import sidecars
+from specjax.drafters.checkpoint import draft_head
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.layers.placement import place_modules
 from specjax.machine import device_name
-from specjax.processes import agreed, once
-from specjax.recipe import check_recipe
-from specjax.runner import Flat
-from specjax.training import acceptance, export
-from specjax.training.checkpoints import Checkpoints, Position
-from specjax.training.corpus import Corpus, split
-from specjax.training.curves import plot_curves
+from specjax.serving.programs import FlatModules
+from specjax.sharding.hosts import broadcast, once
+from specjax.training import acceptance
+from specjax.training.dataset.corpus import Corpus, split
 from specjax.training.estimate import drafter_size
 from specjax.training.fit import Hooks, Trainer
-from specjax.training.folder import Record
-from specjax.training.job import Job
-from specjax.training.metrics import Metrics
+from specjax.training.job import TrainingJob
 from specjax.training.modes import mode_usage
+from specjax.training.outputs import export
+from specjax.training.outputs.checkpoints import Checkpoints, Position
+from specjax.training.outputs.curves import plot_curves
+from specjax.training.outputs.folder import Record
+from specjax.training.outputs.metrics import Metrics
 from specjax.training.plan import ANSWER_SHARE
-from specjax.training.state import Beginning
+from specjax.training.recipe import check_recipe
+from specjax.training.state import Initializer
 from specjax.training.step import TrainState
-from specjax.weights import Precision
 
 logger = logging.getLogger(__name__)
 
@@ -56,9 +57,9 @@ def train(*, progress: Progress | None = None, **settings: Any) -> dict[str, Any
 def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[str, Any]:
     """`began` is the moment, on the monotonic clock, from which `minutes` count."""
     with _explained():
-        job = Job(check_recipe(settings))
-        result, has_ended = agreed((job.result(), job.has_ended()), job.mesh)
-        missing = agreed(_missing_files(job, result), job.mesh)
+        job = TrainingJob(check_recipe(settings))
+        result, has_ended = broadcast((job.result(), job.has_ended()), job.mesh)
+        missing = broadcast(_missing_files(job, result), job.mesh)
         if has_ended and not missing and result:
             logger.info("The run in %s is finished already.", job.folder.path)
             if result.get("nodes") != job.record.plan.nodes:
@@ -66,7 +67,7 @@ def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[
                     _measure_again(job, result)
         else:
             has_state = any(job.folder.path.glob("checkpoints/*/state"))
-            if agreed(has_ended and export.WEIGHTS not in missing and not has_state, job.mesh):
+            if broadcast(has_ended and export.WEIGHTS not in missing and not has_state, job.mesh):
                 raise SpecjaxError(
                     f"{job.folder.path} holds finished weights, but lacks {missing[0]} and the "
                     "checkpoint to write it from. Restore either, or name a new folder as out."
@@ -81,7 +82,7 @@ def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[
 def dry_run(settings: dict[str, Any]) -> dict[str, Any]:
     """The plan, once its needs are logged. The target is not loaded and `out` is not touched."""
     with _explained():
-        job = Job(check_recipe(settings))
+        job = TrainingJob(check_recipe(settings))
         job.prepare()
     return job.record.plan.settings()
 
@@ -89,7 +90,7 @@ def dry_run(settings: dict[str, Any]) -> dict[str, Any]:
 def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
     """An example's tokens and loss mask, and its two parts as text, special tokens included."""
     with _explained():
-        job = Job(check_recipe(settings), states_needs=False)
+        job = TrainingJob(check_recipe(settings), states_needs=False)
         row = job.example(number)
     tokens, cut = row.tokens.tolist(), row.prompt_length
     return {
@@ -100,7 +101,7 @@ def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
     }
 
 
-def _missing_files(job: Job, result: dict[str, Any] | None) -> list[str]:
+def _missing_files(job: TrainingJob, result: dict[str, Any] | None) -> list[str]:
     """Of those that a finished run has."""
     names = [export.WEIGHTS, "config.json", sidecars.RECORD]
     size = job.record.plan.config.get("vocab_size", 0)
@@ -108,7 +109,7 @@ def _missing_files(job: Job, result: dict[str, Any] | None) -> list[str]:
     return [name for name in names if not (job.folder.path / name).exists()]
 
 
-def _measure_again(job: Job, result: dict[str, Any]) -> None:
+def _measure_again(job: TrainingJob, result: dict[str, Any]) -> None:
     """A finished drafter with another number of nodes. Only the figures change."""
     engine, plan = job.load(), job.record.plan
     found, _ = _acceptance(job, engine, job.record.examples or 0)
@@ -119,7 +120,9 @@ def _measure_again(job: Job, result: dict[str, Any]) -> None:
     job.folder.write(dataclasses.replace(job.record, finished=True))
 
 
-def _acceptance(job: Job, plain: Engine, examples: int) -> tuple[acceptance.Acceptance, int]:
+def _acceptance(
+    job: TrainingJob, plain: Engine, examples: int
+) -> tuple[acceptance.Acceptance, int]:
     """Of the drafter as it was saved, and the number of prompts: held-out ones if possible."""
     plan = job.record.plan
     rows = (job.store.examples[index] for index in range(min(examples, plan.held_out)))
@@ -161,7 +164,7 @@ def _explained() -> Iterator[None]:
 
 
 class _Run:
-    def __init__(self, job: Job, progress: Progress, began: float) -> None:
+    def __init__(self, job: TrainingJob, progress: Progress, began: float) -> None:
         self.job, self.progress, self.out = job, progress, job.folder.path
         self.mesh = job.mesh
         self.origin = began - job.record.seconds
@@ -200,7 +203,7 @@ class _Run:
             checkpoints = stack.enter_context(
                 contextlib.closing(Checkpoints(self.out / "checkpoints"))
             )
-            beginning = Beginning(plan, self.target, self.job.init, self.corpus, self.examples)
+            beginning = Initializer(plan, self.target, self.job.init, self.corpus, self.examples)
             if checkpoints.exist():
                 state, position = checkpoints.restore(beginning.shapes(), self.mesh)
                 logger.info("Resuming from step %d", position.step)
@@ -208,16 +211,16 @@ class _Run:
             else:
                 state, position = beginning.state(), Position()
                 position.seconds = self._clock()
-            self.had_ended = agreed(self.job.has_ended() and position.progress >= 1, self.mesh)
+            self.had_ended = broadcast(self.job.has_ended() and position.progress >= 1, self.mesh)
             if position.progress < 1:
                 self._reopen()
             once(lambda: self._open_metrics(stack, position.step), self.mesh)
             if self.job.init and position.step == 0:  # What training has to beat.
                 self._measure(state, position)
                 position.seconds = self._clock()
-            precision = Precision(plan.precision, "xla")
+            precision = Backend(plan.precision, "xla")
             head = draft_head(self.target, np.asarray(state.vocabulary), precision)
-            frozen = Flat.of((self.target, place_modules(head, self.mesh)))
+            frozen = FlatModules.of((self.target, place_modules(head, self.mesh)))
             trainer = Trainer(plan, self.setup, frozen, batches, self.mesh)
             recipe, reserve = self.job.recipe, min(2 * (plan.minutes or 0), 60)
             hooks = Hooks(
@@ -244,7 +247,7 @@ class _Run:
 
     def _reopen(self) -> None:
         """A run that has lost its weights trains again, and until then is not finished."""
-        result = agreed(self.job.result(), self.mesh)
+        result = broadcast(self.job.result(), self.mesh)
         if result and result.get("finished"):
             once(lambda: export.write_record(self.out, result | {"finished": False}), self.mesh)
         if self.record.finished:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from specjax.drafters.block_config import DFlashConfig
+from specjax.drafters.block.config import DFlashConfig
 from specjax.drafters.kinds import KINDS, tensor_shapes
-from specjax.step_files import AnyFiles
+from specjax.drafters.step_files import AnyFiles
 from specjax.targets import Decoder
-from specjax.training.corpus import Corpus
+from specjax.training.dataset.corpus import Corpus
 from specjax.training.initial import (
     Start,
     added_start,
@@ -28,7 +28,7 @@ from specjax.training.step import TrainState
 logger = logging.getLogger(__name__)
 
 
-class Beginning:
+class Initializer:
     """For training on the first `rows` examples of the corpus."""
 
     def __init__(

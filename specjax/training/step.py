@@ -13,14 +13,15 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels import Backend
+from specjax.checkpoints.weights import GivenWeights
+from specjax.core.interfaces import Features
+from specjax.drafters.base import DrafterConfig
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import Search
-from specjax.drafters.trained import DrafterConfig
-from specjax.interfaces import Features
-from specjax.runner import Flat
-from specjax.training.batches import Pass
-from specjax.weights import GivenWeights, Precision
+from specjax.serving.programs import FlatModules
+from specjax.training.dataset.batches import Pass
 
 Tensors = dict[str, Any]
 """Float32 arrays under their checkpoint names."""
@@ -88,7 +89,7 @@ class TrainState(NamedTuple):
 class Sums(NamedTuple):
     """Of the passes of one step. One whose loss or gradient is not finite is left out."""
 
-    gradient: Flat
+    gradient: FlatModules
     loss: Loss
     skipped: Int[Array, ""]
 
@@ -106,16 +107,18 @@ def as_batch(given: Pass, dtype: str, hidden_size: int) -> Batch:
     return Batch(tokens, length, features, anchors, anchor_count)
 
 
-def _assemble(setup: Setup, frozen: Flat, parameters: Tensors, scales: Tensors) -> Flat:
-    weights = GivenWeights(Precision(setup.precision, "xla"), scaled(parameters, scales))
+def _assemble(
+    setup: Setup, frozen: FlatModules, parameters: Tensors, scales: Tensors
+) -> FlatModules:
+    weights = GivenWeights(Backend(setup.precision, "xla"), scaled(parameters, scales))
     drafter = KINDS[setup.config.kind](weights, setup.config, Search(setup.config.block_size))
     drafter.tabulate(*frozen.modules(), training=True)
-    return Flat.of(drafter)
+    return FlatModules.of(drafter)
 
 
 def begin_step(
-    setup: Setup, frozen: Flat, parameters: Tensors, scales: Tensors
-) -> tuple[Flat, Sums]:
+    setup: Setup, frozen: FlatModules, parameters: Tensors, scales: Tensors
+) -> tuple[FlatModules, Sums]:
     """The drafter in the precision of its products, made once for a step's passes; and zeros."""
     drafter = _assemble(setup, frozen, parameters, scales)
     zero, by_depth = jnp.float32(0), jnp.zeros(setup.config.depth, jnp.float32)
@@ -124,12 +127,14 @@ def begin_step(
     return drafter, Sums(gradient, loss, jnp.int32(0))
 
 
-def add_pass(objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, given: Pass) -> Sums:
+def add_pass(
+    objective: Objective, frozen: FlatModules, drafter: FlatModules, sums: Sums, given: Pass
+) -> Sums:
     """`frozen` is the target and the draft head."""
     target, head = frozen.modules()
     batch = as_batch(given, target.precision.dtype, target.config.hidden_size)
 
-    def total(drafter: Flat) -> tuple[Array, Loss]:
+    def total(drafter: FlatModules) -> tuple[Array, Loss]:
         loss = drafter.modules().loss(target, head, batch, objective)
         return loss.total, loss
 
@@ -148,7 +153,7 @@ def add_pass(objective: Objective, frozen: Flat, drafter: Flat, sums: Sums, give
 
 
 def update(
-    setup: Setup, frozen: Flat, state: TrainState, sums: Sums, rates: Float[Array, " 2"]
+    setup: Setup, frozen: FlatModules, state: TrainState, sums: Sums, rates: Float[Array, " 2"]
 ) -> tuple[TrainState, Float[Array, ""]]:
     """The state after a step at these shares of the peak rate, and the gradient's norm.
 

@@ -8,9 +8,9 @@ import pyarrow.parquet
 import pytest
 
 from specjax import SpecjaxError
-from specjax.cli.prompt_sets import choose, open_set
 from specjax.data import Tally, decoding, read_prompts
 from specjax.data.benchmarks import BENCHMARKS, parse_benchmark, read_benchmark
+from specjax.evaluation.prompt_sets import choose, open_set
 
 SHARD = "-00000-of-00001.parquet"
 BOXED = "Q{0}?\nPlease reason step by step, and put your final answer within \\boxed{}."

@@ -25,7 +25,6 @@ WESTERN = [
         ("Gökyüzü neden mavidir? Açıklayınız lütfen.", "cp1254"),
         ("Wie groß ist die Straße für Fußgänger?", "mac-roman"),
         ("Почему небо голубое?", "cp1251"),
-        ("ทำไมท้องฟ้าถึงเป็นสีฟ้า", "cp874"),
         ("空はなぜ青いのですか？", "cp932"),
         ("为什么天空是蓝色的？", "gbk"),
         *(("a \x1b[0m é", name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-32")),

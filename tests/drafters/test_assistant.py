@@ -14,13 +14,13 @@ import specjax
 from eval.shapes import GEMMA4_E4B
 from pallas_kernels import picked_products, prepare_stack
 from specjax import SpecjaxError, core
-from specjax.drafter_files import drafter_config
-from specjax.drafters.assistant import Assistant
-from specjax.drafters.clustered import ORDERING
+from specjax.checkpoints.weights import Inventory
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.kinds import tensor_shapes
+from specjax.drafters.stepwise.assistant import Assistant
+from specjax.drafters.stepwise.clustered import ORDERING
 from specjax.settings import Settings
 from specjax.targets import build_target
-from specjax.weights import Inventory
 from tests.drafters.test_mtp import PROMPT, after_rounds
 from tests.support import slow
 from tests.support.checkpoints import edit_json, edit_tensors
@@ -48,7 +48,7 @@ def check_path(engine, reference, text, state):
         np.testing.assert_allclose(ours[0], expected, atol=2e-4 * largest)
 
 
-def test_fault_24_logits_states_and_trees_match_transformers_past_the_window(written):
+def test_logits_states_and_trees_match_transformers_past_the_window(written):
     """This target scales its embeddings and caps its logits. The assistant has only the scale."""
     folders, reference = written("edge")
     engine = specjax.load(*folders, dtype="float32", nodes=24, width=3)

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from specjax.drafters.descent import Offer, Shape, descend, passes_of
+from specjax.core.tree import pick
 from specjax.drafters.search import Search, select_tree
-from specjax.tree import pick
+from specjax.drafters.stepwise.descent import Offer, Shape, descend, passes_of
 from tests.support import slow
 
 STATES, TOKENS, DEPTH = 97, 9, 5

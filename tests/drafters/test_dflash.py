@@ -9,12 +9,12 @@ import pytest
 from safetensors.numpy import load_file
 
 from specjax import core
+from specjax.checkpoints.weights import Inventory
 from specjax.drafters import DFlash
-from specjax.drafters.block_config import TargetSizes, default_taps
+from specjax.drafters.block.config import TargetSizes, default_taps
 from specjax.drafters.kinds import read_drafter_config
 from specjax.drafters.search import Search
 from specjax.settings import Settings
-from specjax.weights import Inventory
 from tests.support import slow
 from tests.support.checkpoints import DRAFTER, write_drafter
 from tests.support.core import generate, padded, prefilled, rounds_of
@@ -37,7 +37,7 @@ NESTED = DRAFTER["dflash_config"]
         ),
     ],
 )
-def test_fault_23_logits_after_some_rounds(plain, tiny_folder, tmp_path, changes, windows, causal):
+def test_logits_after_some_rounds(plain, tiny_folder, tmp_path, changes, windows, causal):
     prompt = list(range(64))
     text = prompt + plain.generate(prompt, max_new_tokens=13).tokens
     drafter = plain.with_drafter(write_drafter(tmp_path, **changes)).drafter
@@ -62,7 +62,7 @@ def read(config, hidden_size=48, vocab_size=264, target_layers=4):
     return read_drafter_config(Settings(config, "config.json"), sizes)
 
 
-def test_fault_23_settings_may_stand_at_either_level():
+def test_settings_may_stand_at_either_level():
     nested = {"block_size": 8, "num_target_layers": 4, **NESTED}
     assert read({**DRAFTER, **nested, "dflash_config": None}) == read(DRAFTER)
     assert read({**DRAFTER, "block_size": None, "dflash_config": nested}) == read(DRAFTER)

@@ -81,7 +81,7 @@ def test_round_for_round(shared, expected, target, method):
             np.testing.assert_allclose(array, wanted[name], atol=1e-3, err_msg=name)
 
 
-def test_fault_11_twenty_long_replies_equal_plain_decoding(shared, target):
+def test_twenty_long_replies_equal_plain_decoding(shared, target):
     prompts = [row.prompt for row in read_prompts(shared / "prompts/eval/gsm8k.jsonl")][:20]
     options = {"max_new_tokens": 256, "eos_token_id": []}
     expected = [reply.tokens for reply in target.generate_many(prompts, **options)]

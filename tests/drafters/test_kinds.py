@@ -10,19 +10,19 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, softmax
 
+from pallas_kernels import Backend
 from specjax import SpecjaxError, core
-from specjax.checkpoint import StoredWeights
-from specjax.drafter_files import DrafterFiles, draft_head
+from specjax.checkpoints.files import StoredWeights
+from specjax.core.interfaces import Cache
+from specjax.drafters.checkpoint import DrafterFiles, draft_head
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Objective
 from specjax.drafters.search import Search
-from specjax.interfaces import Cache
-from specjax.weights import Precision
 from tests.support import slow
 from tests.support.checkpoints import edit_tensors, write_json
 from tests.support.kinds import MODES, SELECTOR, Direct, write_kind
 
-XLA = Precision("float32", "xla")
+XLA = Backend("float32", "xla")
 RANDOM = np.random.default_rng(0)
 TEXT = RANDOM.integers(0, 256, 21)
 TAPS, STATES = (RANDOM.standard_normal((21, size), np.float32) for size in (144, 48))
@@ -183,7 +183,7 @@ def test_each_loss_is_its_formula(plain, tiny_folder, tmp_path, modes, selector,
     assert loss.wins.tolist() == wins.tolist() and (not modes or np.count_nonzero(wins) > 1)
 
 
-def test_fault_36_training_has_the_pair_scores_of_decoding(plain, tmp_path):
+def test_training_has_the_pair_scores_of_decoding(plain, tmp_path):
     """With a flat teacher on three tokens, the loss is a sum of entries of decoding's table."""
     folder, target = write_kind(tmp_path, None, SELECTOR), plain.target
     write_json(folder / "draft_vocabulary.json", {"format": 1, "token_ids": DRAFTED.tolist()})

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from specjax import SpecjaxError
-from specjax.drafter_files import DrafterFiles
-from specjax.recipe import check_recipe
+from specjax.drafters.checkpoint import DrafterFiles
 from specjax.settings import Settings
 from specjax.targets import read_target_config
 from specjax.training.plan import make_plan
+from specjax.training.recipe import check_recipe
 from tests.support.checkpoints import DRAFTER, TARGET, write_json
 from tests.support.published import (
     CONVOLUTIONS,
@@ -113,7 +113,7 @@ def test_tensors_are_found_under_their_other_names(files):
 )
 def test_each_layers_window_and_causality(files, config, tensors, sliding, layers):
     read = files(config, tensors, sliding).config
-    windows = [block.attention.window for block in read.blocks]
+    windows = [block.attention.window for block in read.layers]
     assert list(zip(windows, read.causal, strict=True)) == layers
 
 

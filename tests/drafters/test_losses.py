@@ -11,27 +11,26 @@ import pytest
 from scipy.special import log_softmax, softmax
 
 import specjax
-from pallas_kernels import Norm
+from pallas_kernels import Backend, Norm
 from specjax import core
-from specjax.checkpoint import StoredWeights
-from specjax.drafter_files import DrafterFiles, draft_head
+from specjax.checkpoints.files import StoredWeights
+from specjax.core.interfaces import Features
 from specjax.drafters import DFlash
+from specjax.drafters.checkpoint import DrafterFiles, draft_head
 from specjax.drafters.chunks import chunked_sum
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Objective, block_loss
 from specjax.drafters.search import Search
-from specjax.interfaces import Features
-from specjax.runner import padded
-from specjax.training.batches import Pass
-from specjax.training.rollout import Rollout
+from specjax.serving.programs import padded
+from specjax.training.dataset.answers import Rollout
+from specjax.training.dataset.batches import Pass
+from specjax.training.dataset.store import TokenRow
 from specjax.training.step import as_batch
-from specjax.training.store import Row
-from specjax.weights import Precision
 from tests.support.checkpoints import write_drafter, write_target
 from tests.support.core import padded as padded_prompts
 from tests.support.core import prefilled
 
-XLA = Precision("float32", "xla")
+XLA = Backend("float32", "xla")
 SOFT = Objective("soft", 0.7, "dpace", 4.0, 2**30, False)
 RANDOM = np.random.default_rng(0)
 TEXTS = [RANDOM.integers(0, 256, length) for length in (45, 37)]
@@ -40,7 +39,7 @@ blocks = jax.jit(DFlash.blocks)
 
 
 def batch_of(target, taps, texts=TEXTS):
-    bits = Rollout(target, taps).features([Row(text, 5) for text in texts], 2, 48)
+    bits = Rollout(target, taps).features([TokenRow(text, 5) for text in texts], 2, 48)
     return as_batch(Pass(*padded(texts, 2, 48), bits, *padded(ANCHORS, 2, 3)), "float32", 48)
 
 
@@ -57,7 +56,7 @@ def batch(plain):
 @pytest.mark.parametrize(
     "changes", [{}, {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}]
 )
-def test_fault_28_training_computes_the_logits_of_decoding(plain, batch, tmp_path, changes):
+def test_training_computes_the_logits_of_decoding(plain, batch, tmp_path, changes):
     folder, target = write_drafter(tmp_path, **changes), plain.target
     drafter, decoding = trainable(folder, target), plain.with_drafter(folder, nodes=7).drafter
     hidden = blocks(drafter, target, batch)
@@ -72,7 +71,7 @@ def test_fault_28_training_computes_the_logits_of_decoding(plain, batch, tmp_pat
             np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
-def test_fault_28_a_block_sees_nothing_after_its_anchor(plain, batch, drafter_folder):
+def test_a_block_sees_nothing_after_its_anchor(plain, batch, drafter_folder):
     drafter, later = trainable(drafter_folder, plain.target), jnp.arange(48) >= 20
     changed = batch._replace(
         tokens=batch.tokens.at[:, 21:].set(1),
@@ -84,14 +83,14 @@ def test_fault_28_a_block_sees_nothing_after_its_anchor(plain, batch, drafter_fo
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_faults_21_and_36_the_teacher_is_the_target(tmp_path, tied):
+def test_the_teacher_is_the_target(tmp_path, tied):
     engine = specjax.load(write_target(tmp_path, tie_word_embeddings=tied), None, dtype="float32")
     tokens = np.arange(3, 264, 2)
     found = draft_head(engine.target, tokens, XLA)(batch_of(engine.target, (1,)).features.hidden)
     np.testing.assert_allclose(found[0, :44], engine.logits(TEXTS[0])[:44, tokens], atol=1e-3)
 
 
-def test_fault_36_features_do_not_depend_on_the_kernels(tiny_folder, batch, monkeypatch):
+def test_features_do_not_depend_on_the_kernels(tiny_folder, batch, monkeypatch):
     monkeypatch.setenv("SPECJAX_KERNELS", "interpret")
     other = batch_of(specjax.load(tiny_folder, None, dtype="float32").target, (2, 0, 3))
     for found, expected in zip(other.features, batch.features, strict=True):
@@ -167,7 +166,7 @@ def test_each_loss_is_its_formula(inputs, labels, weights):
     assert loss.labels.tolist() == [5, 3, 3, 3, 3, 3, 2]
 
 
-def test_fault_35_chunks_change_neither_loss_nor_gradients(inputs):
+def test_chunks_change_neither_loss_nor_gradients(inputs):
     whole = loss_and_slopes(*inputs, SOFT)
     chunked = loss_and_slopes(*inputs, dataclasses.replace(SOFT, chunk_logits=2 * 7 * 211))
     for found, expected in zip(*map(jax.tree.leaves, (chunked, whole)), strict=True):
@@ -190,7 +189,7 @@ def test_chunks_need_not_divide_the_rows():
         np.testing.assert_allclose(a, b, rtol=1e-5)
 
 
-def test_fault_35_the_logits_never_exist_at_once(plain):
+def test_the_logits_never_exist_at_once(plain):
     vocabulary, anchors, depth = 248_320, 512, 15
 
     def shapes():

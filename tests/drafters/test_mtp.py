@@ -11,9 +11,10 @@ from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import specjax
-from specjax import SpecjaxError, core, drafting, known_drafters
-from specjax.drafters import DFlash, Lookup
-from specjax.drafters.mtp import MTP
+from specjax import SpecjaxError, core
+from specjax.drafters import DFlash, Lookup, auto
+from specjax.drafters import load as drafting
+from specjax.drafters.stepwise.mtp import MTP
 from tests.support import slow
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.core import generate, padded, prefilled, rounds_of
@@ -100,9 +101,7 @@ def test_the_text_is_the_targets(dense):
     ],
     ids=["removed", "renamed", "quantised"],
 )
-def test_fault_26_a_declared_head_is_never_skipped_in_silence(
-    dense, tmp_path, caplog, edit, message
-):
+def test_a_declared_head_is_never_skipped_in_silence(dense, tmp_path, caplog, edit, message):
     edit_tensors(shutil.copytree(dense[0], tmp_path / "copy"), edit)
     with pytest.raises(SpecjaxError, match=message):
         specjax.load(tmp_path / "copy", "mtp")
@@ -127,7 +126,7 @@ def test_a_pass_is_run_only_on_a_path_that_is_likelier_than_its_cost(dense, monk
     assert plain.with_drafter("mtp", nodes=7).drafter.search.confidence == 0
 
 
-def test_fault_26_a_quantised_target_is_refused_by_its_format(dense, tmp_path):
+def test_a_quantised_target_is_refused_by_its_format(dense, tmp_path):
     folder = shutil.copytree(dense[0], tmp_path / "copy")
     edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
     with pytest.raises(SpecjaxError, match="awq"):
@@ -137,10 +136,10 @@ def test_fault_26_a_quantised_target_is_refused_by_its_format(dense, tmp_path):
 def test_auto_takes_the_published_drafter_or_says_why_not(
     tiny_folder, drafter_folder, monkeypatch, caplog
 ):
-    monkeypatch.setitem(known_drafters.PUBLISHED, str(tiny_folder).upper(), str(drafter_folder))
+    monkeypatch.setitem(auto.PUBLISHED, str(tiny_folder).upper(), str(drafter_folder))
     engine = specjax.load(tiny_folder, ["auto", drafter_folder], nodes=3)
     assert isinstance(engine.drafter, DFlash) and not caplog.text
-    monkeypatch.setitem(known_drafters.PUBLISHED, str(tiny_folder).upper(), "/no/such/drafter")
+    monkeypatch.setitem(auto.PUBLISHED, str(tiny_folder).upper(), "/no/such/drafter")
     assert isinstance(engine.with_drafter("auto", nodes=3, confidence=0.2).drafter, Lookup)
     assert "without the drafter /no/such/drafter" in caplog.text
     assert "confidence has no effect" in caplog.text

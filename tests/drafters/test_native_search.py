@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels import Norm
+from pallas_kernels import Backend, Norm
 from pallas_kernels.cpu.build import VARIANTS
+from specjax.checkpoints.weights import GivenWeights
 from specjax.drafters import search, union
+from specjax.drafters.block.selector import Codebook, Selector
 from specjax.drafters.noise import Noise
-from specjax.drafters.selector import Codebook, Selector
 from specjax.layers.basic import Linear
 from specjax.targets import Decoder
-from specjax.weights import GivenWeights, Precision
 from tests.drafters.test_union import scored_paths
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)
@@ -33,10 +33,10 @@ def assert_same_paths(actual, expected):
 
 @functools.partial(jax.jit, static_argnames=("variant", "count", "width"))
 def beams(tensors, hidden, logits, noise, variant, count, width):
-    weights = GivenWeights(Precision("float32", "xla"), tensors)
+    weights = GivenWeights(Backend("float32", "xla"), tensors)
     factors = (Codebook(weights, name, COLUMNS, RANK) for name in ("phi", "psi"))
     selector = Selector(Linear(weights, {"p": RANK}, HIDDEN), *factors, tuple(tensors["scales"]))
-    target = mock.Mock(Decoder, precision=Precision("float32", variant))
+    target = mock.Mock(Decoder, precision=Backend("float32", variant))
     selector.tabulate(target, jnp.arange(COLUMNS), training=False)
     given = target, jnp.array([5, 60]), hidden, Norm(jnp.ones(HIDDEN), 1e-6), logits, count, noise
     columns, table = selector.transitions(*given)

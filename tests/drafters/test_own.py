@@ -66,5 +66,5 @@ def test_no_tree_changes_the_text(plain, seed):
     marks = Tree(*(random.random(shape) < 0.15 for shape in shapes))
     marks.tokens[0, 0], marks.parents[0, 0] = seed % 2, seed % 3
     known = oracle([[1, 2, *expected]], [15])
-    engine = Engine(plain._model, Scribbler(known.text, known.right, 264, scribbles, marks))
+    engine = Engine(plain.model, Scribbler(known.text, known.right, 264, scribbles, marks))
     assert engine.generate([1, 2], **options).tokens == expected

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from specjax import core
+from specjax.core.interfaces import Accepted, Cache, Features
 from specjax.drafters.noise import Noise
 from specjax.drafters.search import select_tree
-from specjax.interfaces import Accepted, Cache, Features
 from tests.support import published, slow
 from tests.support.checkpoints import DRAFTER
 from tests.support.core import generate, padded, prefilled, rounds_of
@@ -88,14 +88,14 @@ def assert_trees(tree, steps, depth, nodes, width):
     ],
     ids=["causal", "window"],
 )
-def test_fault_23_the_sliding_rules(plain, expected, tmp_path, sliding, rule):
+def test_the_sliding_rules(plain, expected, tmp_path, sliding, rule):
     write(tmp_path, {**DRAFTER, **SLIDING, "is_causal": False})
     drafter = plain.with_drafter(tmp_path, nodes=7, sliding=sliding).drafter
     wanted = [logits for *_, logits in expected(tmp_path, visible=(rule, None))]
     np.testing.assert_allclose(logits_of(drafter, plain.target), wanted, atol=2e-4)
 
 
-def test_faults_25_27_a_speculators_drafter_with_its_own_tables(plain, expected, tmp_path):
+def test_a_speculators_drafter_with_its_own_tables(plain, expected, tmp_path):
     config = speculators("dflash", draft_vocab_size=len(REDUCED), sample_from_anchor=True)
     write(tmp_path, config, OWN_TABLES | REDUCED_TENSORS)
     drafter = plain.with_drafter(tmp_path, nodes=20).drafter

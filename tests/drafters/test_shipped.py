@@ -9,21 +9,21 @@ import pytest
 from scipy.special import log_softmax
 
 import specjax
-from specjax import drafting, known_drafters
-from specjax.drafters import DFlash, Lookup
+from specjax.drafters import DFlash, Lookup, auto
+from specjax.drafters import load as drafting
 from tests.support import slow
 from tests.support.checkpoints import edit_tensors, write_drafter, write_json, write_target
 from tests.support.core import best_tree
 
 
 def test_the_package_holds_a_finished_drafter_of_at_most_20_mb():
-    (folder,) = known_drafters.SHIPPED.iterdir()
+    (folder,) = auto.SHIPPED.iterdir()
     assert sum(path.stat().st_size for path in folder.iterdir()) < 20e6
     assert json.loads((folder / "training.json").read_text())["finished"]
 
 
 def test_auto_knows_a_target_by_its_weights(plain, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(known_drafters, "SHIPPED", tmp_path / "shipped")
+    monkeypatch.setattr(auto, "SHIPPED", tmp_path / "shipped")
     folder = write_drafter(tmp_path / "shipped/tiny")
     record = {"format": 1, "target_fingerprint": plain.target.fingerprint()}
     write_json(folder / "training.json", record)

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax import SpecjaxError, core, sampling
+from specjax import SpecjaxError, core
+from specjax.core import sampling
 from specjax.drafters import Lookup, search, union
 from specjax.evaluation.replay import record, replay
 from tests.support.checkpoints import DRAFTER, write_drafter

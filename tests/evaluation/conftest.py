@@ -2,10 +2,10 @@ import jax.numpy as jnp
 import pytest
 
 import specjax
+from specjax.core.sampling import gumbel_noise
+from specjax.core.tree import Tree
 from specjax.drafters import Plain
 from specjax.evaluation import recording
-from specjax.sampling import gumbel_noise
-from specjax.tree import Tree
 from tests.support.checkpoints import DRAFTER, write_drafter, write_target
 
 # With few tokens to choose from, even a random drafter is often right.
@@ -55,4 +55,4 @@ def engine(small_target, small_drafter):
 
 @pytest.fixture(scope="package")
 def reader(engine):
-    return specjax.Engine(engine._model, NoiseChain())
+    return specjax.Engine(engine.model, NoiseChain())

@@ -5,9 +5,9 @@ import numpy as np
 from scipy.special import softmax
 
 from specjax import cli
+from specjax.core.tree import Tree
 from specjax.evaluation import chimeras, intervals
 from specjax.evaluation.replay import Replayer, record
-from specjax.tree import Tree
 from tests.evaluation.conftest import PROMPTS, TAPS
 
 

@@ -12,10 +12,10 @@ from markdown_it import MarkdownIt
 
 import specjax
 from specjax import Engine, Reply, cli
-from specjax.cli import eval_report, evaluate
-from specjax.cli.eval_plan import read_plan
+from specjax.cli import evaluate
 from specjax.cli.recipes import read_recipe
-from specjax.evaluation import provenance, sweep
+from specjax.evaluation import measure, provenance, sweep
+from specjax.evaluation.plan import read_plan
 from specjax.evaluation.sharing import sharing_weights
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 
@@ -57,7 +57,7 @@ def answered(monkeypatch):
 
     monkeypatch.setattr(Engine, "_answer", answer)
     monkeypatch.setattr(evaluate, "publish", lambda *_: None)
-    monkeypatch.setattr(eval_report, "memory_by_width", lambda *_: [])
+    monkeypatch.setattr(measure, "memory_by_width", lambda *_: [])
     return seen
 
 
@@ -187,11 +187,11 @@ def test_results_of_other_settings_are_never_reused(
 
 def test_the_budgets_of_a_drafter_hold_its_weights_once(tiny_folder, drafter_folder):
     given = {"target": str(tiny_folder), "drafter": str(drafter_folder), "prompts": ["a"]}
-    engines, _ = eval_report._open_engines(read_plan({}, given | {"budgets": [3, 7]}))
+    engines, _ = measure._open_engines(read_plan({}, given | {"budgets": [3, 7]}))
     first, second = (jax.tree.leaves(engine.drafter) for engine in engines)
     assert [engine.nodes for engine in engines] == [3, 7]
     assert first and all(a is b for a, b in zip(first, second, strict=True))
-    doubled = Engine(engines[0]._model, jax.tree.map(lambda x: x * 2, engines[0].drafter))
+    doubled = Engine(engines[0].model, jax.tree.map(lambda x: x * 2, engines[0].drafter))
     kept = jax.tree.leaves(sharing_weights(engines[1], doubled).drafter)
     assert all(a is b for a, b in zip(kept, second, strict=True))
 
@@ -228,7 +228,7 @@ def test_the_terminal_shows_methods_loops_and_what_was_left_out(run, answered):
 def test_thinking_is_read_from_the_template(plain):
     def thinks(test, **kwargs):
         template = f"{{{{ messages[0].content }}}}{{% if {test} %}}<think>{{% endif %}}"
-        return plain._model.tokenizer.thinks({"chat_template": template, **kwargs})
+        return plain.model.tokenizer.thinks({"chat_template": template, **kwargs})
 
     assert thinks("enable_thinking is not false") is thinks("enable_thinking", enable_thinking=1)
     assert thinks("enable_thinking is not false", enable_thinking=False) is False
@@ -243,7 +243,9 @@ def plan_of(path, **given):
 def test_a_shipped_recipe_gives_a_plan(path, caplog):
     plan = plan_of(path, **{"prompts": ["FILE"]} if "--prompts FILE" in path.read_text() else {})
     loading = ("target", "dtype", "mesh")
-    specjax.options.check_options({k: v for k, v in plan.shared.items() if k not in loading})
+    specjax.serving.options.check_options(
+        {k: v for k, v in plan.shared.items() if k not in loading}
+    )
     assert "target" in plan.shared and not caplog.text
     assert not any("{" in name for arm in plan.arms for name in arm.settings["drafter"])
 

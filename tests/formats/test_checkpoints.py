@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from specjax import SpecjaxError
-from specjax.recipe import Recipe
-from specjax.training.checkpoints import Checkpoints, Position
-from specjax.training.folder import RunFolder
+from specjax.training.outputs.checkpoints import Checkpoints, Position
+from specjax.training.outputs.folder import RunFolder
+from specjax.training.recipe import Recipe
 from specjax.training.step import Optimizer, TrainState
 
 STORED = Path(__file__).parent / "optimizers"

@@ -12,9 +12,9 @@ import pytest
 
 from specjax import SpecjaxError, cache
 from specjax.cli import main
-from specjax.recipe import check_recipe
 from specjax.training import train
-from specjax.training.store import Table
+from specjax.training.dataset.store import TokenTable
+from specjax.training.recipe import check_recipe
 from tests.formats.test_version_1 import EVAL, STORED
 
 pytestmark = pytest.mark.usefixtures("stored")
@@ -68,7 +68,7 @@ def test_a_store_that_lost_tokens_is_refused(padded):
 def test_a_table_is_never_padded():
     (STORE / "answers.tokens").write_bytes(b"")
     with pytest.raises(SpecjaxError, match="is cut"):
-        Table(STORE / "answers").append([Table(STORE / "examples")[0]])
+        TokenTable(STORE / "answers").append([TokenTable(STORE / "examples")[0]])
 
 
 def test_answers_that_an_index_lost_get_new_features():
@@ -132,7 +132,7 @@ def test_older_features_make_room_and_answers_stay(in_cache, monkeypatch):
     monkeypatch.setenv(cache.LIMIT_VARIABLE, "0.0001")
     assert train(**in_cache | {"max_new_tokens": 11}, out="new")["settings"]["feature_cache"]
     (kept,) = Path("store").glob("*/*.vectors")
-    assert kept.parent != STORE and len(Table(STORE / "answers")) == 11
+    assert kept.parent != STORE and len(TokenTable(STORE / "answers")) == 11
 
 
 def test_features_past_the_limit_are_kept_only_on_request_and_only_for_the_run(
@@ -173,7 +173,7 @@ def test_training_takes_the_default_target():
 FULL_DISK = """
 import resource, sys
 from specjax.cli import main
-from specjax.training.checkpoints import Checkpoints
+from specjax.training.outputs.checkpoints import Checkpoints
 
 def save(*arguments, save=Checkpoints.save):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]), -1))

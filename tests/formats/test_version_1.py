@@ -15,9 +15,9 @@ from safetensors.numpy import load_file
 import specjax
 from specjax.cli import main
 from specjax.evaluation.outcomes import Outcome
-from specjax.recipe import check_recipe
-from specjax.training.job import Job
-from specjax.training.rollout import Rollout
+from specjax.training.dataset.answers import Rollout
+from specjax.training.job import TrainingJob
+from specjax.training.recipe import check_recipe
 from tests.support.checkpoints import edit_tensors
 
 pytestmark = pytest.mark.usefixtures("stored")
@@ -70,7 +70,7 @@ def test_a_new_run_shares_the_store(no_answering):
 
 def test_a_store_of_prompts_that_were_misread_serves_no_new_run():
     before, recipe = stores(), tomllib.loads(Path("recipe.toml").read_text())
-    job = Job(check_recipe(recipe | {"data": "quiz.jsonl", "out": "new"}))
+    job = TrainingJob(check_recipe(recipe | {"data": "quiz.jsonl", "out": "new"}))
     assert "?\n\nA. x\nB. y" in job.tokenizer.spell(job.store.examples[0].tokens)
     assert stores() == sorted([*before, job.store.folder.name])
 

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import Norm, Routing
+from pallas_kernels import Backend, Norm, Routing
+from specjax.checkpoints.weights import RandomWeights
 from specjax.layers.experts import Experts, ExpertsConfig
-from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
@@ -36,7 +36,7 @@ QUICK = ("qwen3.5-35b", 64, "bfloat16", "h100")
 )
 def test_experts(model, rows, dtype, card, report):
     hidden, config = MODELS[model]
-    weights = RandomWeights(Precision(dtype, "pallas"))
+    weights = RandomWeights(Backend(dtype, "pallas"))
     layer = jax.eval_shape(lambda: Experts(weights, hidden, config))
     shapes = [((1, rows, hidden), jnp.float32), ((hidden,), jnp.float32), ((1,), jnp.int32)]
     call = jax.jit(lambda layer, x, weight, size: layer(x, Norm(weight, 1e-6), size))

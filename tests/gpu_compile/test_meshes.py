@@ -12,19 +12,20 @@ from jax.sharding import Mesh
 
 from eval.random_models import NODES
 from eval.shapes import QWEN3_5_397B
-from pallas_kernels import DeltaState, KeyValues, Matrix
-from specjax import loop
-from specjax.budgets import budget_program
-from specjax.drafter_files import drafter_config
-from specjax.drafters import Plain, mtp
+from pallas_kernels import Backend, DeltaState, KeyValues, Matrix
+from specjax.checkpoints.weights import Weights
+from specjax.core import loop
+from specjax.core.sampling import Sampler, Stop
+from specjax.drafters import Plain
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.search import Search
+from specjax.drafters.stepwise import mtp
 from specjax.layers.placement import module_shardings, row_shardings
-from specjax.mesh import AXES, read_sizes
-from specjax.runner import Flat, decode_program, prefill_program
-from specjax.sampling import Sampler, Stop
+from specjax.serving.budgets import budget_program
+from specjax.serving.programs import FlatModules, decode_program, prefill_program
 from specjax.settings import Settings
+from specjax.sharding.mesh import AXES, read_sizes
 from specjax.targets import build_target
-from specjax.weights import Precision, Weights
 from tests.gpu_compile.cards import CARDS, compile_only_devices
 from tests.gpu_compile.checks import collectives, copies, host_waits
 from tests.gpu_compile.compiler import compile_for
@@ -58,12 +59,12 @@ def built(axes, layers):
     values = QWEN3_5_397B | {"num_hidden_layers": layers, "full_attention_interval": min(layers, 4)}
 
     def build():
-        weights = Zeros(Precision("bfloat16", "pallas", mesh))
+        weights = Zeros(Backend("bfloat16", "pallas", mesh))
         target = build_target(Settings(values, "target"), weights)
         settings = Settings(values | {"model_type": mtp.MODEL_TYPE}, "head")
         head = mtp.MTP(weights, drafter_config(settings, target.config), Search(NODES))
         head.tabulate(target, None)
-        return Flat.of((target, head))
+        return FlatModules.of((target, head))
 
     return mesh, *jax.eval_shape(build).modules()
 
@@ -90,11 +91,13 @@ def compiled(report, axes, layers, drafter, batch, *, prefill=False):
     limits = (jnp.int32(1),) if drafter == "plain" else budget_arguments(batch)
     rows += prompts if prefill else (state, *limits)
     layout = module_shardings(modules, mesh)
-    shardings = Flat.of(layout), *row_shardings(rows, mesh)
+    shardings = FlatModules.of(layout), *row_shardings(rows, mesh)
     jitted, static = prefill_program if prefill else decode_program, {}
     if drafter != "plain" and not prefill:  # as under nodes="auto"
         jitted, static = budget_program, {"nodes": NODES, "ranked": NODES}
-    program = compile_for(CARD, jitted, Flat.of(modules), *rows, shardings=shardings, **static)
+    program = compile_for(
+        CARD, jitted, FlatModules.of(modules), *rows, shardings=shardings, **static
+    )
 
     state, modules = on_one_card(state, row_shardings(state, mesh)), on_one_card(modules, layout)
     counts, volumes = collections.Counter(), collections.Counter()

@@ -11,10 +11,10 @@ import pytest
 from eval.random_models import NODES, random_drafter, random_target
 from eval.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
 from pallas_kernels import DeltaState, KeyValues, Matrix
-from specjax import loop
-from specjax.budgets import budget_program
-from specjax.runner import Flat, decode_program, prefill_program
-from specjax.sampling import Sampler, Stop
+from specjax.core import loop
+from specjax.core.sampling import Sampler, Stop
+from specjax.serving.budgets import budget_program
+from specjax.serving.programs import FlatModules, decode_program, prefill_program
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
@@ -39,7 +39,7 @@ GEMMAS = {
 def shapes_of(settings, drafter, dtype="bfloat16"):
     def build():
         target = random_target(settings, "pallas", dtype)
-        return Flat.of((target, random_drafter(drafter, target, settings, QWEN3_4B)))
+        return FlatModules.of((target, random_drafter(drafter, target, settings, QWEN3_4B)))
 
     return arguments(jax.eval_shape(build))
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 
-from specjax.runner import decode_program
+from specjax.serving.programs import decode_program
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.compiler import compile_for
 from tests.gpu_compile.test_programs import LAYERS, named_shapes, shapes

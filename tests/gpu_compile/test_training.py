@@ -10,19 +10,21 @@ import jax.numpy as jnp
 import pytest
 
 from eval.shapes import QWEN3_4B, QWEN3_5_4B
+from pallas_kernels import Backend
+from specjax.checkpoints.weights import RandomWeights
+from specjax.core.sampling import Sampler, Stop
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import tensor_shapes
-from specjax.recipe import check_recipe
-from specjax.runner import Flat, decode_program, prefill_program
-from specjax.sampling import Sampler, Stop
+from specjax.serving.programs import FlatModules, decode_program, prefill_program
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
-from specjax.training import estimate, rollout
-from specjax.training.batches import Pass
+from specjax.training import estimate
+from specjax.training.dataset import answers
+from specjax.training.dataset.batches import Pass
 from specjax.training.plan import make_plan
+from specjax.training.recipe import check_recipe
 from specjax.training.schedule import phase_at
 from specjax.training.step import TrainState, add_pass, begin_step, update
-from specjax.weights import Precision, RandomWeights
 from tests.gpu_compile.checks import tf32_products
 from tests.gpu_compile.test_programs import compile_and_report
 
@@ -65,21 +67,22 @@ def test_a_step_fits(name, layers, report):
     own = [s for n, s in shapes.items() if not n.startswith(("mode_", "ubtree_"))]
     assert layers == 2 or not published or sum(map(math.prod, own)) == published
     objective = phase_at(0.99, plan, setup.objective).objective
-    recorder = rollout.Recorder(setup.config.taps, config.hidden_size, "bfloat16")
+    recorder = answers.Recorder(setup.config.taps, config.hidden_size, "bfloat16")
 
     def build():
-        target = build_target(settings, RandomWeights(Precision("bfloat16", "pallas")))
+        target = build_target(settings, RandomWeights(Backend("bfloat16", "pallas")))
         tokens = jnp.arange(config.vocab_size)
-        head = DraftHead(
-            tokens, target.head_rows(tokens), target.norm, Precision("bfloat16", "xla")
-        )
+        head = DraftHead(tokens, target.head_rows(tokens), target.norm, Backend("bfloat16", "xla"))
         parameters = {name: jnp.zeros(shape) for name, shape in shapes.items()}
         state = TrainState(parameters, {}, setup.optimizer.build().init(parameters), tokens)
         rows, counts = jnp.zeros((plan.batch, length), int), jnp.zeros(plan.batch, int)
         features = recorder.init_state(plan.batch, length)
         given = Pass(rows, counts, features, rows[:, : plan.anchors], counts)
-        models = Flat.of((target, recorder)), Flat.of((target, rollout.Recorder((), 0, "bfloat16")))
-        frozen = Flat.of((target, head))
+        models = (
+            FlatModules.of((target, recorder)),
+            FlatModules.of((target, answers.Recorder((), 0, "bfloat16"))),
+        )
+        frozen = FlatModules.of((target, head))
         return frozen, state, *begin_step(setup, frozen, parameters, {}), given, models
 
     frozen, state, drafter, sums, given, (recording, answering) = jax.eval_shape(build)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import pallas_kernels as kernels
 from pallas_kernels import KeyValues, Norm, Visibility, reference
 from pallas_kernels.cpu.build import VARIANTS
-from specjax.sampling import History, Sampler, Stop, choose
-from specjax.tree import Tree
+from specjax.core.sampling import History, Sampler, Stop, choose
+from specjax.core.tree import Tree
 from tests.kernels.gpu_cases import attention_inputs
 
 pytestmark = pytest.mark.parametrize("variant", VARIANTS)

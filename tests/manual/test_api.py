@@ -8,9 +8,9 @@ import pytest
 
 import specjax
 from specjax import core, training
-from specjax.options import Options
 from specjax.pictures.nodes import Node
-from specjax.reply import Stream
+from specjax.serving.options import Options
+from specjax.serving.reply import Stream
 from tests.manual.pages import ROOT
 
 

@@ -86,7 +86,7 @@ def test_a_notebook_runs_and_then_each_of_its_cells_again(run, path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=name_of)
-def test_fault_17_the_examples_of_a_page_run(run, page):
+def test_the_examples_of_a_page_run(run, page):
     # Jupyter reports an error in drawing a result, and carries on.
     assert '"output_type": "error"' not in run(examples(page))
 

@@ -14,9 +14,9 @@ import tyro
 
 import specjax
 from specjax import cli
-from specjax.options import Options
-from specjax.recipe import Recipe
+from specjax.serving.options import Options
 from specjax.training import train
+from specjax.training.recipe import Recipe
 from tests.manual.pages import NOTEBOOKS, PAGES, ROOT, blocks, name_of, tokens
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import specjax
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.parity import reference
 from specjax.targets import _FAMILIES
 from tests.parity.conftest import PROMPTS, THOROUGH, named, thorough

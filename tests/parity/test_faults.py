@@ -10,7 +10,7 @@ import pytest
 
 import specjax
 from specjax.core import Tree
-from specjax.options import Options
+from specjax.serving.options import Options
 from specjax.targets import Decoder
 from tests.parity.conftest import PROMPTS, THOROUGH, failed, named, thorough
 from tests.support.checkpoints import edit_json, edit_tensors
@@ -101,7 +101,7 @@ def test_a_fault_in_the_tree_mask_even_if_no_draft_is_accepted(engines, saved, d
     target = copy.copy(engine.target)
     object.__setattr__(target, "__class__", WrongMask)
     target.fault = jnp.int32(WrongMask.FAULTS.index(fault))
-    faulty = specjax.Engine(engine._model._replace(target=target), engine.drafter)
+    faulty = specjax.Engine(engine.model._replace(target=target), engine.drafter)
     alone = faulty.compare("plain", PROMPTS, max_new_tokens=24, samples=0)
     for found in (faulty.compare(saved, samples=0), alone):
         assert failed(found) == ({TREES} if is_planted else set())
@@ -146,7 +146,7 @@ def test_a_slight_fault_in_the_sampler_fails_the_seeded_samples(engines, misread
     assert ("plain decoding", "seeded samples") in failed(found)
 
 
-def test_fault_11_the_margin_tells_a_tie_from_a_fault(engines, saved, folder, misread):
+def test_the_margin_tells_a_tie_from_a_fault(engines, saved, folder, misread):
     """Another token gets nearly the row of a reply's token, so bfloat16 cannot tell them apart."""
     tokens = engines("float32", None).generate(PROMPTS[1], max_new_tokens=8).tokens
     token = next(token for token in tokens if token)
@@ -173,7 +173,7 @@ def test_fault_11_the_margin_tells_a_tie_from_a_fault(engines, saved, folder, mi
 
 
 @THOROUGH
-def test_fault_1_text_past_an_end_token_is_a_fault(engines, folder, misread):
+def test_text_past_an_end_token_is_a_fault(engines, folder, misread):
     tokens = engines("float32", None).generate(PROMPTS[1], max_new_tokens=3).tokens
     edit_json(folder / "generation_config.json", eos_token_id=tokens[-1])
     engine, asked = specjax.load(folder, None, dtype="float32"), {"samples": 0, "max_new_tokens": 8}

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.options import Options
 from specjax.parity import passes, samples
 from specjax.parity.evidence import FALSE_ALARM_RATE, Evidence
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.parity.trace import Trace
+from specjax.serving.options import Options
 from tests.parity.conftest import thorough
 
 SEEDS = st.integers(0, 2**32 - 1)
@@ -28,7 +28,7 @@ def p_value(seed, count, noise):
     return evidence.p_value
 
 
-def test_fault_9_a_right_sampler_keeps_the_false_alarm_rate():
+def test_a_right_sampler_keeps_the_false_alarm_rate():
     found = np.array([p_value(s, 32, lambda r, _: r.gumbel(size=50)) for s in range(60)])
     assert 0 < np.mean(found <= 0.5) <= 0.5
     assert np.mean(found <= 0.1) <= 0.1

@@ -14,10 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.console import Console
 
-from specjax import Draft, answers, cli
-from specjax.options import Options
+from specjax import Draft, cli
 from specjax.pictures.nodes import Node, percent
-from specjax.scheduler import Job, Report
+from specjax.serving import detokenize
+from specjax.serving.options import Options
+from specjax.serving.scheduler import Request, Update
 
 HOSTILE = [
     "</text><script>alert(1)</script>",
@@ -53,13 +54,13 @@ def draft_of(parents, texts, context=""):
 
 def reply_of(text, rounds, stop=()):
     """As an engine makes one, where a token is a byte."""
-    tokens, job = list(text.encode()), Job([0], Options(stop=stop))
+    tokens, job = list(text.encode()), Request([0], Options(stop=stop))
     assert len(tokens) == 1 + sum(rounds)
     seconds = collections.defaultdict(lambda: 1.0)
-    report = Report(0, job, tokens, [0.0] * len(tokens), rounds, True, seconds, None)
+    report = Update(0, job, tokens, [0.0] * len(tokens), rounds, True, seconds, None)
     reports = (each for each in [report])
     tokenizer = types.SimpleNamespace(decode=lambda ids, **_: bytes(ids).decode(errors="replace"))
-    return next(answers.replies(reports, tokenizer))
+    return next(detokenize.replies(reports, tokenizer))
 
 
 def test_the_terminal_picture():

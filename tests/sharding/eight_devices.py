@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 import specjax
 from pallas_kernels import score_cutoff
 from specjax import SpecjaxError, core
-from specjax.mesh import make_mesh
+from specjax.sharding.mesh import make_mesh
 from tests.drafters.test_published import REDUCED_MARKOV, tree_of
 from tests.sharding.models import STEP_DRAFTERS, write_family, write_step_drafter
 from tests.support import kinds, published
@@ -68,7 +68,7 @@ def test_a_batch_gives_the_same_tokens(engine):
     plain = engine("qwen3_5_moe")
     expected = [plain.generate(p, seed=i, **options).tokens for i, p in enumerate(prompts)]
     texts = oracle([a + b for a, b in zip(prompts, expected, strict=True)], [0, 15, 4], 64)
-    spread = specjax.Engine(engine("qwen3_5_moe", EVERY_AXIS)._model, Library(texts))
+    spread = specjax.Engine(engine("qwen3_5_moe", EVERY_AXIS).model, Library(texts))
     replies = spread.generate_many(prompts, batch_size=2, seed=0, **options)
     assert [reply.tokens for reply in replies] == expected
     assert [reply.rounds for reply in replies] == [[1] * 19, [16, 3], [5, 5, 5, 4]]
@@ -153,8 +153,8 @@ def test_each_token_by_token_drafter_has_the_same_tree(family, engine, tmp_path)
 
 
 def test_automatic_budgets_are_measured_and_run_on_a_mesh(engine, real_costs, monkeypatch):
-    monkeypatch.setattr(specjax.costs, "find", real_costs)
-    monkeypatch.setattr(specjax.costs, "_STEADY", 0)  # so that nothing is kept
+    monkeypatch.setattr(specjax.serving.auto.costs, "find", real_costs)
+    monkeypatch.setattr(specjax.serving.auto.costs, "_STEADY", 0)  # so that nothing is kept
     prompts, options = [[1, 2] * 5, [3], [4, 4]], {"max_new_tokens": 12, "repetition_penalty": 0.3}
     spread = engine("llama", "data=2,model=2").with_drafter("lookup")
     replies = spread.generate_many(prompts, batch_size=2, **options)

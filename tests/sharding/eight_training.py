@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from specjax import SpecjaxError
-from specjax.mesh import make_mesh
+from specjax.sharding.mesh import make_mesh
 from specjax.training import acceptance, train
-from specjax.training.checkpoints import Checkpoints
+from specjax.training.outputs.checkpoints import Checkpoints
 from tests.sharding.models import write_family, write_step_drafter
 from tests.training.test_formats import STORED, after_one_step
 from tests.training.test_run import SHAPES, at_step, losses, write_prompts

@@ -3,11 +3,11 @@
 import numpy as np
 from safetensors.numpy import save_file
 
-from specjax.drafter_files import drafter_config
+from specjax.checkpoints.weights import Inventory
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.kinds import tensor_shapes
 from specjax.settings import Settings
 from specjax.targets import Decoder, read_target_config
-from specjax.weights import Inventory
 from tests.support.checkpoints import TARGET, write_json, write_tokenizer
 
 SIZES = {k: v for k, v in TARGET.items() if k not in ("architectures", "rope_theta")}

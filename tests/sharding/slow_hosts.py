@@ -16,7 +16,7 @@ OPTIONS = {"max_new_tokens": 12, "temperature": 0.8, "top_k": 20}
 
 DECODE = f"""
 import json, math, specjax
-from specjax.checkpoint import Tensor
+from specjax.checkpoints.files import Tensor
 from specjax.cli.hosts import join_hosts
 
 join_hosts()
@@ -50,7 +50,7 @@ print(json.dumps(found))
 
 TRAIN = """
 import signal
-from specjax.drafters import selector
+from specjax.drafters.block import selector
 from specjax.training.run import _Run
 
 selector._TABLE_ROWS = 32  # As for a real vocabulary, its table is made in pieces.

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax import SpecjaxError
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoints.files import Checkpoint
 from specjax.cli.hosts import VARIABLE, join_hosts
-from specjax.mesh import make_mesh
+from specjax.sharding.mesh import make_mesh
 from tests.support.checkpoints import write_json
 from tests.targets.test_expert_layouts import QUANTIZATION, quantise, save
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from specjax import costs
+from specjax.serving.auto import costs
 
 
 def made_up(grid, drafting=0.05, node=0.02, row=0.0):

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.core import Tree
+from specjax.core.tree import pick, write
 from specjax.engine import Engine
-from specjax.tree import pick, write
 
 DEPTH = 15
 
@@ -104,4 +104,4 @@ class Library:
 
 def knowing(engine, text, right=DEPTH):
     """The engine's target with a drafter that knows `text`, the prompt and the reply."""
-    return Engine(engine._model, oracle([text], [right]))
+    return Engine(engine.model, oracle([text], [right]))

@@ -15,13 +15,13 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 import specjax
-from pallas_kernels import Norm, Routing, default_implementation
-from specjax.checkpoint import Checkpoint, StoredWeights, check_tensors
+from pallas_kernels import Backend, Norm, Routing, default_implementation
+from specjax.checkpoints.files import Checkpoint, StoredWeights, check_tensors
+from specjax.checkpoints.quantization import check_quantization, dequantize
+from specjax.checkpoints.weights import GivenWeights, Inventory
 from specjax.errors import SpecjaxError
 from specjax.layers.experts import Experts, ExpertsConfig
-from specjax.quantization import check_quantization, dequantize
 from specjax.settings import Settings
-from specjax.weights import GivenWeights, Inventory, Precision
 from tests.support.checkpoints import edit_json, write_json, write_target
 from tests.targets.test_layouts import MEASURE
 
@@ -105,7 +105,7 @@ def test_both_layouts_ask_for_their_tensors_and_mix_alike(config, fused):
     wanted = Inventory(stored)
     Experts(wanted, HIDDEN, config)
     assert wanted.shapes == {name: tensor.shape for name, tensor in stored.items()}
-    weights = GivenWeights(Precision("float32", default_implementation()), stored)
+    weights = GivenWeights(Backend("float32", default_implementation()), stored)
     check_layer(Experts(weights, HIDDEN, config), tensors, config)
 
 
@@ -168,7 +168,7 @@ def read_layer(folder, stored, quantization=QUANTIZATION):
     tensors = Checkpoint(folder).tensors()
     Experts(wanted := Inventory(tensors), HIDDEN, QWEN)
     check_tensors("it", tensors, wanted.shapes)
-    weights = StoredWeights(Precision("float32", default_implementation()), tensors)
+    weights = StoredWeights(Backend("float32", default_implementation()), tensors)
     return Experts(weights, HIDDEN, QWEN)
 
 
@@ -178,7 +178,7 @@ def test_fp8_experts(tmp_path, fused, scale_type):
     tensors = separate_tensors(QWEN)
     stored, values = quantise(fuse(tensors, QWEN.count) if fused else tensors, scale_type)
     expected = Experts(
-        GivenWeights(Precision("float32", default_implementation()), values), HIDDEN, QWEN
+        GivenWeights(Backend("float32", default_implementation()), values), HIDDEN, QWEN
     )
     found = read_layer(tmp_path, stored)
     jax.tree.map(np.testing.assert_array_equal, found, expected)

@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import runner, scheduler
+from pallas_kernels import Backend
+from specjax.checkpoints.weights import Inventory, RandomWeights
 from specjax.core import Tree
-from specjax.loading import TargetFiles
+from specjax.core.tree import Path
+from specjax.serving import programs, scheduler
+from specjax.serving.model import TargetFiles
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
-from specjax.tree import Path
-from specjax.weights import Inventory, Precision, RandomWeights
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_json
 from tests.support.gemma import (
     FULL,
@@ -85,7 +86,7 @@ def test_logits_beyond_the_window(written, monkeypatch, name, kernels):
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 40])
-def test_fault_14_a_window_follows_depth_and_rejected_nodes_evict_nothing(written, length):
+def test_a_window_follows_depth_and_rejected_nodes_evict_nothing(written, length):
     folder, model = written("edge")
     target, prompt, tokens = TargetFiles(folder).plan("auto")(), IDS[:length], IDS[100:132]
     # The deepest path comes last, so that a node's index is far from its depth.
@@ -109,7 +110,7 @@ def test_fault_14_a_window_follows_depth_and_rejected_nodes_evict_nothing(writte
 
 
 def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkeypatch):
-    monkeypatch.setattr(runner, "FIRST_BUCKET", 64)
+    monkeypatch.setattr(programs, "FIRST_BUCKET", 64)
     monkeypatch.setattr(scheduler, "_FIRST_ROOM", -20)  # The oracle's nodes are added to it.
     folder, model = written("edge")
     prompt, options = IDS[:230], {"max_new_tokens": 49, "repetition_penalty": 1.5}
@@ -117,7 +118,7 @@ def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkey
     assert len(set(text[230:])) > 10
     engine = knowing(specjax.load(folder, None), text, 11)
     reply = engine.generate(prompt, **options)
-    assert {key[1][-1] for key in engine._runner._compiled} >= {256, 512}
+    assert {key[1][-1] for key in engine.scheduler.programs._compiled} >= {256, 512}
     assert (prompt + reply.tokens, reply.rounds) == (text, [12] * 4)
 
 
@@ -153,7 +154,7 @@ def test_the_wrapper_holds_the_same_model(written, tmp_path):
         TargetFiles(folder).plan("auto")()
         for folder in (released(written, tmp_path), written("edge")[0])
     )
-    assert wrapped.config.blocks == alone.config.blocks
+    assert wrapped.config.layers == alone.config.layers
     assert wrapped.config.logit_cap == alone.config.logit_cap
     for first, second in zip(*map(jax.tree.leaves, (wrapped, alone)), strict=True):
         np.testing.assert_array_equal(first, second)
@@ -206,7 +207,7 @@ def test_only_full_layers_with_keys_of_their_own_grow():
     assert settings["layer_types"] == [SLIDING, FULL, SLIDING, SLIDING, FULL]
 
     def cache(capacity):
-        weights = RandomWeights(Precision("bfloat16", "xla"))
+        weights = RandomWeights(Backend("bfloat16", "xla"))
         return build_target(Settings(settings, ""), weights).init_cache(1, capacity).layers
 
     for capacity in (5, 4096):

@@ -8,13 +8,13 @@ import pytest
 import specjax
 from eval import shapes
 from specjax import core
-from specjax.drafter_files import drafter_config
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.kinds import tensor_shapes
-from specjax.recipe import check_recipe
 from specjax.settings import Settings
 from specjax.targets import read_target_config
 from specjax.training import estimate
 from specjax.training.plan import make_plan
+from specjax.training.recipe import check_recipe
 from tests.support.core import generate, new_tokens, padded, prefilled, rounds_of
 
 NEEDED = {"target": "t", "data": "d", "out": "o"}
@@ -74,7 +74,7 @@ def test_the_released_ling_drafters_have_their_published_sizes(shared):
 )
 def test_a_new_drafter_has_the_layers_of_the_released_one(model, released):
     target = read(getattr(shapes, model))
-    block = make_plan(check_recipe(NEEDED), target, None, "gpu").drafter(target).blocks[0]
+    block = make_plan(check_recipe(NEEDED), target, None, "gpu").drafter(target).layers[0]
     attention = block.attention
     assert (attention.heads, attention.kv_heads, attention.head_size, block.mlp.width) == released
 

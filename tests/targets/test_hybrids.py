@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from eval import shapes
-from specjax.loading import TargetFiles
+from specjax.serving.model import TargetFiles
 from specjax.settings import Settings
 from specjax.targets import read_target_config
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_json, write_tokenizer

@@ -25,7 +25,7 @@ def read(**config):
     ("kind", "settings"),
     [("yarn", STRETCH), ("llama3", {**STRETCH, "low_freq_factor": 1, "high_freq_factor": 4})],
 )
-def test_fault_22_every_spelling_of_the_rope_reads_the_same(kind, settings):
+def test_every_spelling_of_the_rope_reads_the_same(kind, settings):
     bare, scaling = {**TARGET, "rope_theta": None}, {"rope_type": kind, **settings}
     whole, default = {**scaling, "rope_theta": 1e6}, {"rope_type": "default", "rope_theta": 1e6}
     spellings = [

@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels import DeltaState, default_implementation
-from specjax import core, runner
+from pallas_kernels import Backend, DeltaState, default_implementation
+from specjax import core
+from specjax.checkpoints.weights import Weights
 from specjax.drafters import Plain
+from specjax.serving import programs
 from specjax.settings import Settings
 from specjax.targets import Decoder, read_target_config
-from specjax.weights import Precision, Weights
 from tests.support.core import generate, new_tokens, padded, rounds_of
 from tests.support.hybrids import LING, QWEN3_5
 from tests.support.oracle import oracle
@@ -32,7 +33,7 @@ class LongMemory(Weights):
     """Random weights, under which some heads take thousands of tokens to forget."""
 
     def __init__(self):
-        super().__init__(Precision("float32", default_implementation()))
+        super().__init__(Backend("float32", default_implementation()))
         self.random = np.random.default_rng(0)
 
     def read(self, name, shape):
@@ -48,7 +49,7 @@ def target():
         read_target_config(Settings({**sizes, "model_type": family}, family))
         for sizes, family in ((QWEN3_5, "qwen3_5"), (LING, "bailing_hybrid"))
     )
-    return Decoder(LongMemory(), dataclasses.replace(qwen, blocks=qwen.blocks + ling.blocks))
+    return Decoder(LongMemory(), dataclasses.replace(qwen, blocks=qwen.layers + ling.layers))
 
 
 def stop_after(limits, ends=()):
@@ -91,7 +92,7 @@ def assert_same_cache(state, expected):
     assert_close(jax.tree.leaves(state.cache), jax.tree.leaves(expected.cache))
 
 
-def test_fault_12_rejected_tokens_leave_no_trace_after_any_round(target):
+def test_rejected_tokens_leave_no_trace_after_any_round(target):
     stop = stop_after(100)
     first = state = prefilled(target, PROMPTS, stop)
     after = {}
@@ -109,7 +110,7 @@ def test_fault_12_rejected_tokens_leave_no_trace_after_any_round(target):
                 assert_close([x[row] for x in found], [x[row] for x in after[steps]])
 
 
-def test_fault_13_two_thousand_tokens_do_not_drift(target):
+def test_two_thousand_tokens_do_not_drift(target):
     """One row's drafts are always wrong, one's partly right, and one's always right."""
     stop, expected = stop_after(2001), stepwise(target, 2001)
     drafter = oracle(texts_of(expected), [0, 4, 15])
@@ -119,7 +120,7 @@ def test_fault_13_two_thousand_tokens_do_not_drift(target):
     np.testing.assert_allclose(state.logprobs, expected.logprobs, atol=1e-4)
 
 
-def test_fault_2_a_second_turn_continues_from_an_end_inside_a_round(target):
+def test_a_second_turn_continues_from_an_end_inside_a_round(target):
     texts = texts_of(stepwise(target, 20))
     stop = stop_after(20, [text[len(p) + 3] for text, p in zip(texts, PROMPTS, strict=True)])
     state = run(target, oracle(texts, [7] * 3), stop, prefilled(target, PROMPTS, stop))
@@ -137,7 +138,7 @@ def test_a_cache_that_grows_keeps_its_states(target):
     expected = stepwise(target, 20)
     small = jax.eval_shape(lambda: core.start(target, Plain(), *padded(PROMPTS), 64))
     state = jax.tree.map(lambda x, y: np.asarray(x)[*map(slice, y.shape)], expected, small)
-    grown = runner._grow_program(runner.Flat.of((target, Plain())), state, CAPACITY)
+    grown = programs._grow_program(programs.FlatModules.of((target, Plain())), state, CAPACITY)
     assert_same_cache(grown, expected)
 
 

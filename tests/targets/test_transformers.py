@@ -8,9 +8,9 @@ import pytest
 
 import specjax
 from specjax import core
+from specjax.checkpoints.weights import Inventory
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
-from specjax.weights import Inventory
 from tests.support.oracle import knowing
 
 torch = pytest.importorskip("torch")
@@ -81,7 +81,7 @@ def test_logits_and_greedy_tokens(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["llama 3", "qwen3 with yarn"])
-def test_fault_22_scaled_rope_at_position_5000(tmp_path, name):
+def test_scaled_rope_at_position_5000(tmp_path, name):
     model = written(tmp_path, name)
     assert relative_error(specjax.load(tmp_path, None), model, IDS) < 2e-4
 
@@ -100,7 +100,7 @@ def test_sixteen_bit_checkpoints(tmp_path, monkeypatch, kernels, stored, chosen)
     )
 
 
-def test_fault_20_a_tap_is_the_stream_that_leaves_its_layer(tmp_path):
+def test_a_tap_is_the_stream_that_leaves_its_layer(tmp_path):
     model = written(tmp_path, "qwen3")
     states = model(torch.tensor([IDS[:9]]), output_hidden_states=True).hidden_states
     target = specjax.load(tmp_path, None).target
@@ -155,7 +155,7 @@ def test_rope_variants(rope):
     from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
     config = transformers.Qwen3Config(**SIZES, rope_parameters=dict(rope))
-    ours = read_target_config(Settings(config.to_dict(), "")).blocks[0].attention.rope
+    ours = read_target_config(Settings(config.to_dict(), "")).layers[0].attention.rope
     theirs = Qwen3RotaryEmbedding(config)
     np.testing.assert_allclose(ours.frequencies, theirs.inv_freq, rtol=1e-6)
     assert ours.amplitude == pytest.approx(theirs.attention_scaling)

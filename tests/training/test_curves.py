@@ -4,7 +4,7 @@ import json
 import numpy as np
 
 from specjax.pictures import plots
-from specjax.training.curves import plot_curves
+from specjax.training.outputs.curves import plot_curves
 
 
 def drawn(tmp_path, monkeypatch, lines):

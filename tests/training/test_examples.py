@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from specjax import SpecjaxError
 from specjax.data import Tally, Template
 from specjax.text import Tokenizer
-from specjax.training.examples import read_examples
+from specjax.training.dataset.examples import read_examples
 from tests.support.checkpoints import END, SPECIAL, edit_json, write_tokenizer
 
 BOS = "<|pad|>"

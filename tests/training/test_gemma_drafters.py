@@ -8,17 +8,17 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import SpecjaxError, core
-from specjax.checkpoint import StoredWeights
-from specjax.drafter_files import draft_head
+from specjax.checkpoints.files import StoredWeights
 from specjax.drafters import DFlash
-from specjax.drafters.assistant import Assistant
-from specjax.drafters.clustered import ORDERING
+from specjax.drafters.checkpoint import draft_head
 from specjax.drafters.losses import Objective
 from specjax.drafters.search import Search
-from specjax.recipe import Recipe
-from specjax.step_files import open_drafter
+from specjax.drafters.step_files import open_drafter
+from specjax.drafters.stepwise.assistant import Assistant
+from specjax.drafters.stepwise.clustered import ORDERING
 from specjax.training import train
 from specjax.training.plan import make_plan
+from specjax.training.recipe import Recipe
 from tests.drafters.test_losses import ANCHORS, TEXTS, XLA, batch_of
 from tests.support.checkpoints import DRAFTER, write_drafter, write_json
 from tests.support.core import padded, prefilled
@@ -34,7 +34,7 @@ def edge(tmp_path_factory):
     return target, assistant, models, specjax.load(target, None, dtype="float32")
 
 
-def test_fault_28_an_assistant_trains_on_the_passes_of_decoding(edge):
+def test_an_assistant_trains_on_the_passes_of_decoding(edge):
     _, folder, models, plain = edge
     files = open_drafter(folder, plain.target.config, None)
     drafter = Assistant(StoredWeights(XLA, files.tensors), files.config, Search(7))

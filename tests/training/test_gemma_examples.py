@@ -8,7 +8,7 @@ import tokenizers
 from specjax import SpecjaxError
 from specjax.data import Tally, Template
 from specjax.text import Tokenizer
-from specjax.training.examples import read_examples
+from specjax.training.dataset.examples import read_examples
 from tests.support.checkpoints import edit_json, write_tokenizer
 from tests.training.test_examples import chat
 
@@ -51,7 +51,7 @@ def read(tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES, ids=str)
-def test_fault_29_exactly_the_replies_and_their_ends_are_supervised(read, tokenizer, mode):
+def test_exactly_the_replies_and_their_ends_are_supervised(read, tokenizer, mode):
     messages = chat("one?", "First.", "two?", "Second.")
     served = [Template(tokenizer, 300, mode).ids_of(messages[:end]) for end in (1, 3)]
     assert tokenizer.spell(served[1]).count("<bos>") == 1
@@ -69,12 +69,12 @@ def test_fault_29_exactly_the_replies_and_their_ends_are_supervised(read, tokeni
         chat("a", "yes", reasoning_content="hm"),
     ],
 )
-def test_fault_29_thoughts_are_supervised_in_gemmas_own_marks(read, tokenizer, mode, messages):
+def test_thoughts_are_supervised_in_gemmas_own_marks(read, tokenizer, mode, messages):
     reply = THOUGHT * ("enable_thinking" in mode) + "yes<turn|>"
     assert read(messages, mode) == [(Template(tokenizer, 300, mode).ids_of("a"), reply)]
 
 
-def test_fault_29_a_mask_of_zeros_is_an_error(read, tokenizer):
+def test_a_mask_of_zeros_is_an_error(read, tokenizer):
     ids = Template(tokenizer, 300, {}).ids_of(chat("a", "b"))
     with pytest.raises(SpecjaxError, match="mask of zeros"):
         read({"input_ids": ids, "loss_mask": [0] * len(ids)}, {})

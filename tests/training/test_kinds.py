@@ -12,12 +12,12 @@ from safetensors.numpy import load_file
 
 from specjax import SpecjaxError
 from specjax.cli.recipes import read_recipe
-from specjax.drafter_files import DrafterFiles
+from specjax.drafters.checkpoint import DrafterFiles
 from specjax.drafters.losses import Objective
-from specjax.recipe import Recipe, check_recipe
 from specjax.training import train
 from specjax.training.modes import mode_usage
 from specjax.training.plan import make_plan
+from specjax.training.recipe import Recipe, check_recipe
 from specjax.training.schedule import phase_at
 from tests.support.kinds import MODES, SELECTOR, write_kind
 from tests.training.test_plan import NEEDED, planned

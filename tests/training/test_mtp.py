@@ -12,14 +12,14 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import SpecjaxError, core
-from specjax.checkpoint import StoredWeights
-from specjax.drafters.mtp import MTP
+from specjax.checkpoints.files import StoredWeights
 from specjax.drafters.search import Search
+from specjax.drafters.step_files import open_drafter
+from specjax.drafters.stepwise.mtp import MTP
 from specjax.evaluation.replay import Replayer, record
-from specjax.recipe import check_recipe
-from specjax.step_files import open_drafter
 from specjax.training import acceptance, train
 from specjax.training.plan import make_plan
+from specjax.training.recipe import check_recipe
 from tests.drafters.test_losses import ANCHORS, TEXTS, XLA, batch_of
 from tests.support.core import padded, prefilled
 from tests.training.test_plan import NEEDED
@@ -42,7 +42,7 @@ def learnt(settings, tmp_path_factory):
     return out
 
 
-def test_fault_28_eight_rows_are_learnt_by_heart(plain, learnt):
+def test_eight_rows_are_learnt_by_heart(plain, learnt):
     """Three passes are trained, and rounds reach past them. The replay has the same rounds."""
     engine = plain.with_drafter(learnt, nodes=7)
     replies = engine.generate_many(PROMPTS, max_new_tokens=17)
@@ -55,7 +55,7 @@ def test_fault_28_eight_rows_are_learnt_by_heart(plain, learnt):
         assert all(emitted - 1 <= count <= 7 for emitted, count in zip(rounds, passes, strict=True))
 
 
-def test_fault_28_training_unrolls_the_passes_of_decoding(plain, learnt):
+def test_training_unrolls_the_passes_of_decoding(plain, learnt):
     target, decoding = plain.target, plain.with_drafter(learnt, nodes=7).drafter
     files = open_drafter(learnt, target.config, None)
     drafter = MTP(StoredWeights(XLA, files.tensors), files.config, Search(7))

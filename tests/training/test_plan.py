@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from specjax import SpecjaxError
-from specjax.recipe import check_recipe
 from specjax.settings import Settings
 from specjax.targets import read_target_config
 from specjax.training import acceptance, estimate, fit
-from specjax.training.checkpoints import Position
+from specjax.training.outputs.checkpoints import Position
 from specjax.training.plan import make_plan
+from specjax.training.recipe import check_recipe
 from specjax.training.schedule import rate_at
 from tests.support.checkpoints import TARGET
 from tests.support.oracle import knowing
@@ -79,7 +79,7 @@ def test_the_recipes_are_valid_and_the_papers_drafter_has_its_size():
     assert (plan.learning_rate, plan.epochs, plan.minutes, plan.examples) == (6e-4, 6, None, None)
 
 
-def test_fault_35_what_cannot_fit_is_refused_first(tmp_path):
+def test_what_cannot_fit_is_refused_first(tmp_path):
     with pytest.raises(SpecjaxError, match=r"needs about .* GB"):
         estimate.check_memory(planned(batch=4096), QWEN, "bfloat16")
     arguments = QWEN, "bfloat16", 10**12, 0, tmp_path, tmp_path
@@ -125,7 +125,7 @@ def test_the_schedule_anneals_within_the_minutes_when_the_machine_slows(monkeypa
     assert rates[peak:] == sorted(rates[peak:], reverse=True)
 
 
-def test_fault_32_a_run_without_a_finite_step_ends_and_saves_nothing():
+def test_a_run_without_a_finite_step_ends_and_saves_nothing():
     class Diverged(fit.Trainer):
         def step(self, state, number, phase):
             return state, {"skipped": 1, "anchors": 1, "gradient_norm": float("nan")}
@@ -142,7 +142,7 @@ def test_the_rate_rises_and_follows_a_cosine():
 
 
 @pytest.mark.parametrize("right", [0, 3, 7])
-def test_fault_37_acceptance_counts_the_targets_token(plain, right):
+def test_acceptance_counts_the_targets_token(plain, right):
     text = [1, 2, *plain.generate([1, 2], max_new_tokens=40).tokens]
     rounds = knowing(plain, text, right).generate([1, 2], max_new_tokens=25).rounds
     assert acceptance.summarise(rounds, 7) == (right + 1, [1.0] * right + [0.0] * (7 - right))

@@ -21,15 +21,15 @@ from tensorboardX.proto.event_pb2 import Event
 from specjax import SpecjaxError, core
 from specjax.cli import main
 from specjax.drafters import DFlash
-from specjax.loading import TargetFiles
-from specjax.recipe import check_recipe
+from specjax.serving.model import TargetFiles
 from specjax.training import train
-from specjax.training.corpus import Corpus
-from specjax.training.digests import target_digest
-from specjax.training.folder import RunFolder
-from specjax.training.job import Job
-from specjax.training.rollout import Rollout
-from specjax.training.store import Row, Table
+from specjax.training.dataset.answers import Rollout
+from specjax.training.dataset.corpus import Corpus
+from specjax.training.dataset.digests import target_digest
+from specjax.training.dataset.store import TokenRow, TokenTable
+from specjax.training.job import TrainingJob
+from specjax.training.outputs.folder import RunFolder
+from specjax.training.recipe import check_recipe
 from tests.support import slow
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_drafter, write_target
 from tests.support.core import padded, prefilled
@@ -90,7 +90,7 @@ def at_step(step, action):
     return lambda stage, share, note: note.startswith(f"step {step},") and action()
 
 
-def test_fault_28_eight_rows_are_learnt_by_heart(settings, plain, tmp_path):
+def test_eight_rows_are_learnt_by_heart(settings, plain, tmp_path):
     changes = {"data": write_prompts(tmp_path / "p.jsonl", 8), "steps": 300, "eval_every": 300}
     result = train(**settings | changes, out=tmp_path / "out", labels="soft")
     assert not result["held_out"] and "training prompts" in (tmp_path / "out/README.md").read_text()
@@ -99,7 +99,7 @@ def test_fault_28_eight_rows_are_learnt_by_heart(settings, plain, tmp_path):
     assert np.mean([count for reply in replies for count in reply.rounds]) > 6.5
 
 
-def test_fault_27_the_export_has_the_released_layout(unbroken, plain, tiny_folder, drafter_folder):
+def test_the_export_has_the_released_layout(unbroken, plain, tiny_folder, drafter_folder):
     import transformers
 
     tensors = load_file(unbroken / "model.safetensors")
@@ -115,7 +115,7 @@ def test_fault_27_the_export_has_the_released_layout(unbroken, plain, tiny_folde
     found = jax.jit(DFlash.draft_logits)(
         drafter, state.draft, target, state.cache.length, jnp.array([7])
     )
-    bits = Rollout(target, drafter.taps).features([Row(np.array([*prompt, 7]), 1)], 1, 32)
+    bits = Rollout(target, drafter.taps).features([TokenRow(np.array([*prompt, 7]), 1)], 1, 32)
     taps = np.asarray(bits).view(np.float32)[0, :30, :-48]
     table = {k: np.float64(v) for k, v in load_file(tiny_folder / "model.safetensors").items()}
     block = table["model.embed_tokens.weight"][[7] + [250] * 7]
@@ -149,7 +149,7 @@ def test_metrics_and_card_hold_what_was_measured(unbroken):
 def test_stored_answers_are_the_targets_own(settings, plain, tmp_path, temperature):
     changes = {"steps": 4, "store": tmp_path / "store", "temperature": temperature}
     result = train(**settings | changes, out=tmp_path / "out")
-    answers = Table(next((tmp_path / "store").iterdir()) / "answers")
+    answers = TokenTable(next((tmp_path / "store").iterdir()) / "answers")
     assert len(answers) == result["examples"] == 16
     for index in (0, 5, 15):
         tokens, cut = answers[index]
@@ -165,9 +165,7 @@ def test_features_computed_online_give_the_same_weights(settings, unbroken, tmp_
     assert_same_run(tmp_path / "late", unbroken)
 
 
-def test_fault_33_ctrl_c_while_answering_and_while_training(
-    settings, unbroken, tmp_path, monkeypatch
-):
+def test_ctrl_c_while_answering_and_while_training(settings, unbroken, tmp_path, monkeypatch):
     out = tmp_path / "run [1] é"
     settings = settings | {"out": out, "store": out / "store"}
     assert main([*flags(settings), "--dry-run"]) == 0
@@ -192,11 +190,13 @@ def test_fault_33_ctrl_c_while_answering_and_while_training(
 
 
 @pytest.mark.parametrize("kernels", ["", "xla"])
-def test_fault_33_features_cut_off_while_answering(settings, tmp_path, monkeypatch, kernels):
+def test_features_cut_off_while_answering(settings, tmp_path, monkeypatch, kernels):
     monkeypatch.setenv("SPECJAX_KERNELS", kernels)
 
     def cached(name, cut_at):
-        job = Job(check_recipe(settings | {"out": tmp_path / "out", "store": tmp_path / name}))
+        job = TrainingJob(
+            check_recipe(settings | {"out": tmp_path / "out", "store": tmp_path / name})
+        )
         job.prepare()
         corpus = Corpus(job.store, job.load().target, job.record.plan, job.options)
         corpus.fill(8, None, lambda share: None)
@@ -209,7 +209,7 @@ def test_fault_33_features_cut_off_while_answering(settings, tmp_path, monkeypat
     assert cached("cut", len(whole) // 2) == whole
 
 
-def test_fault_33_a_full_disk(settings, unbroken, tmp_path):
+def test_a_full_disk(settings, unbroken, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = at_step(7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1])))
     try:
@@ -238,7 +238,7 @@ main(sys.argv[1:])
 """
 
 
-def test_fault_33_kill_9_while_saving(settings, unbroken, tmp_path, capsys):
+def test_kill_9_while_saving(settings, unbroken, tmp_path, capsys):
     arguments = flags(settings | {"save_every": 4, "out": tmp_path})
     killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *arguments], check=False)
     assert killed.returncode == -9
@@ -298,12 +298,12 @@ def test_drafters_are_ranked_on_prompts_that_no_stage_reaches(settings, tmp_path
     given = {name: settings[name] for name in ("target", "data", "max_prompt_tokens")}
     last = importlib.import_module("rank_drafters").last_prompts(2, **given, max_new_tokens=8)
     for skip in (0, 7):
-        job = Job(check_recipe(settings | {"out": tmp_path, "skip_examples": skip}))
+        job = TrainingJob(check_recipe(settings | {"out": tmp_path, "skip_examples": skip}))
         rows = [job.store.examples[index].tokens.tolist() for index in range(20 - skip)]
         assert rows[-2:] == last[::-1] and not any(row in last for row in rows[:-2])
 
 
-def test_fault_34_a_store_serves_only_its_own_inputs(settings, tmp_path):
+def test_a_store_serves_only_its_own_inputs(settings, tmp_path):
     target, data = write_target(tmp_path / "target"), write_prompts(tmp_path / "p.jsonl", 20)
     base = settings | {
         "target": target,
@@ -326,7 +326,7 @@ def test_fault_34_a_store_serves_only_its_own_inputs(settings, tmp_path):
     assert not (tmp_path / "o").exists()
 
 
-def test_fault_32_a_feature_that_is_not_finite_is_skipped(settings, unbroken, tmp_path, caplog):
+def test_a_feature_that_is_not_finite_is_skipped(settings, unbroken, tmp_path, caplog):
     store = shutil.copytree(settings["store"], tmp_path / "store")
     for path in store.rglob("*.vectors"):
         with path.open("r+b") as file:
@@ -343,7 +343,7 @@ def test_fault_32_a_feature_that_is_not_finite_is_skipped(settings, unbroken, tm
     assert not (tmp_path / "hopeless/model.safetensors").exists()
 
 
-def test_fault_29_the_loss_mask_can_be_seen(settings, tmp_path, capsys):
+def test_the_loss_mask_can_be_seen(settings, tmp_path, capsys):
     data = write_prompts(tmp_path / "p.jsonl", 1, response="o\x1bk")
     given = {k: v for k, v in settings.items() if k != "answer_batch"} | {"data": data}
     arguments = [*flags(given | {"out": tmp_path / "out"}), "--keep-answers", "--show-example", "0"]
@@ -437,7 +437,7 @@ def test_files_that_others_add_to_the_hubs_cache_do_not_make_another_target(tiny
 
 def test_a_later_stage_skips_the_examples_of_an_earlier_one(settings, tmp_path):
     def examples(**more):
-        table = Job(check_recipe(settings | {"out": tmp_path / "o", **more})).store.examples
+        table = TrainingJob(check_recipe(settings | {"out": tmp_path / "o", **more})).store.examples
         return [table[index].tokens.tolist() for index in range(len(table))]
 
     every = examples()

@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax import SpecjaxError
-from specjax.training.batches import Batches
-from specjax.training.store import FeatureFile, Row, Store, Table
+from specjax.training.dataset.batches import Batches
+from specjax.training.dataset.store import FeatureFile, Store, TokenRow, TokenTable
 
 ROWS = st.lists(st.tuples(st.integers(1, 9), st.integers(1, 40)), min_size=2, max_size=12)
 
 
 def rows_of(sizes):
     """Row `i` counts up from `1000 * i`."""
-    return [Row(1000 * i + np.arange(p + a), p) for i, (p, a) in enumerate(sizes)]
+    return [TokenRow(1000 * i + np.arange(p + a), p) for i, (p, a) in enumerate(sizes)]
 
 
 def contents(table):
@@ -33,12 +33,12 @@ def cut(path, share, least):
 
 @settings(max_examples=40)
 @given(ROWS, st.floats(0, 1), st.sampled_from(["tokens", "index", "vectors"]))
-def test_fault_33_a_cut_write_loses_and_repeats_no_row(sizes, share, last):
+def test_a_cut_write_loses_and_repeats_no_row(sizes, share, last):
     rows = rows_of(sizes)
     vectors = [np.stack([row.tokens] * 3, axis=1).astype(np.uint16) for row in rows]
     with tempfile.TemporaryDirectory() as name:
         paths = {kind: Path(name) / f"t.{kind}" for kind in ("tokens", "index", "vectors")}
-        table = Table(Path(name) / "t")
+        table = TokenTable(Path(name) / "t")
         features = FeatureFile(paths["vectors"], table, 3, np.dtype("<u2"))
         table.append(rows[:1])
         features.append(vectors[:1])
@@ -82,7 +82,7 @@ def test_a_store_is_read_once_shuffled_and_versioned(tmp_path):
 def test_format_1_opens(tmp_path):
     (tmp_path / "t.tokens").write_bytes(bytes.fromhex("05000000 06000000 07000100"))
     (tmp_path / "t.index").write_bytes(bytes.fromhex("0100000000000000 01000000 02000000"))
-    assert contents(Table(tmp_path / "t")) == [([6, 65543], 1)]
+    assert contents(TokenTable(tmp_path / "t")) == [([6, 65543], 1)]
 
 
 @settings(max_examples=40)
@@ -90,7 +90,7 @@ def test_format_1_opens(tmp_path):
 def test_a_sweep_spreads_anchors_over_the_answers(sizes, anchors, seed):
     sizes = [*sizes, (3, 2)]
     with tempfile.TemporaryDirectory() as name:
-        table = Table(Path(name) / "t")
+        table = TokenTable(Path(name) / "t")
         table.append(rows_of(sizes))
         batches, again = (
             Batches(table, len(sizes), 1, anchors, seed, lambda numbers, *_: numbers) for _ in "ab"
@@ -109,8 +109,8 @@ def test_a_sweep_spreads_anchors_over_the_answers(sizes, anchors, seed):
     assert batches.too_short == sum(answer == 1 for _, answer in sizes)
 
 
-def test_fault_32_answers_of_one_token_are_an_error(tmp_path):
-    table = Table(tmp_path / "t")
+def test_answers_of_one_token_are_an_error(tmp_path):
+    table = TokenTable(tmp_path / "t")
     table.append(rows_of([(4, 1)] * 3))
     with pytest.raises(SpecjaxError, match="nothing to learn"):
         Batches(table, 3, 1, 4, 0, None)

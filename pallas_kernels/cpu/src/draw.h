@@ -1,5 +1,5 @@
 // The choice of a token: the best score, or the best after Gumbel noise. The noise is that of
-// `specjax/sampling.py`, and is worked out in full only for the few tokens that it could make win.
+// `specjax/core/sampling.py`, and is worked out in full only for the few tokens that it could make win.
 #pragma once
 
 #include "cutoff.h"

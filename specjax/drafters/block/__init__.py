@@ -1,0 +1,1 @@
+"""Drafters that score a block of positions in one pass."""

@@ -1,0 +1,1 @@
+"""Drafters that run once for each depth."""

@@ -1,0 +1,188 @@
+"""Qwen3.5's multi-token-prediction head, which is also the layout of heads trained from scratch.
+
+It is one layer with a cache of its own. Row `t` joins the target's hidden state at `t` with token
+`t + 1`, and predicts token `t + 2`.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from pallas_kernels import KeyValues, Visibility
+from specjax.checkpoints.weights import Weights
+from specjax.core.interfaces import Accepted, Target
+from specjax.core.tree import Path, Tree, pick
+from specjax.drafters.base import TargetSizes, check_target, check_vocabulary
+from specjax.drafters.head import DraftHead
+from specjax.drafters.losses import Batch
+from specjax.drafters.search import Search
+from specjax.drafters.stepwise.base import OWN_SETTINGS, StepConfig, Stepwise
+from specjax.drafters.stepwise.descent import Beam
+from specjax.layers.attention import Attention
+from specjax.layers.basic import Linear, RMSNorm
+from specjax.layers.block import read_gated_attention, read_layer, read_mlp
+from specjax.layers.experts import ExpertsConfig
+from specjax.layers.layer import Layer
+from specjax.settings import Settings
+
+MODEL_TYPE, ROOT = "qwen3_5_mtp", "mtp"
+DECLARED = "mtp_num_hidden_layers"
+_EXPERTS = f"{ROOT}.layers.0.mlp.experts"
+_PARTS = ("gate", "up", "down")
+
+
+class Trail(NamedTuple):
+    """The rows of a round's passes, the latest pass first, and which the latest rows see."""
+
+    rows: KeyValues
+    sees: Bool[Array, "batch beam rows"]
+
+
+class MTP(Stepwise):
+    kind, title = "mtp", "MTP"
+
+    @classmethod
+    def recognises(cls, config: Settings) -> bool:
+        return config.get("model_type") == MODEL_TYPE
+
+    @classmethod
+    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+        fields, own = super().read_fields(config, target), config.section(OWN_SETTINGS)
+        text = config.section("text_config") if "text_config" in config else config
+        text.require(DECLARED, 1)
+        text.require("mtp_use_dedicated_embeddings", False)
+        check_target(text, hidden_size=target.hidden_size)
+        check_vocabulary(text, target.vocab_size)
+        has_experts = "num_experts" in text
+        attention = read_gated_attention(text, has_experts=has_experts)
+        window = own.integer("sliding_window") if "sliding_window" in own else None
+        attention = dataclasses.replace(attention, window=window)
+        mlp = target.layers[-1].mlp if has_experts else read_mlp(text)
+        if has_experts:
+            check_target(text, num_experts=mlp.count if isinstance(mlp, ExpertsConfig) else 0)
+        return fields | {"layers": (read_layer(text, attention, mlp, norms_from_one=True),)}
+
+    @classmethod
+    def stored(cls, config: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+        return _apart(tensors) if config[OWN_SETTINGS].get("separate_experts") else tensors
+
+    @classmethod
+    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
+        mlp, hidden = config.layers[0].mlp, config.hidden_size
+        idle = mlp.idle_parameter_count(hidden) if isinstance(mlp, ExpertsConfig) else 0
+        return parameters - idle + columns * hidden
+
+    def __init__(
+        self, weights: Weights, config: StepConfig, search: Search, head: DraftHead | None = None
+    ) -> None:
+        super().__init__(weights, config, search, head)
+        weights, block, hidden = weights.at(ROOT), config.layers[0], config.hidden_size
+        self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
+            RMSNorm(weights.at(name), hidden, block.eps, from_one=True)
+            for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        )
+        self.fc = Linear(weights, {"fc": hidden}, 2 * hidden)
+        self.layer: Layer[Attention, Any] = Layer(weights.at("layers.0"), block)
+
+    def _init_context(self, batch: int, capacity: int) -> KeyValues:
+        return self.layer.self_attn.init_cache(batch, capacity)
+
+    def _extend(self, context: KeyValues, target: Target, accepted: Accepted) -> KeyValues:
+        _, successors, features, start, size = accepted
+        new = self._rows(target, successors, features.hidden, start, size)
+        steps = Tree.chain(successors).parents + 1
+        return self.layer.self_attn.commit(context, new, start, Path(steps, size))
+
+    def _recall(self, target: Target, batch: Batch) -> KeyValues:
+        successors, start = jnp.roll(batch.tokens, -1, axis=1), jnp.zeros_like(batch.length)
+        return self._rows(target, successors, batch.features.hidden, start, batch.length)
+
+    def _init_trail(self, batch: int, beam: int, steps: int) -> Trail:
+        rows = beam * steps
+        empty = jax.tree.map(lambda x: x.repeat(rows, axis=2), self._init_context(batch, 1))
+        return Trail(empty, jnp.zeros((batch, beam, rows), bool))
+
+    def _pass(
+        self,
+        target: Target,
+        memory: KeyValues,
+        length: Int[Array, " batch"],
+        trail: Trail,
+        beam: Beam,
+        hidden: Float[Array, "batch beam hidden"],
+    ) -> tuple[Float[Array, "batch beam hidden"], Float[Array, "batch beam hidden"], Trail]:
+        """The first pass computes the last committed row again, in order to have its output."""
+        (batch, width), rows = beam.tokens.shape, trail.sees.shape[2]
+        before = jnp.maximum(length - 1, 0)
+        ages = jnp.arange(rows, dtype=jnp.int32) // width
+        depths = jnp.broadcast_to(jnp.maximum(beam.number - ages, 0), (batch, rows))
+        inherited = jnp.pad(pick(trail.sees, beam.parents), ((0, 0), (0, 0), (width, 0)))
+        mask = jnp.pad(inherited[..., :rows], ((0, 0), (0, rows - width), (0, 0)))
+        mask |= jnp.eye(rows, dtype=bool)
+        used = jnp.where(beam.size > 0, beam.number * width + 1, 0)  # The oldest is the anchor's.
+
+        x = self._join(target, beam.tokens, hidden, beam.size)
+        rotation = self.config.layers[0].attention.rope(before[:, None] + depths[:, :width])
+        visibility = Visibility(mask, depths, used, before)
+        x, kept = self.layer(x, memory, visibility, rotation, trail.rows)
+        return x, self.norm(x), Trail(kept, mask[:, :width])
+
+    def _join(
+        self,
+        target: Target,
+        tokens: Int[Array, "batch nodes"],
+        hidden: Float[Array, "batch nodes hidden"],
+        size: Int[Array, " batch"],
+    ) -> Float[Array, "batch nodes hidden"]:
+        parts = self.pre_fc_norm_embedding(target.embed(tokens)), self.pre_fc_norm_hidden(hidden)
+        return self.fc(jnp.concatenate(parts, axis=-1), size)
+
+    def _rows(
+        self,
+        target: Target,
+        successors: Int[Array, "batch nodes"],
+        hidden: Float[Array, "batch nodes hidden"],
+        start: Int[Array, " batch"],
+        size: Int[Array, " batch"],
+    ) -> KeyValues:
+        """Of committed tokens, from the target's true states before its final norm."""
+        attention, norm = self.layer.self_attn, self.layer.input_layernorm.operand
+        x = self._join(target, successors, self.target_norm(hidden), size)
+        positions = start[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)
+        return attention.keys_and_values(x, norm, size, attention.config.rope(positions))
+
+
+def together(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """With the experts in two tensors, if each has three of its own. Training wants few."""
+    rest = {name: x for name, x in tensors.items() if not name.startswith(f"{_EXPERTS}.")}
+    if not has_separate_experts(tensors):
+        return tensors
+    count = (len(tensors) - len(rest)) // len(_PARTS)
+    gate, up, down = (
+        np.stack([tensors[f"{_EXPERTS}.{expert}.{part}_proj.weight"] for expert in range(count)])
+        for part in _PARTS
+    )
+    joined = np.concatenate([gate, up], axis=1)
+    return rest | {f"{_EXPERTS}.gate_up_proj": joined, f"{_EXPERTS}.down_proj": down}
+
+
+def has_separate_experts(names: Collection[str]) -> bool:
+    return f"{_EXPERTS}.0.down_proj.weight" in names
+
+
+def _apart(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    rest = dict(tensors)
+    stacks = (
+        *np.split(rest.pop(f"{_EXPERTS}.gate_up_proj"), 2, 1),
+        rest.pop(f"{_EXPERTS}.down_proj"),
+    )
+    return rest | {
+        f"{_EXPERTS}.{expert}.{part}_proj.weight": np.ascontiguousarray(matrix)
+        for part, stack in zip(_PARTS, stacks, strict=True)
+        for expert, matrix in enumerate(stack)
+    }

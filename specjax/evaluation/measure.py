@@ -1,0 +1,128 @@
+"""From the plan of `specjax eval` to its report: the engines, the prompts and every cell."""
+
+import functools
+import importlib.metadata
+import itertools
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from specjax.cli.flags import DEFAULT_TARGET, drafter_argument, open_engine
+from specjax.engine import Engine
+from specjax.errors import SpecjaxError
+from specjax.evaluation import store
+from specjax.evaluation.breakdown import break_down
+from specjax.evaluation.plan import EvalPlan
+from specjax.evaluation.prompt_sets import choose, later_turn, open_set
+from specjax.evaluation.publish import FORMAT, MEASUREMENTS, check_folder
+from specjax.evaluation.rows import check_template_mode, for_token_ids
+from specjax.evaluation.sharing import sharing_weights
+from specjax.evaluation.sweep import Sweep
+from specjax.evaluation.widths import memory_by_width
+from specjax.machine import device_name
+
+logger = logging.getLogger(__name__)
+
+
+def measure(plan: EvalPlan) -> dict[str, Any]:
+    folder = plan.out and plan.out / MEASUREMENTS
+    opened = {
+        name: open_set(path, benchmark, plan.reading)
+        for name, (path, benchmark, _) in plan.sources.items()
+    }
+    if plan.out and folder and jax.process_index() == 0:
+        check_folder(plan.out, plan.plots)
+        store.make_folder(folder)
+    engines, options = _open_engines(plan)
+    plain = engines[0].with_drafter(None)
+    sets = {
+        name: choose(engines[0], name, opened[name], options, source.limit, shuffle=plan.shuffle)
+        for name, source in plan.sources.items()
+    }
+    for (name, prompts), batch in itertools.product(sets.items(), plan.batch_sizes):
+        if len(prompts) < batch:
+            logger.warning(
+                "%s has %d prompts, which fill no batch of %d.", name, len(prompts), batch
+            )
+    report = _setup(plan, plain, options)
+    report["sets"] = {
+        name: {**source._asdict(), "prompts": len(sets[name]), "dropped": opened[name][1].dropped}
+        for name, source in plan.sources.items()
+    }
+
+    arms = [(engine, arm.settings) for engine, arm in zip(engines, plan.arms, strict=True)]
+    sweep, cells = Sweep(plain, arms, folder, counts_chimeras=plan.chimeras), []
+    encode = functools.partial(later_turn, plain, options)
+    for temperature, batch in itertools.product(plan.temperatures, plan.batch_sizes):
+        own, found = for_token_ids(options) | {"temperature": temperature}, {}
+        for name, prompts in sets.items():
+            logger.info("Measuring on %s, temperature %g, batch %d", name, temperature, batch)
+            found[name] = sweep.run(prompts, own, batch, encode)
+        for index, (arm, engine) in enumerate(zip(plan.arms, engines, strict=True)):
+            drafter, measured = arm.settings["drafter"], {k: v[index] for k, v in found.items()}
+            setting = {
+                "method": arm.method,
+                "drafter": drafter if drafter[1:] else drafter[0],
+                "budget": arm.settings["nodes"],
+                "nodes": engine.nodes,
+                "drafting": {
+                    name: value for name, value in arm.drafting.items() if name != "nodes"
+                },
+                "temperature": temperature,
+                "batch_size": batch,
+            }
+            cells.append(setting | break_down(measured, plan.lengths, chimeras=plan.chimeras))
+    if sweep.reused:
+        logger.info("Measured %d replies, and found %d in %s", sweep.measured, sweep.reused, folder)
+    if plan.out:
+        report["memory"] = memory_by_width(plain, [engine.nodes for engine in engines])
+    return report | {"cells": cells}
+
+
+def _open_engines(plan: EvalPlan) -> tuple[list[Engine], dict[str, Any]]:
+    """An engine for each arm, and the options."""
+    first, *others = plan.arms
+    engine, options = open_engine(
+        plan.shared | first.settings | {"temperature": plan.temperatures[0]}
+    )
+    engines, first_of = [engine], {tuple(first.settings["drafter"]): engine}
+    for arm in others:
+        try:
+            engine = engine.with_drafter(drafter_argument(arm.settings), **arm.drafting)
+        except SpecjaxError as error:
+            raise SpecjaxError(f"Method {arm.method}: {error}") from None
+        earlier = first_of.setdefault(tuple(arm.settings["drafter"]), engine)
+        if earlier is not engine and arm.settings["nodes"] != "auto":
+            engine = sharing_weights(engine, earlier)
+        engines.append(engine)
+    if plan.chimeras and not all(engine.nodes for engine in engines):
+        raise SpecjaxError("Plain decoding drafts no chimeras. Name a drafter, or leave them out.")
+    for engine in engines:
+        check_template_mode(engine, options)
+    return engines, options
+
+
+def _setup(plan: EvalPlan, plain: Engine, options: Mapping[str, Any]) -> dict[str, Any]:
+    resolved, varied = plain.resolve(options), ["temperature"] * (len(plan.temperatures) > 1)
+    # A checkpoint's own filters change a sampled result, so they are reported like given ones.
+    filters = ("top_k", "top_p", "min_p") * any(plan.temperatures)
+    options = {name: getattr(resolved, name) for name in filters} | dict(options)
+    return {
+        "format": FORMAT,
+        "target": plan.shared.get("target", DEFAULT_TARGET),
+        "dtype": plain.dtype,
+        "kernels": plain.kernels,
+        "device": device_name(),
+        **({"mesh": _spelled(plain.mesh.shape)} if plain.mesh else {}),
+        "thinking": plain.model.tokenizer.thinks(resolved.chat_template_kwargs),
+        "options": {name: value for name, value in options.items() if name not in varied},
+        "shuffle": plan.shuffle,
+        "average": plan.average,
+        "versions": {"specjax": importlib.metadata.version("specjax"), "jax": jax.__version__},
+    }
+
+
+def _spelled(sizes: Mapping[str, int]) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in sizes.items())

@@ -1,0 +1,1 @@
+"""`nodes="auto"`: how many nodes to verify, from measured costs."""

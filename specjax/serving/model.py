@@ -1,0 +1,149 @@
+"""From a name to a target. Everything is checked before any weight is read."""
+
+import dataclasses
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from pallas_kernels import Backend, default_implementation
+from specjax.checkpoints.files import Checkpoint, StoredWeights, Tensor, check_tensors
+from specjax.checkpoints.weights import DTYPES, Inventory
+from specjax.data.marks import turn_ends
+from specjax.errors import SpecjaxError
+from specjax.layers.divisions import check_divisions
+from specjax.layers.placement import place_modules
+from specjax.machine import (
+    FRACTION_VARIABLES,
+    device_name,
+    notice_unseen_card,
+    room_for_weights,
+    shown,
+)
+from specjax.serving.defaults import Defaults, read_defaults
+from specjax.sharding.mesh import group_size
+from specjax.targets import Decoder, DecoderConfig, read_target_config
+from specjax.targets.decoder import HEAD
+from specjax.targets.tensor_names import own_names, without_spares
+from specjax.text import Tokenizer, tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class TargetFiles:
+    """A target's checkpoint, of which so far only the settings have been read."""
+
+    def __init__(self, name: Any) -> None:
+        self.checkpoint = checkpoint = Checkpoint(name)
+        self.config = read_target_config(checkpoint.config)
+        self._generation = checkpoint.settings("generation_config.json")
+        self._stated = read_defaults(self._generation, checkpoint.config, self.config.vocab_size)
+
+    @property
+    def stated_defaults(self) -> Defaults:
+        """Without a `generation_config.json`, some families need the tokenizer's end token too."""
+        if self._generation or self.config.names_end_of_turn:
+            return self._stated
+        return self._stated.ending_at(self.tokenizer().end_ids)
+
+    @property
+    def defaults(self) -> Defaults:
+        """A reply also ends where the chat template ends a turn, whatever the configs name."""
+        return self.stated_defaults.ending_at(turn_ends(self.tokenizer(), {}))
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        found = {filename: self.checkpoint.find(filename) for filename in tokenizer.FILES}
+        for filename in () if found["tokenizer.json"] else tokenizer.OLDER_FILES:
+            self.checkpoint.find(filename)
+        name, folder, config = self.checkpoint.name, self.checkpoint.folder, self.config
+        return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)
+
+    def check_memory(self, dtype: str, mesh: Mesh | None = None) -> None:
+        """Refuse weights that cannot fit on the devices, before they are downloaded."""
+        notice_unseen_card()
+        dtype, devices = self.stated_dtype(dtype), group_size(mesh) if mesh else 1
+        needed = self.config.parameter_count() * jnp.dtype(dtype).itemsize // devices
+        room = min(map(room_for_weights, mesh.local_devices)) if mesh else room_for_weights()
+        if needed <= room:
+            return
+        remedies = ["Choose a smaller model"]
+        remedies += ["dtype bfloat16, which takes half"] * (dtype == "float32")
+        remedies += ["a mesh of more devices, such as model=2"]
+        if jax.default_backend() == "gpu" and not any(map(os.environ.get, FRACTION_VARIABLES)):
+            remedies += [f"set {FRACTION_VARIABLES[0]}=0.95 before JAX starts, which takes 75%"]
+        raise SpecjaxError(
+            f"The weights of {self.checkpoint.name} need {shown(needed)} in {dtype}"
+            f"{' on each device' * (devices > 1)}, and {device_name()} has {shown(room)} for "
+            f"them. {', or '.join(remedies)}."
+        )
+
+    def stated_dtype(self, dtype: str) -> str:
+        """What "auto" will probably be, from the settings alone."""
+        config = self.checkpoint.config
+        stated = config.get("dtype", config.get("torch_dtype", "bfloat16"))
+        return dtype if dtype != "auto" else "bfloat16" if stated == "bfloat16" else "float32"
+
+    def plan(self, dtype: str, mesh: Mesh | None = None) -> Callable[[], Decoder]:
+        """Check the weight files, and return the function that reads them."""
+        if mesh is not None:
+            blocks = self.config.layers
+            parts = (part for block in blocks for part in (block.attention, block.mlp))
+            check_divisions([*parts, *self.config.mixtures, self.config.vocab_size], mesh)
+        name, tensors = self.checkpoint.name, self._language_model()
+        config = _settle_head(self.config, tensors)
+        wanted = Inventory(tensors)
+        Decoder(wanted, config)
+        tensors = without_spares(name, tensors, wanted.shapes)
+        check_tensors(name, tensors, wanted.shapes)
+        dtype = self.resolve_dtype(dtype)
+        self.check_memory(dtype, mesh)
+
+        def read() -> Decoder:
+            try:
+                precision = Backend(dtype, default_implementation(on_mesh=mesh is not None), mesh)
+            except ValueError as error:
+                raise SpecjaxError(str(error)) from None
+            logger.info("Loading %s in %s", self.checkpoint.name, dtype)
+            return place_modules(Decoder(StoredWeights(precision, tensors), config), mesh)
+
+        return read
+
+    def resolve_dtype(self, dtype: str) -> str:
+        if dtype != "auto":
+            return dtype
+        tensors = self._language_model()
+        table = tensors.get(f"{self.config.embedding}.weight") or tensors[f"{HEAD}.weight"]
+        # float16 is not a type to compute in, and only float32 holds it exactly.
+        return "bfloat16" if table.dtype == "BF16" else "float32"
+
+    def _language_model(self) -> dict[str, Tensor]:
+        return own_names(self.checkpoint.name, self.checkpoint.tensors(), self.config)
+
+
+def check_dtype(dtype: Any) -> str:
+    try:
+        name = dtype if isinstance(dtype, str) or dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name is None or name not in ("auto", *DTYPES):
+        raise SpecjaxError(f"dtype must be auto, {' or '.join(DTYPES)}, not {dtype!r}.")
+    return name
+
+
+def _settle_head(config: DecoderConfig, tensors: dict[str, Tensor]) -> DecoderConfig:
+    """A tied table may be stored under either name or both. Two that differ are not tied."""
+    table, head = f"{config.embedding}.weight", f"{HEAD}.weight"
+    if config.tied_head and head in tensors:
+        if table in tensors and not tensors[table].equals(tensors[head]):
+            return dataclasses.replace(config, tied_head=False)
+        tensors.setdefault(table, tensors.pop(head))
+    return config

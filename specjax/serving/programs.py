@@ -1,0 +1,267 @@
+"""The compiled programs of a target and a drafter, for bucketed shapes."""
+
+import collections
+import functools
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels import branches_are_cheap
+from specjax.core import loop
+from specjax.core.interfaces import Cache, Drafter, Target
+from specjax.core.sampling import Sampler, Stop
+from specjax.core.tree import Path, Tree
+from specjax.layers.placement import place_rows
+from specjax.sharding.mesh import to_host
+
+logger = logging.getLogger(__name__)
+
+FIRST_BUCKET = 1024
+
+Seconds = collections.defaultdict[str, float]
+"""Where time went: "compile", "prefill" and "decode"."""
+
+
+class BatchState(NamedTuple):
+    """Requests on the device. Every array has the batch first."""
+
+    sampler: Sampler
+    stop: Stop
+    state: loop.State
+
+
+@jax.tree_util.register_pytree_node_class
+class FlatModules:
+    """Modules, flattened once. Doing it on every call would take milliseconds."""
+
+    def __init__(self, structure: Any, leaves: Sequence[Any]) -> None:
+        self.structure, self.leaves = structure, leaves
+
+    @staticmethod
+    def of(modules: Any) -> "FlatModules":
+        leaves, structure = jax.tree.flatten(modules)
+        return FlatModules(structure, leaves)
+
+    def modules(self) -> Any:
+        return jax.tree.unflatten(self.structure, self.leaves)
+
+    def tree_flatten(self) -> tuple[Sequence[Any], Any]:
+        return self.leaves, self.structure
+
+    @classmethod
+    def tree_unflatten(cls, structure: Any, leaves: Sequence[Any]) -> "FlatModules":
+        return cls(structure, leaves)
+
+
+def prefill_chunk(target: Target) -> int:
+    """A GPU needs many rows to be busy; a CPU wants them to stay in its caches."""
+    return 64 if branches_are_cheap(target.precision.implementation) else 256
+
+
+@functools.partial(jax.jit, static_argnames="chunk")
+def prefill_program(
+    models: FlatModules,
+    sampler: Sampler,
+    stop: Stop,
+    prompts: Int[Array, "batch capacity"],
+    lengths: Int[Array, " batch"],
+    chunk: int | None = None,
+) -> loop.State:
+    """`models` is the target and the drafter. The prompts' padded width is the capacity."""
+    target, drafter = models.modules()
+    state = loop.start(target, drafter, prompts, lengths, prompts.shape[1])
+    state = loop.prefill(target, drafter, sampler, stop, state, chunk or prefill_chunk(target))
+    return place_rows(state, target.precision.mesh)
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def decode_program(
+    models: FlatModules,
+    sampler: Sampler,
+    stop: Stop,
+    state: loop.State,
+    max_rounds: Int[Array, ""],
+    min_active: int | Int[Array, ""] = 1,
+) -> loop.State:
+    target, drafter = models.modules()
+    state = loop.generate(target, drafter, sampler, stop, state, max_rounds, min_active)
+    return place_rows(state, target.precision.mesh)
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def _grow_program(models: FlatModules, state: loop.State, capacity: int) -> loop.State:
+    target, drafter = models.modules()
+    larger = loop.start(target, drafter, state.tokens, state.prompt_length, capacity)
+    state = jax.tree.map(lambda old, new: _pad(old, new.shape), state, larger)
+    return place_rows(state, target.precision.mesh)
+
+
+@functools.partial(jax.jit, static_argnames=("batch", "mesh"))
+def _widen_program(row: BatchState, batch: int, mesh: Mesh | None) -> BatchState:
+    """The row in slot 0. The other slots hold copies that are done."""
+    rows = jax.tree.map(lambda array: jnp.repeat(array, batch, axis=0), row)
+    done = rows.state.done | (jnp.arange(batch) > 0)
+    return place_rows(rows._replace(state=rows.state._replace(done=done)), mesh)
+
+
+@functools.partial(jax.jit, donate_argnames="rows", static_argnames="mesh")
+def _place_program(
+    rows: BatchState, row: BatchState, slot: Int[Array, ""], mesh: Mesh | None
+) -> BatchState:
+    """Nothing of the slot's last request is left. The row's capacity may be the smaller."""
+
+    def place(array: Array, new: Array) -> Array:
+        if array.dtype == jnp.bfloat16:  # XLA on a CPU would convert every slot, to and fro.
+            bits = place(*(lax.bitcast_convert_type(x, jnp.uint16) for x in (array, new)))
+            return lax.bitcast_convert_type(bits, array.dtype)
+        whole = _pad(new, (1, *array.shape[1:]))
+        return lax.dynamic_update_slice_in_dim(array, whole, slot, axis=0)
+
+    return place_rows(jax.tree.map(place, rows, row), mesh)
+
+
+def _pad(array: Array, shape: tuple[int, ...]) -> Array:
+    return jnp.pad(array, [(0, b - a) for a, b in zip(array.shape, shape, strict=True)])
+
+
+@functools.partial(jax.jit, static_argnames="capacity")
+def empty_cache(models: FlatModules, capacity: int) -> Cache:
+    return models.modules()[0].init_cache(1, capacity)
+
+
+@functools.partial(jax.jit, donate_argnames="cache")
+def _logits_program(
+    models: FlatModules, cache: Cache, tokens: Int[Array, "1 chunk"], size: Int[Array, " 1"]
+) -> tuple[Float[Array, "1 chunk vocabulary"], Cache]:
+    target, _ = models.modules()
+    tree = Tree.chain(tokens, size)
+    features, pending = target(tree, cache)
+    cache = target.commit(cache, pending, Path(tree.parents + 1, size))
+    return target.logits(features.hidden, size), cache
+
+
+class Programs:
+    """Compiles a program once for each shape, and runs one at a time, whatever the thread.
+
+    It keeps no request's state, so a request that is abandoned or interrupted leaves nothing
+    behind. A cache holds `limit` tokens if `fixed`, and otherwise doubles up to that.
+    """
+
+    def __init__(self, target: Target, drafter: Drafter, limit: int, *, fixed: bool) -> None:
+        self.target, self.drafter, self.limit = target, drafter, limit
+        self.mesh = target.precision.mesh
+        self.models = FlatModules.of((target, drafter))
+        self.smallest = limit if fixed else min(FIRST_BUCKET, limit)
+        self.lock = threading.RLock()
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def put(self, arrays: Any) -> Any:
+        """Inputs, from the host."""
+        return place_rows(arrays, self.mesh) if self.mesh else jax.device_put(arrays)
+
+    def for_one_call(self, arrays: Any) -> Any:
+        """Inputs that are not kept. On one device, a call takes them faster than `put` does."""
+        return self.put(arrays) if self.mesh else arrays
+
+    def get(self, array: Array) -> np.ndarray:
+        """A copy on the host. A view would keep the next call from reusing the buffer."""
+        return to_host(array)
+
+    def call(
+        self,
+        seconds: Seconds,
+        phase: str,
+        program: Any,
+        shape: tuple[int, ...],
+        *arguments: Any,
+        **static: Any,
+    ) -> Any:
+        """Run a jitted `program` to its end. `shape` tells its arguments' shapes apart."""
+        with self.lock:
+            began, key = time.perf_counter(), (program, shape, *static.values())
+            if key not in self._compiled:
+                self._compiled[key] = program.lower(*arguments, **static).compile()
+                seconds["compile"] += time.perf_counter() - began
+                began = time.perf_counter()
+            result = self._compiled[key](*arguments)
+            jax.tree.leaves(result)[0].block_until_ready()
+            seconds[phase] += time.perf_counter() - began
+        return result
+
+    def compiled(self, program: Any) -> list[tuple[Any, ...]]:
+        """The shape and then the static arguments of each of a program's compilations."""
+        with self.lock:
+            return [key[1:] for key in self._compiled if key[0] is program]
+
+    def bucket(self, tokens: int) -> int:
+        return min(max(self.smallest, 1 << (tokens - 1).bit_length()), self.limit)
+
+    def capacity(self, tokens: int) -> int:
+        """For one row: the smallest compiled capacity that holds this many, or their bucket."""
+        ready = [size for ((_, size),) in self.compiled(prefill_program) if size >= tokens]
+        return min(ready, default=self.bucket(tokens))
+
+    def prefill(
+        self, seconds: Seconds, prompt: Sequence[int], sampler: Sampler, stop: Stop, capacity: int
+    ) -> BatchState:
+        if ((1, capacity),) not in self.compiled(prefill_program):
+            logger.info("Compiling prefill and decoding for up to %d tokens", capacity)
+        sampler, stop, *text = self.put((sampler, stop, *padded([prompt], 1, capacity)))
+        arguments = self.models, sampler, stop, *text
+        state = self.call(seconds, "prefill", prefill_program, (1, capacity), *arguments)
+        return BatchState(sampler, stop, state)
+
+    def decode(
+        self, seconds: Seconds, rows: BatchState, max_rounds: int, min_active: int
+    ) -> BatchState:
+        limits = self.for_one_call((np.int32(max_rounds), np.int32(min_active)))
+        shape, arguments = rows.state.tokens.shape, (self.models, *rows, *limits)
+        return rows._replace(state=self.call(seconds, "decode", decode_program, shape, *arguments))
+
+    def grow(self, seconds: Seconds, rows: BatchState, capacity: int) -> BatchState:
+        shape, arguments = rows.state.tokens.shape, (self.models, rows.state)
+        state = self.call(seconds, "decode", _grow_program, shape, *arguments, capacity=capacity)
+        return rows._replace(state=state)
+
+    def widen(self, seconds: Seconds, row: BatchState, batch: int) -> BatchState:
+        shape = row.state.tokens.shape
+        return self.call(
+            seconds, "prefill", _widen_program, shape, row, batch=batch, mesh=self.mesh
+        )
+
+    def place(self, seconds: Seconds, rows: BatchState, row: BatchState, slot: int) -> BatchState:
+        shape, index = rows.state.tokens.shape + row.state.tokens.shape, self.put(np.int32(slot))
+        arguments = rows, row, index
+        return self.call(seconds, "prefill", _place_program, shape, *arguments, mesh=self.mesh)
+
+    def with_done(self, rows: BatchState, done: np.ndarray) -> BatchState:
+        return rows._replace(state=rows.state._replace(done=self.put(done)))
+
+    def logits(self, tokens: Sequence[int]) -> Float[np.ndarray, "length vocabulary"]:
+        chunk, pieces = prefill_chunk(self.target), []
+        with self.lock:
+            cache = empty_cache(self.models, self.capacity(len(tokens)))
+            for start in range(0, len(tokens), chunk):
+                piece = tokens[start : start + chunk]
+                text = self.put(padded([piece], 1, chunk))
+                logits, cache = _logits_program(self.models, cache, *text)
+                pieces.append(self.get(logits)[0, : len(piece)])
+        return np.concatenate(pieces)
+
+
+def padded(
+    rows: Sequence[Sequence[int] | Int[np.ndarray, " _"]], batch: int, capacity: int
+) -> tuple[Int[np.ndarray, "batch capacity"], Int[np.ndarray, " batch"]]:
+    tokens, lengths = np.zeros((batch, capacity), np.int32), np.zeros(batch, np.int32)
+    for index, row in enumerate(rows):
+        tokens[index, : len(row)], lengths[index] = row, len(row)
+    return tokens, lengths

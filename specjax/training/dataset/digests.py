@@ -1,0 +1,57 @@
+"""What identifies a run's target, data and first drafter: their contents, and not their names."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+from specjax.drafters.step_files import AnyFiles
+from specjax.errors import SpecjaxError
+from specjax.serving.model import TargetFiles
+from specjax.sharding.hosts import check_same, fail_together, gathered, spans_processes
+from specjax.text import tokenizer
+
+
+def digest(paths: Sequence[Path], mesh: Mesh | None = None) -> str:
+    """Identifies the files by their contents and their order. A mesh's processes share them out."""
+    check_same([path.name for path in paths], "lists of a model's files", mesh)
+    rank, count = (jax.process_index(), jax.process_count()) if spans_processes(mesh) else (0, 1)
+    with fail_together(mesh):
+        own = [_file_digest(path) for path in paths[rank::count]]
+    shares = gathered(own, mesh)
+    parts = (shares[index % count][index // count] for index in range(len(paths)))
+    return hashlib.sha256(bytes.fromhex("".join(parts))).hexdigest()
+
+
+def target_digest(files: TargetFiles, recorded: str | None, mesh: Mesh | None = None) -> str:
+    """Other programs add files to the hub's cache, so there only those count that are read.
+
+    A run whose `recorded` digest has counted them all keeps it.
+    """
+    read = ("generation_config.json", *tokenizer.FILES)
+    every, checkpoint = (*read, *tokenizer.OLDER_FILES), files.checkpoint
+    if not (checkpoint.revision and checkpoint.find("tokenizer.json")):
+        return checkpoint_digest(files, every, mesh)
+    found = checkpoint_digest(files, read, mesh)
+    if recorded and recorded != found and recorded == checkpoint_digest(files, every, mesh):
+        return recorded
+    return found
+
+
+def checkpoint_digest(
+    files: TargetFiles | AnyFiles, more: tuple[str, ...], mesh: Mesh | None
+) -> str:
+    checkpoint = files.checkpoint
+    weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
+    others = [checkpoint.folder / name for name in ("config.json", *more)]
+    return digest([*weights, *filter(Path.is_file, others)], mesh)
+
+
+def _file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SpecjaxError(f"{path} cannot be read: {error.strerror}. Check it.") from None

@@ -1,0 +1,53 @@
+"""`eval/gpu.py` is kept alive here, since CI has no GPU to run it on."""
+
+import functools
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+
+from pallas_kernels import score_cutoff
+from pallas_kernels.gpu import append, attention, cutoff
+
+SCRIPT = Path(__file__).parents[2] / "eval" / "gpu.py"
+
+
+def run(*arguments):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, SCRIPT, *arguments]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+def test_the_tiny_run_checks_and_times_everything():
+    done = run("--tiny")
+    assert done.returncode == 0, done.stdout + done.stderr
+    checks = re.findall(r"^ok .*\)  (\w+)", done.stdout, re.M)
+    assert checks == ["attention", "heads", "cutoff", "logits"]
+    timed = re.findall(r"^(pass|attention) +(\d+) .*%$", done.stdout, re.M)
+    assert timed == [("pass", "4"), ("attention", "4")]
+    rounds = re.findall(r"^round +toy.*, (\w+): \d+ us", done.stdout, re.M)
+    assert rounds == ["plain", "dflash", "plain", "assistant"]
+
+
+def test_without_a_gpu_it_says_what_to_do():
+    done = run()
+    assert done.returncode == 2
+    assert "NVIDIA card" in done.stderr
+
+
+def test_wrong_kernels_fail_the_run(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    spec = importlib.util.spec_from_file_location("gpu_script", SCRIPT)
+    script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    # The script jits the operation itself, and that trace must not outlive the planted fault.
+    monkeypatch.setattr("gpu_checks.score_cutoff", functools.partial(score_cutoff))
+    monkeypatch.setattr(attention, "tree_attention", lambda q, *_, **__: q * jnp.nan)
+    monkeypatch.setattr(cutoff, "score_cutoff", lambda scores, *_, **__: scores.max(axis=1))
+    monkeypatch.setattr(append, "append_rows", lambda cache, *_, **__: cache)
+    assert script.main(["--tiny"]) == 1
+    assert capsys.readouterr().out.count("MISMATCH") == 3
