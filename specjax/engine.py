@@ -1,18 +1,17 @@
 """`load`, and the `Engine` that it returns."""
 
+import contextlib
 import dataclasses
-import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
 from specjax import parity
-from specjax.checkpoints.files import Checkpoint
 from specjax.core.interfaces import Drafter
 from specjax.data import Template
 from specjax.data.marks import turn_ends
@@ -23,9 +22,8 @@ from specjax.errors import NotFiniteError, SpecjaxError
 from specjax.layers.placement import place_modules
 from specjax.pictures.draft import Draft
 from specjax.serving import detokenize
-from specjax.serving.defaults import Defaults
 from specjax.serving.inspection import inspect_round
-from specjax.serving.model import TargetFiles, check_dtype
+from specjax.serving.model import Model, TargetFiles, check_dtype
 from specjax.serving.options import (
     Options,
     check_batch_size,
@@ -35,28 +33,18 @@ from specjax.serving.options import (
 )
 from specjax.serving.programs import Programs
 from specjax.serving.reply import Reply, Stream
-from specjax.serving.scheduler import Request, Scheduler
+from specjax.serving.request import Request
+from specjax.serving.scheduler import Scheduler
 from specjax.settings import is_whole
 from specjax.sharding.hosts import broadcast, check_same, fail_together
 from specjax.sharding.mesh import make_mesh
-from specjax.targets import Decoder
-from specjax.text import Prompt, Tokenizer
+from specjax.text import Prompt
 from specjax.text.tokenizer import is_token_ids
 
 Source = str | os.PathLike[str]
 
 # transformers may change a tokenizer's settings when it encodes, which fails beside another call.
 _ENCODING = threading.Lock()
-
-
-class Model(NamedTuple):
-    """What the engines of one target share."""
-
-    target: Decoder
-    tokenizer: Tokenizer
-    defaults: Defaults
-    max_length: int | None
-    checkpoint: Checkpoint | None = None
 
 
 def load(
@@ -117,7 +105,7 @@ def load(
 
 
 class Engine:
-    """A target with a drafter, made by `load`. Several threads may call it at once.
+    """A target with a drafter, made by `load`. Threads that call it at once share a batch.
 
     A prompt is a string (one user turn under the chat template, or plain text if there is none), a
     list of `{"role", "content"}` messages, or a list of token ids.
@@ -134,6 +122,9 @@ class Engine:
         nodes: The most draft nodes in a round.
         dtype, kernels: The precision, and the name of the kernels in use.
         mesh: The devices, or None for the default one.
+        model: The target with its tokenizer and defaults, which `with_drafter` shares.
+        origin: What the drafter was trained for, if its checkpoint says.
+        scheduler: Its `add`, `cancel` and `step` drive the engine one step at a time.
     """
 
     def __init__(
@@ -154,7 +145,7 @@ class Engine:
         self.dtype = model.target.precision.dtype
         self.kernels = model.target.precision.implementation
         programs = Programs(self.target, drafter, self.max_length, fixed=bool(model.max_length))
-        self.scheduler = Scheduler(programs, self.vocab_size, self.nodes, adapts=adapts)
+        self.scheduler = Scheduler(programs, adapts=adapts)
 
     def __repr__(self) -> str:
         drafter = type(self.drafter).__name__
@@ -178,7 +169,11 @@ class Engine:
         return Engine(self.model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
-        return next(self._answer([self.request(prompt, options)]))
+        request = self.request(prompt, options)
+        check_same([request], "requests", self.mesh)
+        reader = detokenize.Detokenizer(request, self.model.tokenizer)
+        with contextlib.closing(self.scheduler.run([request])) as updates:
+            return detokenize.finite(next(filter(None, map(reader.read, updates))))
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Any]:
         """A reply for each prompt, in order. Request `i` equals `generate` with `seed + i`.
@@ -224,25 +219,26 @@ class Engine:
 
         requests = [checked(index) for index in range(len(prompts))]
         errors = [None if isinstance(request, Request) else request for request in requests]
-        replies = self._answer(
-            [job for job in requests if isinstance(job, Request)], batch_size, return_errors
+        good = [request for request in requests if isinstance(request, Request)]
+        replies = detokenize.replies(
+            self.scheduler, good, self.model.tokenizer, batch_size, return_errors=return_errors
         )
         return (error or next(replies) for error in errors)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """The reply's text, in pieces as the rounds produce it."""
-        job = self.request(prompt, options)
-        check_same([job], "requests", self.mesh)
-        return Stream(detokenize.pieces(self.scheduler, job, self.model.tokenizer))
+        request = self.request(prompt, options)
+        check_same([request], "requests", self.mesh)
+        return Stream(detokenize.pieces(self.scheduler, request, self.model.tokenizer))
 
     def draft(self, prompt: Prompt, *, round: int = 0, **options: Any) -> Draft:
         """The tree of one round, with its probabilities and the accepted path.
 
         Under `nodes="auto"` every round has the largest tree, so the reply's rounds may differ.
         """
-        job = self.request(prompt, options)
-        check_same([job, round], "requests", self.mesh)
-        return inspect_round(self.scheduler, self.model.tokenizer, job, round)
+        request = self.request(prompt, options)
+        check_same([request, round], "requests", self.mesh)
+        return inspect_round(self.scheduler.programs, self.model.tokenizer, request, round)
 
     def encode(self, prompt: Prompt, **options: Any) -> list[int]:
         """The ids that `generate` would start from. Raises whatever `generate` would raise."""
@@ -280,14 +276,13 @@ class Engine:
             options: `max_new_tokens` (48) for greedy replies; `seed` (0), the temperature, the
                 filters and the penalties for sampled ones; and `chat_template_kwargs`.
         """
-        return parity.compare(self, against, prompts, samples, batch_size, torch_device, options)
-
-    @functools.cached_property
-    def _steady(self) -> "Engine":
-        """The same drafter, which never rests."""
-        return Engine(self.model, self.drafter, self.origin) if self.scheduler.controller else self
+        other = against.scheduler if isinstance(against, Engine) else against
+        return parity.compare(
+            self.model, self.scheduler, other, prompts, samples, batch_size, torch_device, options
+        )
 
     def resolve(self, given: Mapping[str, Any]) -> Options:
+        """The given options of `generate`, checked, over the checkpoint's defaults."""
         with fail_together(self.mesh):
             defaults = self.model.defaults
             options = defaults.resolve(given, self.vocab_size)
@@ -313,27 +308,26 @@ class Engine:
     def request(
         self,
         prompt: Any,
-        given: Mapping[str, Any],
+        given: Mapping[str, Any] | None = None,
         options: Options | None = None,
         free: int | None = None,
     ) -> Request:
-        """A checked request. `options` are the given ones resolved, and `free` is in bytes."""
+        """A checked request for `scheduler`, with the `given` options of `generate`.
+
+        Many requests may share their resolved `options`, and one reading of the `free` bytes.
+        """
+        given = given or {}
         options = options or self.resolve(given)
         free = self.scheduler.footprint.free() if free is None else free
         with fail_together(self.mesh):
             ids = self._encode(prompt, options.chat_template_kwargs)
             if self.origin and not is_token_ids(prompt):
                 self.origin.check_mode(options.chat_template_kwargs)
-            job = Request(ids, self.model.defaults.fit(options, given, len(ids), self.max_length))
-            self.scheduler.check(job, free)
-        return job
-
-    def _answer(
-        self, jobs: Sequence[Request], batch_size: int | None = None, return_errors: bool = False
-    ) -> Iterator[Any]:
-        check_same([batch_size, *jobs], "requests", self.mesh)
-        replies = detokenize.replies(self.scheduler.run_all(jobs, batch_size), self.model.tokenizer)
-        return replies if return_errors else detokenize.raising(replies)
+            request = Request(
+                ids, self.model.defaults.fit(options, given, len(ids), self.max_length)
+            )
+            self.scheduler.footprint.check(request, free)
+        return request
 
 
 def _check_batch(count: int, batch_size: Any, per_prompt: Any, return_errors: Any) -> None:

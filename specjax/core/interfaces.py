@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Backend, Norm
-from specjax.core.tree import Path, Tree
+from specjax.core.sampling import Sampler
+from specjax.core.tree import Candidates, Path, Tree
 
 
 class Cache(NamedTuple):
@@ -97,9 +98,29 @@ class Drafter(Protocol):
 
 
 @runtime_checkable
-class NoiseReader(Protocol):
-    """A drafter whose trees depend on how the target will sample. The loop prefers this method."""
+class Scored(Drafter, Protocol):
+    """A drafter that scores its drafts, so that a round can cut its tree to a budget.
 
-    def propose_for(
-        self, sampler: Any, state: Any, target: Target, cache: Cache, anchor: Int[Array, " batch"]
-    ) -> Tree: ...
+    Without a budget, its tree is the best `nodes` candidates that score above `floor`.
+    """
+
+    nodes: int
+    noise_aware: bool  # whether the loop shows it the sampler
+
+    @property
+    def floor(self) -> float: ...
+
+    def candidates(
+        self,
+        state: Any,
+        target: Target,
+        cache: Cache,
+        anchor: Int[Array, " batch"],
+        sampler: Sampler | None = None,
+    ) -> Candidates:
+        """Its likeliest prefixes; given a `sampler`, the likeliest under that one's noise."""
+        ...
+
+    def narrowed(self, max_nodes: int) -> "Scored":
+        """A copy that spares itself the search for more nodes. Its state is the same."""
+        ...

@@ -4,7 +4,6 @@ A round is propose, verify, choose, accept, commit, observe. Plain decoding is i
 and prefill is a chain accepted whole.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.interfaces import Accepted, Cache, Drafter, Features, NoiseReader, Target
+from specjax.core.budget import Budget, RoundStats
+from specjax.core.interfaces import Accepted, Cache, Drafter, Features, Scored, Target
 from specjax.core.sampling import Choices, History, Sampler, Stop, choose
-from specjax.core.tree import Path, Tree, accept, pick, well_formed, write
+from specjax.core.tree import Path, Tree, accept, pick, select_tree, well_formed, write
 from specjax.errors import SpecjaxError
 
 
@@ -50,9 +50,14 @@ class State(NamedTuple):
         return ~self.done & (self.cache.length + 1 < self.tokens.shape[1])
 
 
-def shown_cache(state: State) -> Cache:
-    """The cache that a drafter proposes from. Rows that are not active are empty, to save work."""
-    return state.cache._replace(length=state.cache.length * state.active)
+class Round(NamedTuple):
+    """What a round saw. `scores` are a `Scored` drafter's, for the nodes after the anchor."""
+
+    tree: Tree
+    path: Path
+    scores: Float[Array, "batch drafts"] | None
+    logits: Float[Array, "batch nodes vocabulary"]
+    choices: Int[Array, "batch nodes"]
 
 
 def start(
@@ -111,29 +116,41 @@ def prefill(
     return lax.while_loop(lambda s: jnp.any(s.cache.length < s.prompt_length), feed, state)
 
 
-def draft_tree(target: Target, drafter: Drafter, sampler: Sampler, state: State) -> Tree:
-    """The next round's tree, which is empty in rows that are not active."""
-    propose = drafter.propose
-    if isinstance(drafter, NoiseReader):
-        propose = functools.partial(drafter.propose_for, sampler)
-    tree = propose(state.draft, target, shown_cache(state), state.anchor)
+def draft_tree(
+    target: Target, drafter: Drafter, sampler: Sampler, state: State, budget: Budget | None = None
+) -> tuple[Tree, Float[Array, "batch drafts"] | None]:
+    """The next round's tree, which is empty in rows that are not active, and its scores."""
+    anchor, scores = state.anchor, None
+    # A drafter is shown idle rows as empty, which saves it work.
+    given = state.draft, target, state.cache._replace(length=state.cache.length * state.active)
+    if budget and not budget.room:
+        tree = Tree.chain(anchor[:, None])
+    elif isinstance(drafter, Scored):
+        found = drafter.candidates(*given, anchor, sampler if drafter.noise_aware else None)
+        tree, scores = select_tree(anchor, found, drafter.nodes, drafter.floor)
+        tree = budget.cut(tree, scores) if budget else tree
+    else:
+        tree = drafter.propose(*given, anchor)
     logits = jax.eval_shape(lambda tokens: target.logits(target.embed(tokens)), tree.tokens)
-    tree = well_formed(tree, state.anchor, logits.shape[-1])
-    return tree._replace(size=tree.size * state.active)
+    tree = well_formed(tree, anchor, logits.shape[-1])
+    return tree._replace(size=tree.size * state.active), scores
 
 
-def step(target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: State) -> State:
-    """One round. Rows that are not active stay exactly as they are."""
-    with jax.named_scope("propose"):
-        tree = draft_tree(target, drafter, sampler, state)
-    return advance(target, drafter, sampler, stop, state, tree)[0]
+def run_round(
+    target: Target,
+    drafter: Drafter,
+    sampler: Sampler,
+    stop: Stop,
+    state: State,
+    budget: Budget | None = None,
+) -> tuple[State, Round]:
+    """The one round that everything runs. Rows that are not active stay exactly as they are.
 
-
-def advance(
-    target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: State, tree: Tree
-) -> tuple[State, Path]:
-    """The rest of a round, on a tree that is empty in rows that are not active, and its path."""
+    A `budget` is for a `Scored` drafter. With no room in it, the drafter only observes.
+    """
     length, active = state.cache.length, state.active
+    with jax.named_scope("propose"):
+        tree, scores = draft_tree(target, drafter, sampler, state, budget)
     with jax.named_scope("verify"):
         features, pending = target(tree, state.cache, drafter.taps)
         logits = target.logits(features.hidden, tree.size)
@@ -157,7 +174,36 @@ def advance(
     )
     features = Features(*(pick(array, path.nodes) for array in features))
     path = Path(path.nodes, count)
-    return _commit(target, drafter, state, features, pending, path), path
+    state = _commit(target, drafter, state, features, pending, path)
+    return state, Round(tree, path, scores, logits, choices.tokens)
+
+
+def run_rounds(
+    target: Target,
+    drafter: Drafter,
+    sampler: Sampler,
+    stop: Stop,
+    state: State,
+    max_rounds: int | Int[Array, ""],
+    min_active: int | Int[Array, ""],
+    budget: Budget | None = None,
+) -> tuple[State, RoundStats]:
+    """`generate`, within a budget. With room in that, at most `MAX_RECORDED_ROUNDS` may run."""
+
+    def goes_on(carry: tuple[State, RoundStats]) -> Bool[Array, ""]:
+        return (carry[1].rounds < max_rounds) & (carry[0].active.sum() >= min_active)
+
+    def advance(carry: tuple[State, RoundStats]) -> tuple[State, RoundStats]:
+        state, seen = run_round(target, drafter, sampler, stop, carry[0], budget)
+        return state, carry[1].after(seen.tree, seen.scores, seen.choices, seen.path.length)
+
+    drafts = drafter.nodes if budget and budget.room and isinstance(drafter, Scored) else 0
+    return lax.while_loop(goes_on, advance, (state, RoundStats.empty(len(state.done), drafts)))
+
+
+def step(target: Target, drafter: Drafter, sampler: Sampler, stop: Stop, state: State) -> State:
+    """One round. Rows that are not active stay exactly as they are."""
+    return run_round(target, drafter, sampler, stop, state)[0]
 
 
 def generate(
@@ -170,15 +216,7 @@ def generate(
     min_active: int | Int[Array, ""] = 1,
 ) -> State:
     """Run up to `max_rounds` rounds on a prefilled state, while `min_active` rows are active."""
-    return lax.while_loop(
-        lambda carry: goes_on(carry[1], carry[0], max_rounds, min_active),
-        lambda carry: (carry[0] + 1, step(target, drafter, sampler, stop, carry[1])),
-        (jnp.int32(0), state),
-    )[1]
-
-
-def goes_on(state: State, rounds: Array, max_rounds: Any, min_active: Any) -> Bool[Array, ""]:
-    return (rounds < max_rounds) & (state.active.sum() >= min_active)
+    return run_rounds(target, drafter, sampler, stop, state, max_rounds, min_active)[0]
 
 
 def _emit(

@@ -78,6 +78,7 @@ class Stop(NamedTuple):
     min_new_tokens: Int[Array, " batch"]
     max_new_tokens: Int[Array, " batch"]
     suppressed: Int[Array, "batch vocabulary"] | None = None
+    suppresses: Bool[Array, " batch"] | None = None  # spares each round a search of the above
 
     @staticmethod
     def create(
@@ -95,7 +96,7 @@ class Stop(NamedTuple):
         suppressed[:, list(begin_suppress_tokens)] = _FIRST
         suppressed[:, list(suppress_tokens)] = _ALWAYS
         limits = (np.full(batch, limit, np.int32) for limit in (min_new_tokens, max_new_tokens))
-        return Stop(*jax.device_put((ends, *limits, suppressed)))
+        return Stop(*jax.device_put((ends, *limits, suppressed, suppressed.any(axis=1))))
 
 
 class History(NamedTuple):
@@ -130,9 +131,8 @@ def choose(
     depths = tree.depths()
     is_draft = tree.ancestors() & (jnp.arange(nodes) > 0)
     drafts = jnp.where(is_draft, tree.tokens[:, None], vocabulary)
-    if nodes == 1 and uses_cpu_kernels(
-        implementation
-    ):  # The kernel shares the rows among its threads.
+    if nodes == 1 and uses_cpu_kernels(implementation):
+        # The kernel shares the rows among its threads.
         sampler = sampler._replace(temperature=jnp.where(tree.size > 0, sampler.temperature, 0))
         return _choose_at(sampler, stop, history, drafts, depths, logits, implementation)
     if batch * nodes == 1 or not branches_are_cheap(implementation):
@@ -222,7 +222,9 @@ def _choose_at(
         return jnp.where(barred, -jnp.inf, _penalise(sampler, history, drafts, logits))
 
     penalised = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
-    bars_some = too_early.any(axis=1) | (suppressed.max(axis=1) > 0)
+    bars_some = too_early.any(axis=1) | (
+        suppressed.any(axis=1) if stop.suppresses is None else stop.suppresses
+    )
     scores = when(penalised | bars_some, processed, lambda: logits)
     if uses_cpu_kernels(implementation):
         filters = sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int, Shaped
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from pallas_kernels.indexing import pick
 
@@ -48,11 +49,46 @@ class Tree(NamedTuple):
         return self.ancestors().sum(axis=-1, dtype=jnp.int32) - 1
 
 
+class Candidates(NamedTuple):
+    """Prefixes, each with its last token, its place in the depth before, and its log-probability.
+
+    No child outscores its parent. A score of minus infinity marks an empty place.
+    """
+
+    tokens: Int[Array, "batch depth width"]
+    prefixes: Int[Array, "batch depth width"]
+    scores: Float[Array, "batch depth width"]
+
+
 class Path(NamedTuple):
     """Nodes of a tree from the anchor down. A length of 0 leaves a row untouched."""
 
     nodes: Int[Array, "batch nodes"]
     length: Int[Array, " batch"]
+
+
+def select_tree(
+    anchor: Int[Array, " batch"], found: Candidates, nodes: int, floor: float
+) -> tuple[Tree, Float[Array, "batch drafts"]]:
+    """The best `nodes` candidates and their scores. Those not above `floor` are padding.
+
+    Ties go to the shallower candidate, so the chosen ones form a tree, parents first.
+    """
+    batch, depth, width = found.tokens.shape
+    tokens, prefixes, scores = (array.reshape(batch, -1) for array in found)
+    best, chosen = lax.top_k(scores, min(nodes, depth * width))
+    wanted = (chosen // width - 1) * width + pick(prefixes, chosen)
+    numbers = jnp.arange(1, chosen.shape[1] + 1, dtype=jnp.int32)
+    parents = jnp.sum((wanted[:, :, None] == chosen[:, None]) * numbers, axis=-1, dtype=jnp.int32)
+    # Empty places hold tokens that differ. A round that is timed on them then reads as many
+    # experts as one on real drafts.
+    drafts = jnp.where(best > -jnp.inf, pick(tokens, chosen), jnp.abs(anchor[:, None] - numbers))
+    tree = Tree(
+        tokens=jnp.concatenate([anchor[:, None], drafts], axis=1),
+        parents=jnp.pad(parents, ((0, 0), (1, 0)), constant_values=-1),
+        size=1 + jnp.sum(best > floor, axis=1, dtype=jnp.int32),
+    )
+    return tree, best
 
 
 def well_formed(tree: Tree, anchor: Int[Array, " batch"], vocab_size: int) -> Tree:

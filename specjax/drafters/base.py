@@ -5,16 +5,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.checkpoints.weights import Weights
-from specjax.core.interfaces import Accepted, Cache, Target
-from specjax.core.sampling import Sampler
-from specjax.core.tree import Tree
+from specjax.core.interfaces import Accepted, Target
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Loss, Objective
-from specjax.drafters.search import Candidates, Search, select_tree
+from specjax.drafters.search import ScoredDrafter, Search
 from specjax.settings import Settings
 
 _MAX_BLOCK_SIZE = 256
@@ -51,11 +48,8 @@ class DrafterConfig:
         return self.layers[0].hidden_size
 
 
-class Trained(nnx.Module):
-    """Without a `head` it uses the target's. `tabulate` must follow construction.
-
-    Its candidates reach `depth` positions and hold `width` paths at each.
-    """
+class Trained(ScoredDrafter):
+    """Without a `head` it uses the target's. `tabulate` must follow construction."""
 
     kind: ClassVar[str]
     title: ClassVar[str]
@@ -68,10 +62,6 @@ class Trained(nnx.Module):
     index_tensors: ClassVar[tuple[str, ...]] = ()  # those of them that hold integers
     own_head: ClassVar[bool] = False  # whether it scores tokens without the target's head
     reads_cache: ClassVar[bool] = False  # whether it needs the target's cache, beyond its length
-
-    depth: int
-    width: int
-    nodes: int
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:
@@ -111,23 +101,6 @@ class Trained(nnx.Module):
 
     def observe(self, state: Any, target: Target, accepted: Accepted) -> Any:
         raise NotImplementedError
-
-    def candidates(
-        self,
-        state: Any,
-        target: Target,
-        cache: Cache,
-        anchor: Int[Array, " batch"],
-        sampler: Sampler | None = None,
-    ) -> Candidates:
-        """Its likeliest prefixes; given a `sampler`, the likeliest under that one's noise."""
-        raise NotImplementedError
-
-    def propose(
-        self, state: Any, target: Target, cache: Cache, anchor: Int[Array, " batch"]
-    ) -> Tree:
-        found = self.candidates(state, target, cache, anchor)
-        return select_tree(anchor, found, self.nodes, self.search.floor)
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
         """Only the "xla" implementation has gradients."""

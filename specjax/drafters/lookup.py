@@ -2,15 +2,14 @@
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
-from specjax.core.tree import Tree, pick, write
+from specjax.core.tree import pick, write
 from specjax.drafters.noise import copy_odds
-from specjax.drafters.search import Candidates, Search, select_tree
+from specjax.drafters.search import Candidates, ScoredDrafter, Search
 
 LONGEST_MATCH = 16
 MAX_DEPTH = 32
@@ -20,7 +19,7 @@ MAX_MATCHES = 16
 ODDS, GROWTH = 0.19, 1.7
 
 
-class Lookup(nnx.Module):
+class Lookup(ScoredDrafter):
     """Follows the `width` longest matches, and of equal ones the latest.
 
     At each node, the matches that agree with the path so far vote for their next tokens with their
@@ -44,16 +43,6 @@ class Lookup(nnx.Module):
         self, state: Int[Array, "batch capacity"], target: Target, accepted: Accepted
     ) -> Int[Array, "batch capacity"]:
         return write(state, accepted.start, accepted.tokens, accepted.length)
-
-    def propose(
-        self,
-        state: Int[Array, "batch capacity"],
-        target: Target | None,
-        cache: Cache,
-        anchor: Int[Array, " batch"],
-    ) -> Tree:
-        found = self.candidates(state, target, cache, anchor)
-        return select_tree(anchor, found, self.nodes, self.search.floor)
 
     def candidates(
         self,

@@ -1,22 +1,25 @@
 """From drafters' scores to the best tree of a fixed size, on the device.
 
 Every drafter offers `Candidates`, which `grow` finds with a beam. `merge` joins those of several
-modes or drafters, and `select_tree` takes the best.
+modes or drafters, and `core.tree.select_tree` takes the best.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.tree import Tree, pick
+from specjax.core.interfaces import Cache, Target
+from specjax.core.sampling import Sampler
+from specjax.core.tree import Candidates, Tree, pick, select_tree
 
 _BLOCK = 128
 
@@ -38,15 +41,41 @@ class Search:
         return math.log(self.min_probability) if self.min_probability else -math.inf
 
 
-class Candidates(NamedTuple):
-    """Prefixes, each with its last token, its place in the depth before, and its log-probability.
+class ScoredDrafter(nnx.Module):
+    """The base of drafters whose tree is the best of their candidates: see `core.Scored`.
 
-    No child outscores its parent. A score of minus infinity marks an empty place.
+    Its candidates reach `depth` positions and hold `width` paths at each.
     """
 
-    tokens: Int[Array, "batch depth width"]
-    prefixes: Int[Array, "batch depth width"]
-    scores: Float[Array, "batch depth width"]
+    noise_aware: bool = False
+    search: Search
+    depth: int
+    width: int
+    nodes: int
+
+    @property
+    def floor(self) -> float:
+        return self.search.floor
+
+    def candidates(
+        self,
+        state: Any,
+        target: Target,
+        cache: Cache,
+        anchor: Int[Array, " batch"],
+        sampler: Sampler | None = None,
+    ) -> Candidates:
+        raise NotImplementedError
+
+    def propose(self, state: Any, target: Any, cache: Cache, anchor: Int[Array, " batch"]) -> Tree:
+        found = self.candidates(state, target, cache, anchor)
+        return select_tree(anchor, found, self.nodes, self.floor)[0]
+
+    def narrowed(self, max_nodes: int) -> Any:
+        copy = jax.tree.map(lambda leaf: leaf, self)
+        copy.depth, copy.width = min(self.depth, max_nodes), min(self.width, max_nodes)
+        copy.nodes = min(self.nodes, max_nodes)
+        return copy
 
 
 Expand = Callable[[Any, Array], tuple[Array, Array]]
@@ -173,24 +202,6 @@ def merge(sources: Sequence[Candidates], width: int, rule: Rule = best_source) -
 
     root = jnp.zeros((batch, count), jnp.int32), *(jnp.zeros((batch, n)) for n in (count, width))
     return _by_depth(join, root, entries)
-
-
-def select_tree(anchor: Int[Array, " batch"], found: Candidates, nodes: int, floor: float) -> Tree:
-    """The best `nodes` candidates that score above `floor`.
-
-    Ties go to the shallower candidate, so the chosen ones form a tree, parents first.
-    """
-    batch, depth, width = found.tokens.shape
-    tokens, prefixes, scores = (array.reshape(batch, -1) for array in found)
-    best, chosen = lax.top_k(scores, min(nodes, depth * width))
-    wanted = (chosen // width - 1) * width + pick(prefixes, chosen)
-    numbers = jnp.arange(1, chosen.shape[1] + 1, dtype=jnp.int32)
-    parents = jnp.sum((wanted[:, :, None] == chosen[:, None]) * numbers, axis=-1, dtype=jnp.int32)
-    return Tree(
-        tokens=jnp.concatenate([anchor[:, None], pick(tokens, chosen)], axis=1),
-        parents=jnp.pad(parents, ((0, 0), (1, 0)), constant_values=-1),
-        size=1 + jnp.sum(best > floor, axis=1, dtype=jnp.int32),
-    )
 
 
 def _by_depth(advance: Callable[[Any, Any], Any], carry: Any, levels: Any) -> Candidates:

@@ -10,13 +10,12 @@ from jaxtyping import Array, Bool, Float, Int
 from pallas_kernels import Implementation, pool_prefixes, uses_cpu_kernels
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
-from specjax.core.tree import Tree
 from specjax.drafters.base import Trained
 from specjax.drafters.lookup import Lookup
-from specjax.drafters.search import Candidates, Search, merge, select_tree, side_by_side
+from specjax.drafters.search import Candidates, ScoredDrafter, Search, merge, side_by_side
 
 
-class Union(nnx.Module):
+class Union(ScoredDrafter):
     """Its state is its members' states. If `noise_aware`, they are shown the sampler."""
 
     def __init__(
@@ -48,21 +47,10 @@ class Union(nnx.Module):
             for member, entry in zip(self.members, state, strict=True)
         )
 
-    def propose(
-        self, state: tuple[Any, ...], target: Target, cache: Cache, anchor: Int[Array, " batch"]
-    ) -> Tree:
-        return self.propose_for(None, state, target, cache, anchor)
-
-    def propose_for(
-        self,
-        sampler: Sampler | None,
-        state: tuple[Any, ...],
-        target: Target,
-        cache: Cache,
-        anchor: Int[Array, " batch"],
-    ) -> Tree:
-        found = self.candidates(state, target, cache, anchor, sampler)
-        return select_tree(anchor, found, self.nodes, self.search.floor)
+    def narrowed(self, max_nodes: int) -> Any:
+        copy = super().narrowed(max_nodes)
+        copy.members = nnx.List([member.narrowed(max_nodes) for member in self.members])
+        return copy
 
     def candidates(
         self,
@@ -80,13 +68,6 @@ class Union(nnx.Module):
         if len(sources) == 1:
             return sources[0]
         return pool(sources, self.width, target.precision.implementation)
-
-
-def candidates_of(
-    drafter: Trained | Lookup | Union, sampler: Sampler, *arguments: Any
-) -> Candidates:
-    """Those behind the loop's tree. The `arguments` are those of `propose`."""
-    return drafter.candidates(*arguments, sampler=sampler if isinstance(drafter, Union) else None)
 
 
 def pool(sources: Sequence[Candidates], width: int, implementation: Implementation) -> Candidates:

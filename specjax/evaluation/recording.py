@@ -17,7 +17,7 @@ from specjax.errors import SpecjaxError
 from specjax.evaluation import provenance, store
 from specjax.serving.recorder import Recorder, recording_scheduler
 from specjax.serving.recorder import record as record_features
-from specjax.serving.scheduler import Request
+from specjax.serving.request import Request
 from specjax.settings import is_whole
 
 _BATCH = 16
@@ -100,7 +100,7 @@ def record(
 
     taps = tuple(sorted({int(tap) for tap in taps}))
     recorder = Recorder(taps, target.config.hidden_size, feature_type(engine))
-    capacity = min(capacity_for(max(job.most for job in jobs)), engine.max_length + is_given)
+    capacity = min(capacity_for(max(job.max_length for job in jobs)), engine.max_length + is_given)
     scheduler = recording_scheduler(target, recorder, capacity)
     batch, kept = (1, slice(-1)) if is_given else (min(len(jobs), _BATCH), slice(None))
     _, tokens, features = zip(*record_features(scheduler, jobs, batch), strict=True)

@@ -17,8 +17,7 @@ from jaxtyping import Array, Int, UInt
 from specjax.core import loop
 from specjax.core.interfaces import Accepted, Cache, Features
 from specjax.core.sampling import Sampler
-from specjax.core.tree import Path, Tree, accept, pick
-from specjax.drafters.search import select_tree
+from specjax.core.tree import Path, Tree, accept, pick, select_tree
 from specjax.drafters.stepwise.base import Stepwise
 from specjax.drafters.stepwise.descent import passes_of
 from specjax.engine import Engine
@@ -158,8 +157,9 @@ def _program(
         if isinstance(drafter, Stepwise):
             anchor = pick(tokens, cache.length[:, None])[:, 0]
             found = drafter.candidates(draft, target, cache, anchor)
-            return select_tree(anchor, found, drafter.nodes, drafter.search.floor), passes_of(found)
-        tree = loop.draft_tree(target, drafter, sampler, start._replace(cache=cache, draft=draft))
+            return select_tree(anchor, found, drafter.nodes, drafter.floor)[0], passes_of(found)
+        state = start._replace(cache=cache, draft=draft)
+        tree, _ = loop.draft_tree(target, drafter, sampler, state)
         return tree, jnp.ones_like(tree.size)
 
     def one_round(carry: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from specjax.errors import SpecjaxError
 from specjax.serving.options import (
-    NOT_IMPLEMENTED,
     Options,
     check_batch_size,
     check_options,
@@ -19,8 +18,6 @@ from specjax.serving.options import (
 from specjax.settings import is_whole
 
 MAX_NEW_TOKENS, SAMPLES = 48, 1024
-# Models are compared without what their generation settings would bar or force.
-BARE = {"suppress_tokens": (), "begin_suppress_tokens": (), "ignore_settings": (*NOT_IMPLEMENTED,)}
 _PROMPTS = (
     "Why is the sky blue?",
     "A train covers 150 km in 2.5 hours. How far does it get in 4 hours? Show your steps.",

@@ -6,12 +6,13 @@ import os
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 
 from specjax.checkpoints.files import Checkpoint
 from specjax.data import Template
+from specjax.drafters import Plain
 from specjax.errors import NotFiniteError, SpecjaxError, some_of
 from specjax.machine import device_name
 from specjax.parity import passes, reference, request
@@ -22,38 +23,22 @@ from specjax.parity.samples import Sample, check_samples
 from specjax.parity.saving import make_reference, require_pytorch
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.parity.trace import Trace
+from specjax.serving.detokenize import replies
+from specjax.serving.model import Model
 from specjax.serving.options import Options
 from specjax.serving.programs import Programs
 from specjax.serving.reply import Reply
-from specjax.targets import Decoder
+from specjax.serving.request import Request
+from specjax.serving.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
 _SAMPLE_LENGTH = 64
 
 
-@runtime_checkable
-class Engine(Protocol):
-    """What is needed of `specjax.Engine`, which stands above this package."""
-
-    _model: Any
-    _runner: Programs
-    target: Decoder
-    drafter: Any
-    max_length: int
-    nodes: int
-
-    @property
-    def _steady(self) -> Any: ...
-    def with_drafter(self, drafter: None) -> Any: ...
-    def encode(self, prompt: Any, **options: Any) -> list[int]: ...
-    def generate(self, prompt: Any, **options: Any) -> Reply: ...
-    def generate_many(self, prompts: Any, **options: Any) -> list[Any]: ...
-
-
 def check_against(against: Any) -> Any:
-    """An engine, "plain", "transformers", or the `Path` of a file that exists."""
-    if against is None or isinstance(against, Engine):
+    """Another engine's scheduler, "plain", "transformers", or the `Path` of a file that exists."""
+    if against is None or isinstance(against, Scheduler):
         return against or "plain"
     if isinstance(against, str) and against in ("plain", "transformers"):
         if against == "transformers":
@@ -69,7 +54,8 @@ def check_against(against: Any) -> Any:
 
 
 def compare(
-    engine: Engine,
+    model: Model,
+    scheduler: Scheduler,
     against: Any,
     prompts: Any,
     samples: int | None,
@@ -78,14 +64,15 @@ def compare(
     options: Mapping[str, Any],
 ) -> Comparison:
     """See `specjax.Engine.compare`."""
-    against, given, model = check_against(against), request.check_given(options), engine.model
+    against, given, ours = check_against(against), request.check_given(options), scheduler.programs
     ways, count = request.read_sampling(given, model.defaults.options, samples, batch_size)
     if torch_device is not None and against != "transformers":
         raise SpecjaxError("torch_device applies only against transformers. Leave it out.")
-    baseline, name = _baseline(engine, against)
-    max_length, notes, theirs = min(engine.max_length, baseline.max_length), [], None
+    other, name = _baseline(model, scheduler, against)
+    baseline = other.programs
+    max_length, notes, theirs = min(ours.limit, baseline.limit), [], None
     if isinstance(against, Path):
-        theirs = _read(against, engine, prompts, given, notes)
+        theirs = _read(against, model, ours.limit, prompts, given, notes)
         prompts = [trace.prompt.tolist() for trace in theirs.traces]
         limits, ends = theirs.limits, theirs.ends
     else:
@@ -95,34 +82,29 @@ def compare(
             given,
             lambda prompt, kwargs: Template(model.tokenizer, max_length, kwargs).ids_of(prompt),
             has_tokenizer=model.tokenizer.present,
-            vocab_size=engine.target.config.vocab_size,
+            vocab_size=ours.target.config.vocab_size,
             max_length=max_length,
         )
         if against == "transformers":
-            theirs = make_reference(_checkpoint(engine), prompts, limits, ends, torch_device)
+            theirs = make_reference(_checkpoint(model), prompts, limits, ends, torch_device)
 
     seed, requests = given.get("seed", 0), list(zip(prompts, limits, strict=True))
     random, longest = np.random.default_rng(seed), max(len(p) + n for p, n in requests)
-    answer, answer_plainly = _greedy(engine, ends), _greedy(baseline, ends)
+    answer, answer_plainly = _greedy(model, scheduler, ends), _greedy(model, other, ends)
     logger.info("Decoding greedily, with the drafter and with %s", name)
     pairs = [(answer(*each), answer_plainly(*each)) for each in requests]
 
     @functools.cache
     def chain(prompt: tuple[int, ...], reply: tuple[int, ...]) -> Trace:
-        return passes.trace(
-            baseline.scheduler.programs, engine.nodes, np.array(prompt), np.array(reply)
-        )
+        return passes.trace(baseline, ours.nodes, np.array(prompt), np.array(reply))
 
     logger.info("Comparing the layers")
     plain = [chain(tuple(p), tuple(pair[1].tokens)) for p, pair in zip(prompts, pairs, strict=True)]
     chains = [chain(tuple(t.prompt), tuple(t.reply)) for t in theirs.traces] if theirs else plain
-    trees = [
-        passes.trace(engine.scheduler.programs, engine.nodes, t.prompt, t.reply, random)
-        for t in chains
-    ]
-    has_experts = bool(engine.target.config.mixtures)
+    trees = [passes.trace(ours, ours.nodes, t.prompt, t.reply, random) for t in chains]
+    has_experts = bool(ours.target.config.mixtures)
     rounding = theirs.rounding if theirs else Rounding.usual(chains, has_experts=has_experts)
-    is_float32 = engine.target.precision.dtype == baseline.target.precision.dtype == "float32"
+    is_float32 = ours.target.precision.dtype == baseline.target.precision.dtype == "float32"
 
     def spell(token: int) -> str:
         return model.tokenizer.spell([token])
@@ -136,7 +118,7 @@ def compare(
             Check.of_stages("distribution", "transformers", "total variation", [spread]),
             *check_greedy(answer, theirs.traces, limits, tolerance, "transformers", spell),
         ]
-    is_same = baseline.target is engine.target and engine.target.is_shape_invariant
+    is_same = baseline.target is ours.target and ours.target.is_shape_invariant
     tolerance = Tolerance(rounding, longest, exact=is_float32 or is_same)
     checks += [
         Check.of_stages("logits in trees", name, "error", tolerance.judge(trees, chains)[:-1]),
@@ -144,16 +126,16 @@ def compare(
     ]
     if ways:
         # `nodes="auto"` would mostly stop drafting here, and so check plain decoding alone.
-        drawn = _draw(engine._steady, prompts, ways, count, max_length, seed, batch_size)
-        runner = baseline.scheduler.programs
-        checks += check_samples(drawn, runner, engine.nodes, tolerance, name, spell, random)
+        steady = Scheduler(ours) if scheduler.controller else scheduler
+        drawn = _draw(model, steady, prompts, ways, count, max_length, seed, batch_size)
+        checks += check_samples(drawn, baseline, ours.nodes, tolerance, name, spell, random)
 
     setup = {
         "target": model.checkpoint.name if model.checkpoint else "A target",
-        "dtype": engine.target.precision.dtype,
-        "drafter": type(engine.drafter).__name__,
-        "nodes": engine.nodes,
-        "kernels": engine.target.precision.implementation,
+        "dtype": ours.target.precision.dtype,
+        "drafter": type(ours.drafter).__name__,
+        "nodes": ours.nodes,
+        "kernels": ours.target.precision.implementation,
         "device": device_name(),
         "baseline": name,
         "reference": theirs and theirs.versions,
@@ -164,60 +146,67 @@ def compare(
     return Comparison(setup, checks, *_speed(pairs), notes)
 
 
-def _baseline(engine: Engine, against: Any) -> tuple[Engine, str]:
-    if not isinstance(against, Engine):
-        return (engine.with_drafter(None) if engine.nodes else engine), "plain decoding"
+def _baseline(model: Model, scheduler: Scheduler, against: Any) -> tuple[Scheduler, str]:
+    if not isinstance(against, Scheduler):
+        if scheduler.programs.nodes:
+            limit, fixed = scheduler.programs.limit, bool(model.max_length)
+            scheduler = Scheduler(Programs(model.target, Plain(), limit, fixed=fixed))
+        return scheduler, "plain decoding"
     ours, theirs = (
         f"{len(config.layers)} layers of {config.hidden_size} and {config.vocab_size} tokens"
-        for config in (engine.target.config, against.target.config)
+        for config in (model.target.config, against.programs.target.config)
     )
     if ours != theirs:
         raise SpecjaxError(
             f"This engine's target has {ours}, and the other's {theirs}. Load one model in both."
         )
-    is_plain = against.target is engine.target and not against.nodes
+    is_plain = against.programs.target is model.target and not against.programs.nodes
     return against, "plain decoding" if is_plain else "the other engine"
 
 
-def _checkpoint(engine: Engine) -> Checkpoint:
-    if engine.model.checkpoint is None:
+def _checkpoint(model: Model) -> Checkpoint:
+    if model.checkpoint is None:
         raise SpecjaxError('This target has no checkpoint for transformers. Use against="plain".')
-    return engine.model.checkpoint
+    return model.checkpoint
 
 
 def _read(
-    path: Path, engine: Engine, prompts: Any, given: Mapping[str, Any], notes: list[str]
+    path: Path,
+    model: Model,
+    max_length: int,
+    prompts: Any,
+    given: Mapping[str, Any],
+    notes: list[str],
 ) -> Reference:
     fixed = given.keys() & {"max_new_tokens", "chat_template_kwargs"}
     if fixed or prompts is not None:
         raise SpecjaxError(
             f"A saved reference has its own {min(fixed, default='prompts')}. Give that when saving."
         )
-    theirs, changed = reference.read(path, _checkpoint(engine), engine.target.config)
+    theirs, changed = reference.read(path, _checkpoint(model), model.target.config)
     longest = max(len(t.prompt) + n for t, n in zip(theirs.traces, theirs.limits, strict=True))
-    if longest > engine.max_length:
+    if longest > max_length:
         raise SpecjaxError(f"{path} holds a request of {longest} tokens. Raise max_length to that.")
     if changed:
         notes.append(f"The checkpoint differs from the saved one in {some_of(changed, 3)}.")
     return theirs
 
 
-def _greedy(engine: Engine, ends: Sequence[int]) -> Callable[[Sequence[int], int], Reply]:
-    options = (
-        request.as_arguments(Options()) | request.BARE | {"eos_token_id": ends, "logprobs": True}
-    )
-
+def _greedy(
+    model: Model, scheduler: Scheduler, ends: Sequence[int]
+) -> Callable[[Sequence[int], int], Reply]:
     @functools.cache
     def answer(prompt: tuple[int, ...], limit: int) -> Reply:
-        found = engine.generate_many([prompt], max_new_tokens=limit, return_errors=True, **options)
-        return _reply(found[0])
+        options = Options(max_new_tokens=limit, eos_token_id=tuple(ends), logprobs=True)
+        return _answer(model, scheduler, [Request(prompt, options)])[0]
 
-    answer((0,), min(2, engine.max_length - 1))  # A program's first run is slow.
+    answer((0,), min(2, scheduler.programs.limit - 1))  # A program's first run is slow.
     return lambda prompt, limit: answer(tuple(prompt), limit)
 
 
 def _draw(
-    engine: Engine,
+    model: Model,
+    scheduler: Scheduler,
     prompts: list[list[int]],
     ways: Sequence[Options],
     count: int,
@@ -235,27 +224,28 @@ def _draw(
             planned.append((number, way, length))
             left -= length
     logger.info("Sampling %d tokens in %d replies", count * len(ways), len(planned))
-    replies = engine.generate_many(
-        [prompts[number] for number, _, _ in planned],
-        per_prompt=[request.as_arguments(w) | {"max_new_tokens": n} for _, w, n in planned],
-        batch_size=batch_size,
-        eos_token_id=[],
-        seed=seed,
-        return_errors=True,
-        **request.BARE,
-    )
+    requests = [
+        Request(
+            prompts[number],
+            Options(**request.as_arguments(way), max_new_tokens=n, seed=(seed + index) % 2**64),
+        )
+        for index, (number, way, n) in enumerate(planned)
+    ]
+    found = _answer(model, scheduler, requests, batch_size)
     logger.info("Checking the samples")
-    for (number, way, _), reply in zip(planned, replies, strict=True):
-        yield Sample(number, prompts[number], way, _reply(reply))
+    for (number, way, _), reply in zip(planned, found, strict=True):
+        yield Sample(number, prompts[number], way, reply)
 
 
-def _reply(found: Reply | SpecjaxError) -> Reply:
+def _answer(
+    model: Model, scheduler: Scheduler, requests: list[Request], batch_size: int | None = None
+) -> list[Reply]:
     """Logits that are not finite are a fault to be traced to its layer, like any other."""
-    if isinstance(found, NotFiniteError):
-        return found.reply
-    if isinstance(found, SpecjaxError):
-        raise found
-    return found
+    free = scheduler.footprint.free()
+    for each in requests:
+        scheduler.footprint.check(each, free)
+    found = replies(scheduler, requests, model.tokenizer, batch_size, return_errors=True)
+    return [reply.reply if isinstance(reply, NotFiniteError) else reply for reply in found]
 
 
 def _speed(pairs: Sequence[tuple[Reply, Reply]]) -> tuple[float | None, float | None]:

@@ -1,15 +1,18 @@
-"""From the scheduler's reports to text and replies. Stop strings are found here."""
+"""From the scheduler's updates to text and replies. Stop strings are found here."""
 
+import bisect
 import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Generator, Iterator, Sequence
 
-from specjax.errors import NotFiniteError
+from specjax.errors import NotFiniteError, SpecjaxError
 from specjax.serving.options import Options
 from specjax.serving.reply import Reply
-from specjax.serving.scheduler import Reports, Request, Scheduler, Update, in_order
+from specjax.serving.request import Request, Update, in_order
+from specjax.serving.scheduler import Scheduler
+from specjax.sharding.hosts import check_same
 from specjax.text import TextStream, Tokenizer
 
 
@@ -19,89 +22,105 @@ def text_stream(tokenizer: Tokenizer, options: Options) -> TextStream:
 
 
 def replies(
-    reports: Reports, tokenizer: Tokenizer
-) -> Generator[Reply | NotFiniteError, None, None]:
-    """In the order of the jobs."""
+    scheduler: Scheduler,
+    requests: Sequence[Request],
+    tokenizer: Tokenizer,
+    batch_size: int | None = None,
+    *,
+    return_errors: bool = False,
+) -> Iterator[Reply | NotFiniteError]:
+    """In the order of the requests. A `batch_size` that does not fit is refused at once."""
+    check_same([batch_size, *requests], "requests", scheduler.programs.mesh)
+    batches = scheduler.footprint.plan(requests, batch_size)
 
-    def as_they_end() -> Iterator[tuple[int, Reply | NotFiniteError]]:
-        readers: dict[int, _Reader] = {}
-        for report in reports:
-            if report.number not in readers:
-                readers[report.number] = _Reader(report.job, tokenizer)
-            if reply := readers[report.number].read(report):
-                del readers[report.number]
-                yield report.number, reply
+    def as_they_end() -> Generator[tuple[Request, Reply | NotFiniteError], None, None]:
+        for size, group in batches:
+            unread, readers = set(group), {}
+            with contextlib.closing(scheduler.run(group, size)) as updates:
+                for update in updates:
+                    if (request := update.request) in unread:
+                        unread.remove(request)
+                        readers[request] = Detokenizer(request, tokenizer)
+                    if request in readers and (reply := readers[request].read(update)):
+                        scheduler.cancel(update.id)
+                        del readers[request]
+                        yield request, reply
 
-    with contextlib.closing(reports):
-        yield from in_order(as_they_end())
+    def ordered() -> Iterator[Reply | NotFiniteError]:
+        with contextlib.closing(as_they_end()) as found:
+            for reply in in_order(requests, found):
+                yield reply if return_errors else finite(reply)
 
-
-def raising(found: Generator[Reply | NotFiniteError, None, None]) -> Iterator[Reply]:
-    with contextlib.closing(found):
-        for reply in found:
-            if isinstance(reply, NotFiniteError):
-                raise reply
-            yield reply
+    return ordered()
 
 
 def pieces(
-    scheduler: Scheduler, job: Request, tokenizer: Tokenizer
+    scheduler: Scheduler, request: Request, tokenizer: Tokenizer
 ) -> Generator[str, None, Reply | None]:
-    """One job's text as the rounds produce it, and then its reply."""
-    job.streamed, reader, reply = True, _Reader(job, tokenizer), None
-    with contextlib.closing(scheduler.run([job])) as reports:
-        for report in reports:
-            if reply := reader.read(report):
+    """One request's text as the rounds produce it, and then its reply."""
+    request.streamed, reader, reply = True, Detokenizer(request, tokenizer), None
+    with contextlib.closing(scheduler.run([request])) as updates:
+        for update in updates:
+            if reply := reader.read(update):
                 break
             if piece := reader.text.take():
                 yield piece
-    if isinstance(reply, NotFiniteError):
-        raise reply
+    reply = reply and finite(reply)
     if reader.rest:
         yield reader.rest
     return reply
 
 
-class _Reader:
-    """Follows one job. `rest` is the text that had not been taken when it ended."""
+def finite(reply: Reply | NotFiniteError) -> Reply:
+    if isinstance(reply, NotFiniteError):
+        raise reply
+    return reply
 
-    def __init__(self, job: Request, tokenizer: Tokenizer) -> None:
-        self.text, self.rest = text_stream(tokenizer, job.options), ""
+
+class Detokenizer:
+    """Follows one request. `rest` is the text that had not been taken when it ended."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.text, self.rest = text_stream(tokenizer, request.options), ""
+        self._tokens: list[int] = []
         self._lengths: list[int] = []  # of the text, after each token
 
-    def read(self, report: Update) -> Reply | NotFiniteError | None:
+    def read(self, update: Update) -> Reply | NotFiniteError | None:
         """Take in the new tokens. Returns the reply if they end it."""
-        while len(self._lengths) < len(report.tokens) and not self.text.stopped:
-            self.text.push(report.tokens[len(self._lengths)])
+        tokens = self._tokens
+        if update.tokens[: len(tokens)] != tokens[: len(update.tokens)]:
+            raise SpecjaxError(
+                "This request started over when its batch was interrupted, and a near-tie then "
+                "changed its text. Ask again."
+            )
+        while len(tokens) < len(update.tokens) and not self.text.stopped:
+            tokens.append(update.tokens[len(tokens)])
+            self.text.push(tokens[-1])
             self._lengths.append(len(self.text.text))
-        if not (self.text.stopped or report.done):
+        if not (self.text.stopped or update.done):
             return None
-        report.job.cancelled = True
         self.rest = self.text.finish()
 
-        options, seconds = report.job.options, report.seconds
-        tokens, rounds = report.tokens[: len(self._lengths)], report.rounds
-        if surplus := len(report.tokens) - len(tokens):  # A stop string ended in the last round.
-            rounds = [*rounds[:-1], rounds[-1] - surplus]
+        options, seconds = update.request.options, update.seconds
+        # The tokens after each pass. A stop string may have ended the text before the last.
+        totals = list(itertools.accumulate(update.rounds, initial=1))
+        totals = [*totals[: bisect.bisect_left(totals, len(tokens))], len(tokens)]
+        rounds = [after - before for before, after in itertools.pairwise(totals)]
+        cuts = [0, *(self._lengths[total - 1] for total in totals[:-1]), None]
         has_stopped = self.text.stopped or tokens[-1] in options.eos_token_id
         reply = Reply(
             tokens=tokens,
             text=self.text.text,
             finish_reason="stop" if has_stopped else "length",
-            logprobs=report.logprobs[: len(tokens)] if options.logprobs else None,
+            logprobs=update.logprobs[: len(tokens)] if options.logprobs else None,
             rounds=rounds,
             tokens_per_round=sum(rounds) / len(rounds) if rounds else 0.0,
             tokens_per_second=sum(rounds) / seconds["decode"] if rounds else 0.0,
-            prompt_length=len(report.job.prompt),
+            prompt_length=len(update.request.prompt),
             seed=options.seed,
             compile_seconds=seconds["compile"],
             prefill_seconds=seconds["prefill"],
             decode_seconds=seconds["decode"],
-            text_by_round=self._split(rounds),
+            text_by_round=[self.text.text[start:end] for start, end in itertools.pairwise(cuts)],
         )
-        return NotFiniteError(reply) if math.isnan(report.logprobs[len(tokens) - 1]) else reply
-
-    def _split(self, rounds: Sequence[int]) -> list[str]:
-        *counts, _ = itertools.accumulate(rounds, initial=1)
-        cuts = [0, *(self._lengths[count - 1] for count in counts), None]
-        return [self.text.text[start:end] for start, end in itertools.pairwise(cuts)]
+        return NotFiniteError(reply) if math.isnan(update.logprobs[len(tokens) - 1]) else reply

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,16 @@ from specjax.targets.tensor_names import own_names, without_spares
 from specjax.text import Tokenizer, tokenizer
 
 logger = logging.getLogger(__name__)
+
+
+class Model(NamedTuple):
+    """What the engines of one target share."""
+
+    target: Decoder
+    tokenizer: Tokenizer
+    defaults: Defaults
+    max_length: int | None
+    checkpoint: Checkpoint | None = None
 
 
 class TargetFiles:

@@ -1,11 +1,12 @@
 """The compiled programs of a target and a drafter, for bucketed shapes."""
 
 import collections
+import contextlib
 import functools
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,11 +18,13 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels import branches_are_cheap
 from specjax.core import loop
-from specjax.core.interfaces import Cache, Drafter, Target
+from specjax.core.budget import Budget, RoundStats
+from specjax.core.interfaces import Cache, Target
 from specjax.core.sampling import Sampler, Stop
 from specjax.core.tree import Path, Tree
 from specjax.layers.placement import place_rows
 from specjax.sharding.mesh import to_host
+from specjax.targets import Decoder
 
 logger = logging.getLogger(__name__)
 
@@ -93,8 +96,26 @@ def decode_program(
     min_active: int | Int[Array, ""] = 1,
 ) -> loop.State:
     target, drafter = models.modules()
-    state = loop.generate(target, drafter, sampler, stop, state, max_rounds, min_active)
+    state, _ = loop.run_rounds(target, drafter, sampler, stop, state, max_rounds, min_active)
     return place_rows(state, target.precision.mesh)
+
+
+@functools.partial(jax.jit, donate_argnames="state", static_argnames="max_nodes")
+def budget_program(
+    models: FlatModules,
+    sampler: Sampler,
+    stop: Stop,
+    state: loop.State,
+    max_rounds: Int[Array, ""],
+    min_active: Int[Array, ""],
+    budget: Budget,
+    max_nodes: int,
+) -> tuple[loop.State, RoundStats]:
+    """`decode_program` within a budget. The drafter ranks its best `max_nodes` drafts."""
+    target, drafter = models.modules()
+    request = target, drafter.narrowed(max_nodes), sampler, stop
+    found = loop.run_rounds(*request, state, max_rounds, min_active, budget)
+    return place_rows(found, target.precision.mesh)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")
@@ -106,10 +127,12 @@ def _grow_program(models: FlatModules, state: loop.State, capacity: int) -> loop
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "mesh"))
-def _widen_program(row: BatchState, batch: int, mesh: Mesh | None) -> BatchState:
-    """The row in slot 0. The other slots hold copies that are done."""
-    rows = jax.tree.map(lambda array: jnp.repeat(array, batch, axis=0), row)
-    done = rows.state.done | (jnp.arange(batch) > 0)
+def _widen_program(rows: BatchState, batch: int, mesh: Mesh | None) -> BatchState:
+    """The rows keep their slots. The new slots hold copies that are done."""
+    size = len(rows.state.done)
+    rows = jax.tree.map(lambda x: jnp.tile(x, (-(-batch // size), *[1] * (x.ndim - 1))), rows)
+    rows = jax.tree.map(lambda x: x[:batch], rows)
+    done = rows.state.done | (jnp.arange(batch) >= size)
     return place_rows(rows._replace(state=rows.state._replace(done=done)), mesh)
 
 
@@ -156,25 +179,32 @@ class Programs:
     behind. A cache holds `limit` tokens if `fixed`, and otherwise doubles up to that.
     """
 
-    def __init__(self, target: Target, drafter: Drafter, limit: int, *, fixed: bool) -> None:
+    def __init__(self, target: Decoder, drafter: Any, limit: int, *, fixed: bool) -> None:
         self.target, self.drafter, self.limit = target, drafter, limit
+        self.nodes, self.vocab_size = drafter.nodes, target.config.vocab_size
         self.mesh = target.precision.mesh
         self.models = FlatModules.of((target, drafter))
         self.smallest = limit if fixed else min(FIRST_BUCKET, limit)
         self.lock = threading.RLock()
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self.executables: dict[tuple[Any, ...], Any] = {}
 
     def put(self, arrays: Any) -> Any:
         """Inputs, from the host."""
         return place_rows(arrays, self.mesh) if self.mesh else jax.device_put(arrays)
 
-    def for_one_call(self, arrays: Any) -> Any:
-        """Inputs that are not kept. On one device, a call takes them faster than `put` does."""
-        return self.put(arrays) if self.mesh else arrays
-
     def get(self, array: Array) -> np.ndarray:
         """A copy on the host. A view would keep the next call from reusing the buffer."""
         return to_host(array)
+
+    def compile(
+        self, seconds: Seconds, program: Any, shape: tuple[int, ...], *arguments: Any, **static: Any
+    ) -> Any:
+        """A jitted `program`, compiled once for each `shape`, which tells its arguments apart."""
+        with self.lock:
+            if (key := (program, shape, *static.values())) not in self.executables:
+                with _timed(seconds, "compile"):
+                    self.executables[key] = program.lower(*arguments, **static).compile()
+            return self.executables[key]
 
     def call(
         self,
@@ -185,22 +215,17 @@ class Programs:
         *arguments: Any,
         **static: Any,
     ) -> Any:
-        """Run a jitted `program` to its end. `shape` tells its arguments' shapes apart."""
-        with self.lock:
-            began, key = time.perf_counter(), (program, shape, *static.values())
-            if key not in self._compiled:
-                self._compiled[key] = program.lower(*arguments, **static).compile()
-                seconds["compile"] += time.perf_counter() - began
-                began = time.perf_counter()
-            result = self._compiled[key](*arguments)
+        """Compile a program if need be, and run it to its end."""
+        executable = self.compile(seconds, program, shape, *arguments, **static)
+        with self.lock, _timed(seconds, phase):
+            result = executable(*arguments)
             jax.tree.leaves(result)[0].block_until_ready()
-            seconds[phase] += time.perf_counter() - began
         return result
 
     def compiled(self, program: Any) -> list[tuple[Any, ...]]:
         """The shape and then the static arguments of each of a program's compilations."""
         with self.lock:
-            return [key[1:] for key in self._compiled if key[0] is program]
+            return [key[1:] for key in self.executables if key[0] is program]
 
     def bucket(self, tokens: int) -> int:
         return min(max(self.smallest, 1 << (tokens - 1).bit_length()), self.limit)
@@ -221,21 +246,44 @@ class Programs:
         return BatchState(sampler, stop, state)
 
     def decode(
-        self, seconds: Seconds, rows: BatchState, max_rounds: int, min_active: int
-    ) -> BatchState:
-        limits = self.for_one_call((np.int32(max_rounds), np.int32(min_active)))
-        shape, arguments = rows.state.tokens.shape, (self.models, *rows, *limits)
-        return rows._replace(state=self.call(seconds, "decode", decode_program, shape, *arguments))
+        self,
+        seconds: Seconds,
+        rows: BatchState,
+        max_rounds: int,
+        min_active: int,
+        budget: Budget | None = None,
+        max_nodes: int = 0,
+    ) -> tuple[BatchState, RoundStats | None]:
+        """Some rounds. Within a budget they also have their statistics, on the host."""
+        program, shape, static = decode_program, rows.state.tokens.shape, {}
+        limits: tuple[Any, ...] = np.int32(max_rounds), np.int32(min_active)
+        if budget:
+            program, shape, limits = budget_program, (*shape, budget.room), (*limits, budget)
+            static = {"max_nodes": max_nodes}
+        # On one device, a call takes host arrays faster than `put` does.
+        arguments = self.models, *rows, *(self.put(limits) if self.mesh else limits)
+        executable = self.compile(seconds, program, shape, *arguments, **static)
+        with self.lock, _timed(seconds, "decode"):
+            result = executable(*arguments)
+            state, stats = result if budget else (result, None)
+            state.tokens.block_until_ready()
+            if stats:
+                rounds = int(self.get(stats.rounds))
+                stats = RoundStats(
+                    rounds, *jax.tree.map(lambda x: self.get(x)[:, :rounds], stats[1:])
+                )
+        return rows._replace(state=state), stats
 
     def grow(self, seconds: Seconds, rows: BatchState, capacity: int) -> BatchState:
         shape, arguments = rows.state.tokens.shape, (self.models, rows.state)
         state = self.call(seconds, "decode", _grow_program, shape, *arguments, capacity=capacity)
         return rows._replace(state=state)
 
-    def widen(self, seconds: Seconds, row: BatchState, batch: int) -> BatchState:
-        shape = row.state.tokens.shape
+    def widen(self, seconds: Seconds, rows: BatchState, batch: int) -> BatchState:
+        if (shape := rows.state.tokens.shape)[0] == batch:
+            return rows
         return self.call(
-            seconds, "prefill", _widen_program, shape, row, batch=batch, mesh=self.mesh
+            seconds, "prefill", _widen_program, shape, rows, batch=batch, mesh=self.mesh
         )
 
     def place(self, seconds: Seconds, rows: BatchState, row: BatchState, slot: int) -> BatchState:
@@ -256,6 +304,13 @@ class Programs:
                 logits, cache = _logits_program(self.models, cache, *text)
                 pieces.append(self.get(logits)[0, : len(piece)])
         return np.concatenate(pieces)
+
+
+@contextlib.contextmanager
+def _timed(seconds: Seconds, phase: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    seconds[phase] += time.perf_counter() - began
 
 
 def padded(

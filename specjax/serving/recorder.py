@@ -1,6 +1,7 @@
 """Runs requests through the decoding loop and keeps the target's features of every token."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Generator, Iterable
 
@@ -15,7 +16,8 @@ from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.tree import Tree
 from specjax.errors import NotFiniteError
 from specjax.serving.programs import Programs
-from specjax.serving.scheduler import Request, Scheduler, in_order
+from specjax.serving.request import Request, in_order
+from specjax.serving.scheduler import Scheduler
 from specjax.targets import Decoder
 
 
@@ -25,6 +27,8 @@ class Recorder(nnx.Module):
     They are kept as the bits of the target's type, since XLA on a CPU would convert a whole
     bfloat16 buffer for each write. Without taps it keeps nothing.
     """
+
+    nodes: int = 0
 
     def __init__(self, taps: tuple[int, ...], hidden_size: int, dtype: str) -> None:
         self.taps, self.dtype = taps, dtype
@@ -61,21 +65,21 @@ def batch_chunk(target: Target, batch: int, capacity: int) -> int:
 
 
 def record(
-    scheduler: Scheduler, jobs: Iterable[Request], batch: int
+    scheduler: Scheduler, requests: Iterable[Request], batch: int
 ) -> Generator[tuple[Request, Int[np.ndarray, " _"], UInt[np.ndarray, "_ width"]], None, None]:
-    """Each job in order, with its prompt and answer and with their features.
+    """Each request in order, with its prompt and answer and with their features.
 
     The scheduler's drafter is a `Recorder`. The last token is never fed, and its features are zero.
     """
-    with contextlib.closing(scheduler.run(jobs, batch, keeps_draft=True)) as reports:
-        for report in in_order((report.number, report) for report in reports if report.done):
-            if np.isnan(report.logprobs).any():
+    order, queue = itertools.tee(requests)
+    with contextlib.closing(scheduler.run(queue, batch)) as updates:
+        for update in in_order(order, ((each.request, each) for each in updates if each.done)):
+            if np.isnan(update.logprobs).any():
                 raise NotFiniteError
-            text = np.array([*report.job.prompt, *report.tokens], np.int32)
-            yield report.job, text, report.draft[: len(text)].copy()
+            text = np.array([*update.request.prompt, *update.tokens], np.int32)
+            yield update.request, text, update.draft[: len(text)].copy()
 
 
 def recording_scheduler(target: Decoder, recorder: Recorder, capacity: int) -> Scheduler:
     """Its shapes never change, so an answer does not depend on the others, in any precision."""
-    runner = Programs(target, recorder, capacity, fixed=True)
-    return Scheduler(runner, target.config.vocab_size, nodes=0)
+    return Scheduler(Programs(target, recorder, capacity, fixed=True), keeps_draft=True)

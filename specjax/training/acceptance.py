@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.engine import Engine
-from specjax.serving import programs, scheduler
+from specjax.serving import memory, programs
 from specjax.serving.options import Options
 from specjax.training.recipe import SAMPLING
 
@@ -35,7 +35,7 @@ def _quietly() -> Iterator[None]:
         return record.levelno > logging.INFO
 
     with contextlib.ExitStack() as stack:
-        for logger in (programs.logger, scheduler.logger):
+        for logger in (programs.logger, memory.logger):
             logger.addFilter(is_warning)
             stack.callback(logger.removeFilter, is_warning)
         yield

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
-from specjax.core.tree import pick
-from specjax.drafters.search import Search, select_tree
+from specjax.core.tree import pick, select_tree
+from specjax.drafters.search import Search
 from specjax.drafters.stepwise.descent import Offer, Shape, descend, passes_of
 from tests.support import slow
 
@@ -34,7 +34,7 @@ def search_table(table, anchor, shape, search):
 
     states = jnp.zeros((len(anchor), shape.beam), int)
     found = descend(expand, states, anchor, anchor > 0, shape, search)
-    return select_tree(anchor, found, search.nodes, search.floor), passes_of(found)
+    return select_tree(anchor, found, search.nodes, search.floor)[0], passes_of(found)
 
 
 def run(table, anchors, shape, search):

@@ -7,8 +7,8 @@ import pytest
 
 from specjax import core
 from specjax.core.interfaces import Accepted, Cache, Features
+from specjax.core.tree import select_tree
 from specjax.drafters.noise import Noise
-from specjax.drafters.search import select_tree
 from tests.support import published, slow
 from tests.support.checkpoints import DRAFTER
 from tests.support.core import generate, padded, prefilled, rounds_of
@@ -168,7 +168,7 @@ def test_dspark_adds_the_samplers_noise_after_its_bias(plain, tmp_path):
     @jax.jit
     def tree(drafter, target):
         found = drafter._grow(target, anchors, jnp.ones((2, 8, HIDDEN)), jnp.asarray(logits), noise)
-        return select_tree(anchors, found, 20, -np.inf)
+        return select_tree(anchors, found, 20, -np.inf)[0]
 
     w["markov_head.markov_w2"] *= 0.5
     steps = [published.markov_step(w, None, s, np.arange(VOCABULARY)) for s in logits / 2 + bonus]

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.special import log_softmax
 
+from specjax.core.tree import select_tree
 from specjax.drafters import search
 from tests.support import slow
 from tests.support.core import best_tree
@@ -66,9 +67,9 @@ def every_path(depth, vocabulary):
 def test_the_chained_tree_is_that_of_exhaustive_search(nodes, width):
     tokens = np.arange(24, dtype=np.int32).reshape(2, 4, 3) + 7
     build = jax.jit(
-        lambda x: search.select_tree(
+        lambda x: select_tree(
             ANCHOR, search.chained(jnp.asarray(tokens), x, width), nodes, -np.inf
-        )
+        )[0]
     )
 
     @settings(max_examples=25)
@@ -94,7 +95,7 @@ def test_the_mixture_tree_is_that_of_exhaustive_search(nodes, width):
         modes = [
             found._replace(scores=found.scores + p) for found, p in zip(modes, prior, strict=True)
         ]
-        return search.select_tree(ANCHOR, search.merge(modes, width), nodes, -np.inf)
+        return select_tree(ANCHOR, search.merge(modes, width), nodes, -np.inf)[0]
 
     @settings(max_examples=25)
     @given(st.integers(0, 2**32 - 1), st.sampled_from([0.5, 3.0]))

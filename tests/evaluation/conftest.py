@@ -3,8 +3,9 @@ import pytest
 
 import specjax
 from specjax.core.sampling import gumbel_noise
-from specjax.core.tree import Tree
+from specjax.core.tree import Candidates
 from specjax.drafters import Plain
+from specjax.drafters.search import ScoredDrafter, Search
 from specjax.evaluation import recording
 from tests.support.checkpoints import DRAFTER, write_drafter, write_target
 
@@ -14,15 +15,17 @@ PROMPTS = [[1], [3, 1, 4, 1, 5, 9, 2, 6] * 9, [7, 7, 2], [0, 10] * 8, [5, 8, 9, 
 TAPS = (0, 1, 2)
 
 
-class NoiseChain(Plain):
+class NoiseChain(ScoredDrafter, Plain):
     """Drafts what a flat distribution would sample."""
 
     nodes: int = 20
+    noise_aware: bool = True
+    search: Search = Search(20)
 
-    def propose_for(self, sampler, state, target, cache, anchor):
+    def candidates(self, state, target, cache, anchor, sampler=None):
         positions = cache.length[:, None] + jnp.arange(1, self.nodes + 1)
-        tokens = gumbel_noise(sampler.seed, positions, 12).argmax(-1).astype(jnp.int32)
-        return Tree.chain(jnp.concatenate([anchor[:, None], tokens], axis=1))
+        tokens = gumbel_noise(sampler.seed, positions, 12).argmax(-1).astype(jnp.int32)[..., None]
+        return Candidates(tokens, jnp.zeros_like(tokens), jnp.zeros(tokens.shape))
 
 
 @pytest.fixture(autouse=True)

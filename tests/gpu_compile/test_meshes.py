@@ -21,8 +21,7 @@ from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.search import Search
 from specjax.drafters.stepwise import mtp
 from specjax.layers.placement import module_shardings, row_shardings
-from specjax.serving.budgets import budget_program
-from specjax.serving.programs import FlatModules, decode_program, prefill_program
+from specjax.serving.programs import FlatModules, budget_program, decode_program, prefill_program
 from specjax.settings import Settings
 from specjax.sharding.mesh import AXES, read_sizes
 from specjax.targets import build_target
@@ -88,13 +87,13 @@ def compiled(report, axes, layers, drafter, batch, *, prefill=False):
     prompts = jnp.zeros((batch, CAPACITY), jnp.int32), jnp.ones(batch, jnp.int32)
     state = jax.eval_shape(lambda both: loop.start(*both, *prompts, CAPACITY), modules)
     rows = Sampler.create([0] * batch), Stop.create(VOCABULARY, 1, batch=batch)
-    limits = (jnp.int32(1),) if drafter == "plain" else budget_arguments(batch)
+    limits = (jnp.int32(1),) if drafter == "plain" else budget_arguments(NODES)
     rows += prompts if prefill else (state, *limits)
     layout = module_shardings(modules, mesh)
     shardings = FlatModules.of(layout), *row_shardings(rows, mesh)
     jitted, static = prefill_program if prefill else decode_program, {}
     if drafter != "plain" and not prefill:  # as under nodes="auto"
-        jitted, static = budget_program, {"nodes": NODES, "ranked": NODES}
+        jitted, static = budget_program, {"max_nodes": NODES}
     program = compile_for(
         CARD, jitted, FlatModules.of(modules), *rows, shardings=shardings, **static
     )

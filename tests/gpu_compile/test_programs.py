@@ -12,9 +12,9 @@ from eval.random_models import NODES, random_drafter, random_target
 from eval.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
 from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax.core import loop
+from specjax.core.budget import Budget
 from specjax.core.sampling import Sampler, Stop
-from specjax.serving.budgets import budget_program
-from specjax.serving.programs import FlatModules, decode_program, prefill_program
+from specjax.serving.programs import FlatModules, budget_program, decode_program, prefill_program
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
@@ -63,8 +63,8 @@ def arguments(models):
     return (models, Sampler.create(), Stop.create(vocabulary, 1)), prompt, state
 
 
-def budget_arguments(batch):
-    return jnp.zeros((batch, NODES)), *[jnp.int32(1)] * 3
+def budget_arguments(room):
+    return jnp.int32(1), jnp.int32(1), Budget(jnp.zeros((1, room + 1)), jnp.float32(1))
 
 
 def instances(kind, tree):
@@ -123,10 +123,8 @@ def test_decode(card, drafter, layers, dtype, report):
 def test_automatic_budgets(layers, nodes, report):
     """The programs of `nodes="auto"`."""
     common, _, state = shapes("dflash", layers, "bfloat16")
-    operands = *common, state, *budget_arguments(1)
-    program = compile_and_report(
-        report, "h100", budget_program, *operands, nodes=nodes, ranked=NODES
-    )
+    operands = *common, state, *budget_arguments(nodes)
+    program = compile_and_report(report, "h100", budget_program, *operands, max_nodes=NODES)
     caches = instances(KeyValues, state)
     assert copies(program, [caches, instances(Matrix, common[0].modules())]) == []
     assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))

@@ -18,7 +18,7 @@ from specjax import Draft, cli
 from specjax.pictures.nodes import Node, percent
 from specjax.serving import detokenize
 from specjax.serving.options import Options
-from specjax.serving.scheduler import Request, Update
+from specjax.serving.request import Request, Update
 
 HOSTILE = [
     "</text><script>alert(1)</script>",
@@ -58,9 +58,8 @@ def reply_of(text, rounds, stop=()):
     assert len(tokens) == 1 + sum(rounds)
     seconds = collections.defaultdict(lambda: 1.0)
     report = Update(0, job, tokens, [0.0] * len(tokens), rounds, True, seconds, None)
-    reports = (each for each in [report])
     tokenizer = types.SimpleNamespace(decode=lambda ids, **_: bytes(ids).decode(errors="replace"))
-    return next(detokenize.replies(reports, tokenizer))
+    return detokenize.Detokenizer(job, tokenizer).read(report)
 
 
 def test_the_terminal_picture():

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,6 @@ import pytest
 
 import specjax
 from specjax import machine
-from specjax.drafters import Plain
 from specjax.engine import Engine
 from specjax.serving import memory, programs, scheduler
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
@@ -91,38 +91,71 @@ def test_a_block_drafters_state_moves_into_a_batch_that_grows(
 ):
     """The second request makes the batch grow as it enters, and the fourth as it decodes."""
     monkeypatch.setattr(programs, "FIRST_BUCKET", 32)
-    monkeypatch.setattr(scheduler, "_FIRST_ROOM", 4)
+    monkeypatch.setattr("specjax.serving.request._FIRST_ROOM", 4)
     engine = specjax.load(tiny_folder, drafter_folder, dtype="float32", nodes=3)
     prompts, limits = [[1, 2], list(range(40)), [3], [4] * 9], [20, 9, 5, 70]
     jobs = [engine.request(p, {"max_new_tokens": n}) for p, n in zip(prompts, limits, strict=True)]
-    reports = engine.scheduler.run(jobs, 2, keeps_draft=True)
-    ended = sorted((report for report in reports if report.done), key=lambda r: r.number)
+    reports = scheduler.Scheduler(engine.scheduler.programs, keeps_draft=True).run(jobs, 2)
+    ended = sorted((report for report in reports if report.done), key=lambda r: r.id)
     assert [shape for (shape,) in engine.scheduler.programs.compiled(programs.decode_program)] == [
         (2, 64),
         (2, 128),
     ]
     fresh = scheduler.Scheduler(
-        programs.Programs(engine.target, engine.drafter, 128, fixed=True), 264, 3
+        programs.Programs(engine.target, engine.drafter, 128, fixed=True), keeps_draft=True
     )
     for report in ended:
-        *_, solo = fresh.run([report.job], keeps_draft=True)
+        *_, solo = fresh.run([report.request])
         assert (report.tokens, report.rounds) == (solo.tokens, solo.rounds)
         for found, expected in zip(*map(jax.tree.leaves, (report.draft, solo.draft)), strict=True):
             np.testing.assert_allclose(found, expected[:, : found.shape[1]], atol=1e-4)
 
 
-def test_a_free_slot_is_refilled_at_once(small, monkeypatch):
+def test_a_free_slot_is_refilled_at_once(small):
     """The short requests pass through one slot while the long one keeps the other."""
-    ended, read = [], specjax.serving.detokenize._Reader.read
-    monkeypatch.setattr(
-        specjax.serving.detokenize._Reader,
-        "read",
-        lambda self, report: (report.done and ended.append(report.number)) or read(self, report),
-    )
-    limits = [{"max_new_tokens": count} for count in [20, 4, 4, 4, 4, 4, 4]]
-    replies = small.generate_many([[1]] * 7, per_prompt=limits, batch_size=2)
-    assert ended == [1, 2, 3, 4, 5, 6, 0]
-    assert [len(reply.tokens) for reply in replies] == [20] + [4] * 6
+    own = scheduler.Scheduler(small.scheduler.programs)
+    for count in [20, 4, 4, 4, 4, 4, 4]:
+        own.add(small.request([1], {"max_new_tokens": count}), batch_size=2)
+    ended = []
+    while not own.is_idle:
+        ended += [(update.id, len(update.tokens)) for update in own.step() if update.done]
+    assert ended == [*((number, 4) for number in range(1, 7)), (0, 20)]
+    assert own.step() == []
+
+
+def test_requests_join_and_leave_a_running_batch(small):
+    options = {"max_new_tokens": 12, "temperature": 1.0, "eos_token_id": POISON}
+    requests = [small.request([i], {"seed": i, **options}) for i in range(4)]
+    expected = [small.generate([i], seed=i, **options).tokens for i in range(4)]
+    requests[0].streamed, own, found = True, small.scheduler, {}
+    first = own.add(requests[0])
+    assert [len(own.step()[0].tokens) for _ in range(3)] == [1, 2, 3]
+    second, seated, waiting = map(own.add, requests[1:])
+    assert [own.step()[0].id for _ in range(2)] == [second, seated]
+    own.cancel(seated)
+    own.cancel(waiting)
+    while not own.is_idle:
+        found |= {update.id: update.tokens for update in own.step()}
+    assert found == {first: expected[0], second: expected[1]}
+
+
+def test_a_request_waits_for_a_batch_that_has_no_memory_for_it(small, monkeypatch):
+    own, order = small.scheduler, []
+    ids = [own.add(small.request([1], {"max_new_tokens": 3})) for _ in range(2)]
+    monkeypatch.setattr(memory, "free_bytes", lambda: 400_000)
+    while not own.is_idle:
+        order += [update.id for update in own.step()]
+    assert order == [ids[0], ids[0], ids[1], ids[1]]
+
+
+def test_a_reader_that_falls_behind_still_ends_at_its_stop_string(small):
+    options = {"max_new_tokens": 30, "temperature": 1.0, "seed": 0, "eos_token_id": POISON}
+    stop = next(c for c in small.generate([1], **options).text[8:] if c.isascii() and c.isalnum())
+    expected = small.generate([1], stop=stop, **options)
+    stream = small.stream([1], stop=stop, **options)
+    start = next(stream)
+    small.generate([1], **options)
+    assert start + "".join(stream) == expected.text and stream.reply.rounds == expected.rounds
 
 
 def test_a_bad_request_is_named_and_loses_no_other(small):
@@ -210,20 +243,43 @@ def test_memory_stays_flat_over_many_requests(small):
     assert device[-1] <= device[0] and np.diff(host).min() < 75 * 400
 
 
-def test_threads_share_an_engine_that_compiles_once(small, compilations):
+def test_threads_share_a_batch(small, monkeypatch):
     options = {"max_new_tokens": 30, "temperature": 1.0, "eos_token_id": POISON}
     expected = [small.generate(f"{i}", seed=i, **options).text for i in range(12)]
-    engine = Engine(small.model._replace(max_length=100), Plain())
+    assert all(expected[:4])
+    arrived, rows, decode = threading.Semaphore(0), [], programs.Programs.decode
+    add, step = small.scheduler._add, small.scheduler.step
+
+    def first_step():  # It waits for four requests, however the threads are scheduled.
+        assert all(arrived.acquire(timeout=60) for _ in range(4))
+        monkeypatch.setattr(small.scheduler, "step", step)
+        return step()
 
     def ask(i):
         if i % 2:
-            return "".join(engine.stream(f"{i}", seed=i, **options))
-        return engine.generate(f"{i}", seed=i, **options).text
+            return "".join(small.stream(f"{i}", seed=i, **options))
+        return small.generate(f"{i}", seed=i, **options).text
 
-    compilations.clear()
-    with ThreadPoolExecutor(6) as pool:
+    monkeypatch.setattr(small.scheduler, "_add", lambda entry: (add(entry), arrived.release())[0])
+    monkeypatch.setattr(small.scheduler, "step", first_step)
+    monkeypatch.setattr(programs.Programs, "decode", lambda *x: rows.append(x[4]) or decode(*x))
+    with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, range(12))) == expected
-    assert len(compilations) == 2
+    assert max(rows) == 4 and small.scheduler.is_idle
+
+
+def test_an_interrupt_costs_the_other_requests_of_the_batch_nothing(small, monkeypatch):
+    options = {"max_new_tokens": 30, "temperature": 1.0, "seed": 0, "eos_token_id": POISON}
+    expected, stream = small.generate([1], **options), small.stream([1], **options)
+    start = next(stream) + next(stream)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(programs.Programs, "decode", interrupt)
+        small.generate([2], **options)
+    assert start + "".join(stream) == expected.text
 
 
 def test_abandoned_requests_free_their_memory_and_leave_the_engine_usable(small):
@@ -260,9 +316,9 @@ def test_an_interrupt_after_a_buffer_was_donated_leaves_the_engine_usable(
         return call
 
     programs = {
-        key: interrupted(program) for key, program in small.scheduler.programs._compiled.items()
+        key: interrupted(program) for key, program in small.scheduler.programs.executables.items()
     }
-    monkeypatch.setattr(small.scheduler.programs, "_compiled", programs)
+    monkeypatch.setattr(small.scheduler.programs, "executables", programs)
     with pytest.raises(KeyboardInterrupt) as kept:
         small.generate_many(prompts, **options)
     assert kept.tb and device_bytes() <= before

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax.core import loop
+from specjax.core.budget import Budget
 from specjax.drafters import load as drafting
 from specjax.parity import run as parity_run
-from specjax.serving import budgets, programs
+from specjax.serving import programs, scheduler
 from specjax.serving.auto import costs, policy
 from tests.support.checkpoints import write_drafter, write_target
 from tests.support.costs import set_costs
@@ -35,20 +37,18 @@ def lookup(plain):
 @pytest.fixture
 def engine(lookup):
     """Its programs are compiled, and it remembers nothing else."""
-    lookup.scheduler.controller._costs.clear()
-    lookup.scheduler.controller._accounts.clear()
+    lookup.scheduler.controller.costs.clear()
+    lookup.scheduler.controller.policies.clear()
     return lookup
 
 
 def choose_at_random(monkeypatch):
-    random, choose = np.random.default_rng(0), policy.Policy.choose
+    random = np.random.default_rng(0)
 
-    def whimsical(self, now):
-        floors = random.choice([0, 0.2, 1], (self._batch, 1))
-        choose(self, now)
-        nodes = int(random.choice([0, *self._sizes]))
-        self._budget = budgets.Budget(nodes, floors, int(random.choice([0, 0, 3])))
-        return self._budget, int(random.integers(1, 4))
+    def whimsical(self, curves):
+        room = int(random.choice([0, *curves]))
+        prices = random.choice([-1, 0, 0.2, 1]) * np.arange(room + 1)[None]
+        return Budget(np.float32(prices), np.float32(1)), int(random.integers(1, 4))
 
     monkeypatch.setattr(policy.Policy, "choose", whimsical)
 
@@ -82,7 +82,9 @@ def test_a_trained_drafter_that_rested_has_missed_nothing(kind, plain, tmp_path,
     engine = plain.with_drafter("mtp" if kind == "mtp" else tmp_path)
     job = engine.request(PROMPTS[0], {**OPTIONS, "temperature": 0.7})
     choose_at_random(monkeypatch)
-    *_, report = engine.scheduler.run([job], keeps_draft=True)
+    *_, report = scheduler.Scheduler(engine.scheduler.programs, adapts=True, keeps_draft=True).run(
+        [job]
+    )
     assert report.tokens == plain.generate(PROMPTS[0], temperature=0.7, **OPTIONS).tokens
 
     text, request = PROMPTS[0] + report.tokens[:-1], job.options.for_loop([0], engine.vocab_size)
@@ -98,10 +100,14 @@ def test_a_trained_drafter_that_rested_has_missed_nothing(kind, plain, tmp_path,
 def test_it_drafts_where_that_is_cheap_and_rests_where_it_is_dear(engine, monkeypatch):
     cheap = engine.generate(PROMPTS[0], **OPTIONS)
     assert cheap.tokens_per_round > 2
+    engine.scheduler.controller.start_batch()
+    engine.scheduler.controller.policies.clear()
     stream = engine.stream(PROMPTS[0], **OPTIONS)
     assert "".join(stream) == cheap.text and stream.reply.rounds == cheap.rounds
 
-    engine.scheduler.controller._costs.clear()
+    engine.scheduler.controller.start_batch()
+    engine.scheduler.controller.policies.clear()
+    engine.scheduler.controller.costs.clear()
     monkeypatch.setattr(costs, "find", set_costs(drafting=40))
     dear = engine.generate(PROMPTS[0], **OPTIONS)
     assert dear.tokens == cheap.tokens and set(dear.rounds[1:]) == {1}
@@ -115,10 +121,10 @@ def test_where_budgets_round_differently_a_seed_repeats_its_rounds(tmp_path, mon
     engine, hot = plain.with_drafter("lookup"), OPTIONS | {"temperature": 1.5}
     monkeypatch.setattr(costs, "find", set_costs(drafting=0.3))
     first, second = (engine.generate(PROMPTS[0], **hot) for _ in range(2))
-    assert first.rounds == second.rounds and not engine.scheduler.controller._accounts
+    assert first.rounds == second.rounds
 
     choose_at_random(monkeypatch)
-    assert budgets.sizes_for(engine.scheduler.programs, 1) == (15, 3)
+    assert costs.grid_for(engine.scheduler.programs, 1).trees == ((0, 0), (15, 15), (3, 3))
     reply = engine.generate(PROMPTS[0], **OPTIONS)
     assert reply.tokens == plain.generate(PROMPTS[0], **OPTIONS).tokens and 4 in reply.rounds
 
@@ -155,7 +161,7 @@ def test_measuring_leaves_the_batch_as_it_was_and_is_done_once(engine, plain, me
     check_texts(engine, plain, 2)
     (path,) = tmp_path.iterdir()
     assert json.loads(path.read_text())["format"] == costs.FORMAT
-    engine.scheduler.controller._costs.clear()
+    engine.scheduler.controller.costs.clear()
     check_texts(engine, plain, 2)
     assert len(measuring) == 1
     check_texts(engine, plain, 1)
@@ -177,9 +183,29 @@ def test_a_damaged_or_older_file_is_measured_anew(engine, measuring, tmp_path, d
     (path,) = tmp_path.iterdir()
     whole = path.read_text()
     path.write_text(damage(whole))
-    engine.scheduler.controller._costs.clear()
+    engine.scheduler.controller.costs.clear()
     engine.generate([1], max_new_tokens=2)
     assert len(measuring) == 2 and path.read_text() == whole
+
+
+def test_timed_rounds_read_as_many_experts_as_real_ones(engine, measuring, monkeypatch):
+    """Experts follow the tokens, so neither the rows nor a row's drafts may be copies."""
+    anchors, decode = [], programs.Programs.decode
+
+    def watched(self, seconds, rows, *limits):
+        anchors.append(set(np.array(rows.state.anchor).tolist()))
+        return decode(self, seconds, rows, *limits)
+
+    monkeypatch.setattr(programs.Programs, "decode", watched)
+    engine.generate_many([[1], [1]], max_new_tokens=2)
+    assert measuring and len(anchors[-2]) == 2 and len(anchors[-1]) == 1
+
+    own = engine.scheduler.programs
+    request = engine.request([1]).options.for_loop([0], engine.vocab_size)
+    state = own.prefill(programs.Seconds(float), [1], *request, 128).state
+    forced = costs._forcing(engine.nodes, 5)
+    tree, _ = jax.jit(loop.draft_tree)(engine.target, engine.drafter, request[0], state, forced)
+    assert tree.size[0] == 6 and len(set(tree.tokens[0, 1:6].tolist())) >= 3
 
 
 def test_a_machine_that_drifts_gives_the_same_ratios():

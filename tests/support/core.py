@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax import core
+from specjax.core.tree import select_tree
 from specjax.drafters import search
 
 
@@ -40,4 +41,4 @@ def rounds_of(state, row=0):
 def best_tree(anchor, logits, nodes, width, floor=-np.inf):
     """DDTree's tree for these logits."""
     found = search.independent(logits[:, :nodes], min(width or nodes, nodes))
-    return search.select_tree(anchor, found, nodes, floor)
+    return select_tree(anchor, found, nodes, floor)[0]

@@ -14,7 +14,7 @@ from pallas_kernels import Backend
 from specjax.checkpoints.weights import Inventory, RandomWeights
 from specjax.core import Tree
 from specjax.core.tree import Path
-from specjax.serving import programs, scheduler
+from specjax.serving import programs
 from specjax.serving.model import TargetFiles
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
@@ -111,14 +111,16 @@ def test_a_window_follows_depth_and_rejected_nodes_evict_nothing(written, length
 
 def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkeypatch):
     monkeypatch.setattr(programs, "FIRST_BUCKET", 64)
-    monkeypatch.setattr(scheduler, "_FIRST_ROOM", -20)  # The oracle's nodes are added to it.
+    monkeypatch.setattr(
+        "specjax.serving.request._FIRST_ROOM", -20
+    )  # The oracle's nodes are added to it.
     folder, model = written("edge")
     prompt, options = IDS[:230], {"max_new_tokens": 49, "repetition_penalty": 1.5}
     text = model.generate(torch.tensor([prompt]), do_sample=False, **options)[0].tolist()
     assert len(set(text[230:])) > 10
     engine = knowing(specjax.load(folder, None), text, 11)
     reply = engine.generate(prompt, **options)
-    assert {key[1][-1] for key in engine.scheduler.programs._compiled} >= {256, 512}
+    assert {key[1][-1] for key in engine.scheduler.programs.executables} >= {256, 512}
     assert (prompt + reply.tokens, reply.rounds) == (text, [12] * 4)
 
 

@@ -107,6 +107,11 @@ class Stepwise(Trained):
         context = self._extend(state.context, target, accepted)
         return StepState(context, jnp.where(count > 0, last, state.hidden))
 
+    def narrowed(self, max_nodes: int) -> Any:
+        copy = super().narrowed(max_nodes)
+        copy.beam = min(self.beam, max_nodes)
+        return copy
+
     def candidates(
         self,
         state: StepState,

@@ -1,79 +1,80 @@
-"""`nodes="auto"`: runs each stretch of rounds with the budget that a `Policy` chooses."""
+"""`nodes="auto"` in a scheduler: finds the costs and the policy for the batch at hand."""
 
+import dataclasses
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from specjax.serving import budgets
+from specjax.core.budget import Budget, RoundStats
 from specjax.serving.auto import costs
-from specjax.serving.auto.policy import Account, Policy, Situation
-from specjax.serving.programs import BatchState, Programs, Seconds
+from specjax.serving.auto.policy import Curves, Policy
+from specjax.serving.batch import Batch
+from specjax.serving.programs import Programs, Seconds
 
-_HOTTEST = 2.0
+_HOTTEST = 2.0  # Higher temperatures share this one's policy.
 
 
-class Live(NamedTuple):
-    """A request in its slot, with the tokens that it holds and those that it may still add."""
+@dataclasses.dataclass
+class _Stretch:
+    """The rounds of one budget. A stream runs them in many calls, and gets the same budgets."""
 
-    slot: int
-    length: int
-    left: int
-    temperature: float
+    policy: Policy
+    curves: Curves
+    budget: Budget
+    rounds_left: int
+    calls: list[RoundStats] = dataclasses.field(default_factory=list)
+
+    def finish(self) -> None:
+        counts, *records = zip(*self.calls, strict=True)
+        joined = [np.concatenate(parts, axis=1) for parts in records if parts[0] is not None]
+        self.policy.learn(RoundStats(sum(counts), *joined), self.curves.get(self.budget.room))
 
 
 class Controller:
-    """What an engine remembers between requests: costs, and an account for each kind of work."""
+    """Keeps the costs of each shape, and a policy for each number of rows and temperature."""
 
-    def __init__(self, runner: Programs) -> None:
-        self._runner = runner
-        self._costs: dict[tuple[int, ...], costs.Costs] = {}
-        self._accounts: dict[tuple[int, int], Account] = {}
-        # Where budgets round differently, a seed repeats its text only if the choices repeat.
-        target: Any = runner.target
-        self._remembers = target.is_shape_invariant or target.precision.dtype == "float32"
+    def __init__(self, programs: Programs) -> None:
+        self.costs: dict[tuple[int, ...], costs.Costs] = {}
+        self.policies: dict[tuple[int, ...], Policy] = {}
+        self._programs = programs
+        self._stretch: _Stretch | None = None
 
-    def policy(self, batch: int) -> Policy:
-        return Policy(batch, budgets.sizes_for(self._runner, batch))
+    def start_batch(self) -> None:
+        """Where budgets round differently, a seed repeats its text only if the choices repeat."""
+        self._finish_stretch()
+        target: Any = self._programs.target
+        if not (target.is_shape_invariant or target.precision.dtype == "float32"):
+            self.policies.clear()
 
-    def decode(
-        self,
-        policy: Policy,
-        seconds: Seconds,
-        rows: BatchState,
-        live: Sequence[Live],
-        max_rounds: int,
-        *,
-        is_last: bool,
-    ) -> BatchState:
-        """Up to `max_rounds` rounds, which may end with a row. `is_last` if no request waits."""
-        slots, lengths, left, temperatures = map(np.array, zip(*live, strict=True))
-        shape = rows.state.tokens.shape
-        key = *shape, bool(temperatures.any()), costs.context_of(lengths.mean(), shape[1])
-        with self._runner.lock:
-            if key not in self._costs:
-                rows = self._compile(seconds, rows)
-                rows, self._costs[key] = costs.find(self._runner, seconds, rows, key[-1])
-            began, spent = time.perf_counter(), Seconds(float)
-            kind = len(live).bit_length(), round(2 * np.minimum(temperatures, _HOTTEST).mean())
-            accounts = self._accounts if self._remembers else policy.accounts
-            account = accounts.setdefault(kind, Account(len(live)))
-            now = Situation(slots, left if is_last else None, self._costs[key], account)
-            budget, rounds = policy.choose(now)
-            # With no slot to refill, a rest need only end when another account takes over.
-            fewest = 1 << kind[0] - 1 if is_last and not budget.nodes else len(live)
-            limits = min(rounds, max_rounds), fewest
-            rows, seen = budgets.decode(self._runner, spent, rows, budget, *limits)
-            policy.learn(seen)
-            seconds["decode"] += time.perf_counter() - began  # Choosing is part of decoding.
-        return rows
+    def choose(self, batch: Batch, seconds: Seconds) -> tuple[Budget, int]:
+        """The budget of the next rounds, and their greatest number. `record` must follow."""
+        temperatures = np.minimum([s.request.options.temperature for s in batch.busy], _HOTTEST)
+        rows, shape = len(temperatures), batch.state.state.tokens.shape
+        context = costs.context_of(sum(slot.length for slot in batch.busy) / rows, shape[1])
+        if (work := (*shape, bool(temperatures.any()), context)) not in self.costs:
+            batch.state, self.costs[work] = costs.find(
+                self._programs, seconds, batch.state, context
+            )
 
-    def _compile(self, seconds: Seconds, rows: BatchState) -> BatchState:
-        """Every budget at once, so that no later request has to wait for one."""
-        batch, spent = len(rows.state.done), Seconds(float)
-        for nodes in (*budgets.sizes_for(self._runner, batch), 0):
-            budget = budgets.Budget(nodes, np.zeros((1, 1)))
-            rows, _ = budgets.decode(self._runner, spent, rows, budget, 0, 1)
-        seconds["compile"] += spent["compile"]
-        return rows
+        began = time.perf_counter()
+        kind = shape[0], rows.bit_length(), round(2 * temperatures.mean())
+        if kind not in self.policies:
+            self.policies[kind] = Policy(rows, self.costs[work].grid.widest)
+        policy, stretch = self.policies[kind], self._stretch
+        if not (stretch and stretch.rounds_left and stretch.policy is policy):
+            self._finish_stretch()
+            curves = self.costs[work].curves(rows)
+            stretch = self._stretch = _Stretch(policy, curves, *policy.choose(curves))
+        seconds["decode"] += time.perf_counter() - began
+        return stretch.budget, stretch.rounds_left
+
+    def record(self, stats: RoundStats) -> None:
+        assert self._stretch
+        self._stretch.rounds_left -= stats.rounds
+        self._stretch.calls.append(stats)
+
+    def _finish_stretch(self) -> None:
+        stretch, self._stretch = self._stretch, None
+        if stretch and any(call.rounds for call in stretch.calls):
+            stretch.finish()

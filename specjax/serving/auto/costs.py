@@ -11,21 +11,37 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from pallas_kernels import cache_folder, make_writable, thread_count, uses_cpu_kernels
+from pallas_kernels import (
+    Implementation,
+    branches_are_cheap,
+    cache_folder,
+    make_writable,
+    row_cost,
+    thread_count,
+    uses_cpu_kernels,
+)
 from specjax.atomic import replacing
+from specjax.core.budget import Budget
 from specjax.machine import device_name
-from specjax.serving import budgets
+from specjax.serving.auto.policy import Curves
 from specjax.serving.programs import BatchState, Programs, Seconds
 from specjax.sharding.hosts import broadcast
+from specjax.sharding.mesh import replica_count
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 3
+FORMAT = 4
 """It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
 
 _SHORTEST_CONTEXT = 256
 # Every point is timed once a pass, until so many times of each are this close to their median.
 _PASSES, _AGREEING, _STEADY = 7, 3, 1.05
+# A timed round leaves out the commit of accepted tokens and the return to Python, and the plain one
+# includes the drafter's observing. So drafting is taken to cost 5% more than was measured.
+_MARGIN = 1.05
+# The rows of a pass beyond which it is bound by arithmetic. For the CPU kernels, that is where they
+# cost this many one-row passes.
+_GPU_ROWS, _XLA_ROWS, _CPU_PASSES = 512, 32, 0.8
 
 
 class Grid(NamedTuple):
@@ -33,6 +49,10 @@ class Grid(NamedTuple):
 
     rows: tuple[int, ...]
     trees: tuple[tuple[int, int], ...]
+
+    @property
+    def widest(self) -> int:
+        return max(self.trees)[0]
 
     @staticmethod
     def of(sizes: tuple[int, ...], batch: int, *, skips_padding: bool) -> "Grid":
@@ -43,20 +63,31 @@ class Grid(NamedTuple):
 
 
 class Costs(NamedTuple):
-    """The seconds of a round at each point of a grid. Between the points they are interpolated.
-
-    A `call` of the loop costs some more, however many rounds it has.
-    """
+    """The seconds of a round at each point of a grid. Between the points they are interpolated."""
 
     grid: Grid
     seconds: Float[np.ndarray, "rows trees"]
-    call: float = 0.0
 
-    def of(self, rows: int, nodes: int, live: Any = 0) -> Any:
-        """With room for `nodes` drafts, of which a row verifies `live` on average."""
-        own = [index for index, (room, _) in enumerate(self.grid.trees) if room == nodes]
-        times = [np.interp(rows, self.grid.rows, self.seconds[:, index]) for index in own]
-        return np.interp(live, [self.grid.trees[index][1] for index in own], times)
+    def curves(self, rows: int) -> Curves:
+        times = np.array([np.interp(rows, self.grid.rows, column) for column in self.seconds.T])
+        rooms, drafts = np.array(self.grid.trees).T
+        relative = _MARGIN * times / times[0]
+        return {
+            room: np.interp(np.arange(room + 1), drafts[rooms == room], relative[rooms == room])
+            for room in set(rooms.tolist()) - {0}
+        }
+
+
+def tree_sizes(nodes: int, batch: int, implementation: Implementation) -> tuple[int, ...]:
+    """The room of the programs that draft, largest first. The CPU kernels need only one."""
+    if uses_cpu_kernels(implementation):
+        rows = round(_CPU_PASSES / row_cost(implementation))
+    else:
+        rows = _XLA_ROWS if branches_are_cheap(implementation) else _GPU_ROWS
+    wide = min(nodes, max(rows // batch - 1, 3 if batch > 1 else nodes))
+    if uses_cpu_kernels(implementation) or wide < 7:
+        return (wide,)
+    return wide, (wide + 1) // 4 - 1
 
 
 def context_of(length: float, capacity: int) -> int:
@@ -67,62 +98,80 @@ def context_of(length: float, capacity: int) -> int:
     return max(min(context, capacity - 2), 0)
 
 
-def grid_for(runner: Programs, batch: int) -> Grid:
-    native = uses_cpu_kernels(runner.target.precision.implementation)
-    return Grid.of(budgets.sizes_for(runner, batch), batch, skips_padding=native)
+def grid_for(programs: Programs, batch: int) -> Grid:
+    """The CPU kernels skip padding, and on any device padding reads no experts."""
+    target = programs.target
+    kernels, per_device = target.precision.implementation, -(-batch // replica_count(programs.mesh))
+    skips_padding = uses_cpu_kernels(kernels) or bool(target.config.mixtures)
+    sizes = tree_sizes(programs.nodes, per_device, kernels)
+    return Grid.of(sizes, batch, skips_padding=skips_padding)
 
 
 def find(
-    runner: Programs, seconds: Seconds, rows: BatchState, context: int
+    programs: Programs, seconds: Seconds, rows: BatchState, context: int
 ) -> tuple[BatchState, Costs]:
     """The costs for a batch of this shape, and the batch as it was. Processes agree on them."""
-    grid = grid_for(runner, len(rows.state.done))
-    samples = bool(runner.get(rows.sampler.temperature).any())
-    path = _path(runner, (*rows.state.tokens.shape, samples, context), grid)
-    times = broadcast(_read(path, grid), runner.mesh)
+    grid = grid_for(programs, len(rows.state.done))
+    for room in {room for room, _ in grid.trees}:  # so that no later request waits for a program
+        spent = Seconds(float)
+        rows, _ = programs.decode(spent, rows, 0, 1, _forcing(room, 0), grid.widest)
+        seconds["compile"] += sum(spent.values())
+    samples = bool(programs.get(rows.sampler.temperature).any())
+    path = _path(programs, (*rows.state.tokens.shape, samples, context), grid)
+    times = broadcast(_read(path, grid), programs.mesh)
     if times is None:
         logger.info("Measuring what rounds cost with %d tokens of context", context)
-        rows, times, is_steady = _measure(runner, seconds, rows, context, grid)
+        rows, times, is_steady = _measure(programs, seconds, rows, context, grid)
         if is_steady:  # What a busy machine gave serves this engine alone.
             with contextlib.suppress(OSError), replacing(path) as partial:
                 make_writable(path.parent)
                 partial.write_text(json.dumps({"format": FORMAT, "seconds": times}))
     rounds, call = np.array(times)[:, :-1], float(np.array(times)[:, -1].min())
-    return rows, Costs(grid, np.maximum(rounds - call, rounds / 2), call)
+    return rows, Costs(grid, np.maximum(rounds - call, rounds / 2))
+
+
+def _forcing(room: int, drafts: int) -> Budget:
+    """A budget under which every row verifies so many drafts."""
+    prices = np.where(np.arange(room + 1) == drafts, 0, np.inf)
+    return Budget(prices[None].astype(np.float32), np.float32(1))
 
 
 def _measure(
-    runner: Programs, seconds: Seconds, rows: BatchState, context: int, grid: Grid
+    programs: Programs, seconds: Seconds, rows: BatchState, context: int, grid: Grid
 ) -> tuple[BatchState, list[list[float]], bool]:
-    """Rounds of the batch itself that may emit nothing, so they need no cache of their own.
+    """Time rounds of the batch itself that may emit nothing, so they need no cache of their own.
 
-    They write nothing but `done`. All their time counts as compilation. The times are of calls with
-    one round, and in the last column with none.
+    The rows get random text, since rows with equal tokens would read the same experts. The times
+    are of calls with one round, and in the last column with none. They count as compilation.
     """
-    batch, stop, samples = len(rows.state.done), rows.stop, []
-    own = runner.get(rows.state.done), runner.get(rows.state.cache.length)
+    (batch, capacity), stop, samples = rows.state.tokens.shape, rows.stop, []
+    own = [*map(programs.get, (rows.state.done, rows.state.cache.length, rows.state.tokens))]
+    text = np.random.default_rng(0).integers(
+        programs.vocab_size, size=(batch, capacity), dtype="i4"
+    )
     rows = rows._replace(
-        stop=stop._replace(max_new_tokens=runner.put(np.full(batch, -(2**30), "i4")))
+        stop=stop._replace(max_new_tokens=programs.put(np.full(batch, -(2**30), "i4")))
     )
 
-    def with_rows(done: np.ndarray, lengths: np.ndarray) -> BatchState:
-        cache = rows.state.cache._replace(length=runner.put(lengths))
-        return runner.with_done(rows._replace(state=rows.state._replace(cache=cache)), done)
+    def with_rows(*arrays: np.ndarray) -> BatchState:
+        done, lengths, tokens = programs.put(tuple(map(np.array, arrays)))
+        cache = rows.state.cache._replace(length=lengths)
+        return rows._replace(state=rows.state._replace(done=done, cache=cache, tokens=tokens))
 
     calls = [*((*tree, 1) for tree in grid.trees), (0, 0, 0)]
     typical, is_steady = np.zeros((0, 0)), False
-    with runner.lock:
-        while not is_steady and len(samples) < _PASSES:
-            times = np.zeros((len(grid.rows), len(calls)))
-            for row, column in np.ndindex(times.shape):
-                (nodes, live, rounds), spent = calls[column], Seconds(float)
-                rows = with_rows(np.arange(batch) >= grid.rows[row], np.full(batch, context, "i4"))
-                budget = budgets.Budget(nodes, np.full((1, 1), np.inf), live)
-                rows, _ = budgets.decode(runner, spent, rows, budget, rounds, 1)
-                times[row, column] = spent["decode"]
-                seconds["compile"] += sum(spent.values())
-            samples.append(broadcast(times.tolist(), runner.mesh))
-            typical, is_steady = _summarise(np.array(samples))
+    while not is_steady and len(samples) < _PASSES:
+        times = np.zeros((len(grid.rows), len(calls)))
+        for row, column in np.ndindex(times.shape):
+            (room, drafts, rounds), spent = calls[column], Seconds(float)
+            rows = with_rows(
+                np.arange(batch) >= grid.rows[row], np.full(batch, context, "i4"), text
+            )
+            rows, _ = programs.decode(spent, rows, rounds, 1, _forcing(room, drafts), grid.widest)
+            times[row, column] = spent["decode"]
+            seconds["compile"] += sum(spent.values())
+        samples.append(broadcast(times.tolist(), programs.mesh))
+        typical, is_steady = _summarise(np.array(samples))
     return with_rows(*own)._replace(stop=stop), typical.tolist(), is_steady
 
 
@@ -135,18 +184,18 @@ def _summarise(samples: Float[np.ndarray, "passes rows calls"]) -> tuple[np.ndar
     return typical * paces.min(), bool(np.all(agreeing[:, :-1] >= _AGREEING))
 
 
-def _path(runner: Programs, work: tuple[int, ...], grid: Grid) -> Path:
+def _path(programs: Programs, work: tuple[int, ...], grid: Grid) -> Path:
     """Named after all that the times depend on. The values of weights are not among that."""
-    target: Any = runner.target
-    drafters = getattr(runner.drafter, "members", ())
+    target: Any = programs.target
+    drafters = getattr(programs.drafter, "members", ())
     facts = [
         *(FORMAT, jax.__version__, device_name(), thread_count(), work, grid),
         *(target.precision.dtype, target.precision.implementation, target.config),
-        runner.mesh and dict(runner.mesh.shape),
-        [(x.shape, x.dtype.name) for x in runner.models.leaves],
+        programs.mesh and dict(programs.mesh.shape),
+        [(x.shape, x.dtype.name) for x in programs.models.leaves],
         [
             (type(d).__name__, *(getattr(d, n, None) for n in ("config", "search", "noise_aware")))
-            for d in (runner.drafter, *drafters)
+            for d in (programs.drafter, *drafters)
         ],
     ]
     return cache_folder("costs") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.json"

@@ -15,7 +15,7 @@ from specjax.layers.placement import place_rows
 from specjax.serving.options import Options
 from specjax.serving.programs import FlatModules, padded, prefill_program
 from specjax.serving.recorder import Recorder, batch_chunk, record, recording_scheduler
-from specjax.serving.scheduler import Request
+from specjax.serving.request import Request
 from specjax.targets import Decoder
 from specjax.training.dataset.store import TokenRow
 
