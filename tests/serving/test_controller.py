@@ -123,7 +123,7 @@ def test_where_budgets_round_differently_a_seed_repeats_its_rounds(tmp_path, mon
     first, second = (engine.generate(PROMPTS[0], **hot) for _ in range(2))
     assert first.rounds == second.rounds
 
-    choose_at_random(monkeypatch)
+    monkeypatch.setattr(policy.Policy, "choose", lambda *_: (costs._forcing(3, 3), 16))
     assert costs.grid_for(engine.scheduler.programs, 1).trees == ((0, 0), (15, 15), (3, 3))
     reply = engine.generate(PROMPTS[0], **OPTIONS)
     assert reply.tokens == plain.generate(PROMPTS[0], **OPTIONS).tokens and 4 in reply.rounds

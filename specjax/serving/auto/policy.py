@@ -53,6 +53,7 @@ class Policy:
         """Take in the rounds of the last budget, whose curve is `times` unless it was a rest."""
         if times is None:
             self.balance += stats.rounds * ALLOWANCE
+            self._surplus *= math.exp(-min(stats.rounds / _MEMORY, 1))  # The text moves on.
             return
         is_active = stats.verified.T >= 0
         scores, verified, accepted = (record.swapaxes(0, 1)[is_active] for record in stats[1:])
