@@ -1,1 +1,1 @@
-"""Threaded vector kernels in C++ behind `jax.ffi`, compiled on first use."""
+"""What the CPU kernels share: the C++ sources, their build, threads and weight layout."""

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import filelock
 import jax
 
-from pallas_kernels.cache import cache_folder, make_writable
+from pallas_kernels.common.cache import cache_folder, make_writable
 from pallas_kernels.cpu.threads import thread_count
 
 logger = logging.getLogger(__name__)

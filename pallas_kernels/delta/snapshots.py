@@ -11,12 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.cpu import delta as cpu
-from pallas_kernels.delta import surround
+from pallas_kernels.common.backend import Implementation, is_pallas
+from pallas_kernels.common.indexing import pick
+from pallas_kernels.common.records import Visibility
+from pallas_kernels.delta import cpu, surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
-from pallas_kernels.implementations import Implementation, is_pallas
-from pallas_kernels.indexing import pick
-from pallas_kernels.records import Visibility
 
 
 def advance(recurrent: Array, token: surround.Terms) -> tuple[Array, Array]:
@@ -44,7 +43,7 @@ def verify(
         mixed, pending, states = cpu.verify(*arguments, take_snapshots=True)
         return mixed, Snapshots(pending.inputs, states)
     if is_pallas(implementation):
-        from pallas_kernels.gpu import delta_snapshots as kernel
+        from pallas_kernels.delta.gpu import snapshots as kernel
 
         interpret = implementation == "interpret"
         return kernel.verify(projected, weights, state, visibility, rule, kernel.TILES, interpret)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.common.indexing import pick
+from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta.records import UNIT_EPS, DeltaRule, DeltaWeights
-from pallas_kernels.indexing import pick
-from pallas_kernels.records import Visibility
 
 
 class Terms(NamedTuple):

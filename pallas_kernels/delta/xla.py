@@ -1,4 +1,4 @@
-"""TreeWY in plain `jax.numpy`, for any device. The contracts are in `ops`.
+"""TreeWY in plain `jax.numpy`, for any device. The contracts are in `api`.
 
 Unrolled along its path, node `i`'s state is `fade_i S + sum_j decay_ij key_j update_j^T` over its
 ancestors `j` and itself. Putting that into the definition of the updates gives a triangular system,
@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.common.indexing import pick
+from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
-from pallas_kernels.indexing import pick
-from pallas_kernels.records import Visibility
 
 _TILE = 32
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)

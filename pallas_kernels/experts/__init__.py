@@ -1,1 +1,1 @@
-"""A mixture of experts: the contract is in `ops`, and the specification in `reference`."""
+"""A mixture of experts: routing, and the picked experts' products."""

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.matrix import Matrix
-from pallas_kernels.records import Norm
+from pallas_kernels.common.records import Norm
+from pallas_kernels.matmul.matrix import Matrix
 
 
 @dataclasses.dataclass(frozen=True)

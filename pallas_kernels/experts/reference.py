@@ -5,20 +5,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import reference
+from pallas_kernels.common.numerics import activate, rms_norm
+from pallas_kernels.common.records import Norm
 from pallas_kernels.experts.records import Mixture, Picks, Routing
-from pallas_kernels.records import Norm
+from pallas_kernels.matmul.reference import linear
 
 
 def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
-    """See `ops.mix_experts`. The matrices must not be in the CPU kernels' layout."""
+    """See `api.mix_experts`. The matrices must not be in the CPU kernels' layout."""
     router_norm = mixture.norm_for_router(norm)
-    logits = reference.linear(x, mixture.router.data, router_norm, None, False, None)
+    logits = linear(x, mixture.router.data, router_norm, None, False, None)
     logits = logits.reshape(-1, logits.shape[-1])
     picks = route(logits, mixture.bias, mixture.routing, mixture.scales)
-    rows = reference.rms_norm(x, norm).reshape(-1, x.shape[-1])
+    rows = rms_norm(x, norm).reshape(-1, x.shape[-1])
 
     def add_expert(total: Array, own: tuple[Array, Array, Array]) -> tuple[Array, None]:
         expert, gate_up, down = own
@@ -72,9 +73,9 @@ def run_expert(
     limit: Float[Array, ""],
     gelu: bool,
 ) -> Float[Array, "rows hidden"]:
-    gate, up = jnp.split(reference.linear(rows[None], gate_up, None, None, False, None), 2, axis=-1)
-    inner = jnp.minimum(reference.activate(gate, gelu), limit) * jnp.clip(up, -limit, limit)
-    return reference.linear(inner, down, None, None, False, None)[0]
+    gate, up = jnp.split(linear(rows[None], gate_up, None, None, False, None), 2, axis=-1)
+    inner = jnp.minimum(activate(gate, gelu), limit) * jnp.clip(up, -limit, limit)
+    return linear(inner, down, None, None, False, None)[0]
 
 
 def limit_of(mixture: Mixture, expert: Int[Array, ""]) -> Float[Array, ""]:

@@ -10,19 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.common.backend import branches_are_cheap
+from pallas_kernels.common.numerics import rms_norm
+from pallas_kernels.common.records import Norm
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.held import held_picks
 from pallas_kernels.experts.records import Mixture, Routing
-from pallas_kernels.implementations import branches_are_cheap
-from pallas_kernels.ops import linear
-from pallas_kernels.records import Norm
-from pallas_kernels.reference import rms_norm
+from pallas_kernels.matmul.api import linear
 
 
 def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
-    """See `ops.mix_experts`. Its derivatives are the reference's, which runs every expert."""
+    """See `api.mix_experts`. Its derivatives are the reference's, which runs every expert."""
 
     @jax.custom_jvp
     def mixed(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:

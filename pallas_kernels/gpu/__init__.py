@@ -1,1 +1,1 @@
-"""Pallas kernels for NVIDIA GPUs. Nothing outside this package knows their backend."""
+"""What the Pallas kernels for NVIDIA GPUs share: card sizes, launches and memory access."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
-from pallas_kernels.indexing import pick
+from pallas_kernels import pick
 
 MAX_NODES = 1024
 

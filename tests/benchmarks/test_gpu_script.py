@@ -11,7 +11,8 @@ from pathlib import Path
 import jax.numpy as jnp
 
 from pallas_kernels import score_cutoff
-from pallas_kernels.gpu import append, attention, cutoff
+from pallas_kernels.attention.gpu import append, attention
+from pallas_kernels.sampling import gpu as cutoff
 
 SCRIPT = Path(__file__).parents[2] / "eval" / "gpu.py"
 

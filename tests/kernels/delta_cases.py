@@ -14,8 +14,8 @@ from pallas_kernels import (
     delta_commit,
     delta_verify,
 )
-from pallas_kernels.gpu import delta_commit as commit_kernel
-from pallas_kernels.gpu import delta_verify as verify_kernel
+from pallas_kernels.delta.gpu import commit as commit_kernel
+from pallas_kernels.delta.gpu import verify as verify_kernel
 from tests.kernels.gpu_cases import watch_memory
 
 

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels import KeyValues, reference, tree_attention
+from pallas_kernels import KeyValues, tree_attention
+from pallas_kernels.attention import reference
 from pallas_kernels.cpu.build import VARIANTS
 from tests.kernels.gpu_cases import attention_inputs
 

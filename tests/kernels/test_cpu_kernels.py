@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pallas_kernels as kernels
-from pallas_kernels import KeyValues, Norm, Visibility, reference
+from pallas_kernels import KeyValues, Norm, Visibility
 from pallas_kernels.cpu.build import VARIANTS
+from pallas_kernels.sampling import reference
 from specjax.core.sampling import History, Sampler, Stop, choose
 from specjax.core.tree import Tree
 from tests.kernels.gpu_cases import attention_inputs

@@ -19,8 +19,8 @@ from jax.sharding import AbstractDevice, AbstractMesh
 from pallas_kernels import Mixture, Norm, Routing, mix_experts, prepare_matrix, prepare_stack
 from pallas_kernels.cpu.build import VARIANTS
 from pallas_kernels.experts import reference, xla
-from pallas_kernels.gpu.experts import grouped, one_row, routing
-from pallas_kernels.gpu.experts.tiles import Product, Tiling
+from pallas_kernels.experts.gpu import grouped, one_row, routing
+from pallas_kernels.experts.gpu.tiles import Product, Tiling
 from tests.kernels.gpu_cases import watch_memory
 from tests.kernels.test_gpu_lowering import kernel_equations, weak_selects
 

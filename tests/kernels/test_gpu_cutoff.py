@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_kernels import reference, score_cutoff
+from pallas_kernels import score_cutoff
+from pallas_kernels.sampling import reference
 from tests.kernels.gpu_cases import watch_memory
 
 kernel = functools.partial(score_cutoff, implementation="interpret")

@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pallas_kernels import KeyValues, append_rows, tree_attention
+from pallas_kernels.attention.gpu.attention import attend_in_tiles
+from pallas_kernels.attention.gpu.tiles import Tiles
 from pallas_kernels.cpu.build import VARIANTS
-from pallas_kernels.gpu.attention import attend_in_tiles
-from pallas_kernels.gpu.tiles import Tiles
 from tests.kernels.gpu_cases import attention_inputs, watch_memory
 
 LONGEST, NODES = 300, 20

@@ -1,0 +1,1 @@
+"""The Pallas kernels for attention and for cache writes."""

@@ -1,0 +1,1 @@
+"""What all operations share: the choice of backend, records, numerics and sharding."""

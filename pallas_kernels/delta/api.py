@@ -1,0 +1,103 @@
+"""The contracts of the delta rule's two operations, and the dispatch to an implementation."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.common.backend import Implementation, is_pallas
+from pallas_kernels.common.records import Visibility
+from pallas_kernels.delta import cpu, xla
+from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
+
+# Above this key or value size a tile outgrows a program's registers, and XLA takes over.
+_LARGEST_GPU_HEAD = 128
+
+
+def delta_verify(
+    projected: Float[Array, "batch nodes width"],
+    weights: DeltaWeights,
+    state: DeltaState,
+    visibility: Visibility,
+    *,
+    rule: DeltaRule,
+    dtype: DTypeLike,
+    implementation: Implementation,
+) -> tuple[Float[Array, "batch nodes mixed"], DeltaPending]:
+    """All that lies between a delta-rule layer's input projection and its output projection.
+
+    A row of `projected` is `[queries; keys; values; gates; decays; betas]`, of widths `rule.parts`,
+    before any activation. The first three are convolved along the node's own path and pass through
+    SiLU. Queries and keys get unit length, and queries a factor of `key_size ** -0.5`. Each head
+    then takes its parent's state `S`, or at the root the committed one, through
+
+        S = exp(log_decay) S;  update = sigmoid(beta) (value - S^T key);  S += key update^T
+
+    and returns `norm(S^T query) * gate`, in float32. The result may have been rounded to `dtype`,
+    the type of the next product. The state is read, never written. Padding nodes' results are
+    finite. Passes of different shapes agree up to rounding, and to the bit where
+    `is_shape_invariant` holds for the key and value sizes.
+    """
+    _check(projected, weights, state, rule)
+    arguments = (projected.astype(jnp.float32), weights, state, visibility, rule)
+    if cpu.can_run(implementation, state):
+        return cpu.verify(*arguments, implementation)[:2]
+    if _runs_on_pallas(implementation, state):
+        from pallas_kernels.delta.gpu.tiles import verify_tiles
+        from pallas_kernels.delta.gpu.verify import verify
+
+        tiles = verify_tiles(rule, projected.shape[1], dtype)
+        interpret = implementation == "interpret"
+        return verify(*arguments, jnp.dtype(dtype), tiles, interpret)
+    return xla.verify(*arguments)
+
+
+def delta_commit(
+    state: DeltaState,
+    pending: DeltaPending,
+    path: Int[Array, "batch path"],
+    count: Int[Array, " batch"],
+    *,
+    implementation: Implementation,
+) -> DeltaState:
+    """The state after the nodes `path[:count]`, which run from the root down; in place if donated.
+
+    A row whose `count` is 0 stays exactly as it is.
+    """
+    if cpu.can_run(implementation, state):
+        return cpu.commit(state, pending, path, count, implementation)
+    if _runs_on_pallas(implementation, state):
+        from pallas_kernels.delta.gpu.commit import commit
+        from pallas_kernels.delta.gpu.tiles import commit_tiles
+
+        tiles = commit_tiles(state.recurrent.shape[2], path.shape[1])
+        interpret = implementation == "interpret"
+        return commit(state, pending, path, count, tiles, interpret)
+    return xla.commit(state, pending, path, count)
+
+
+def _runs_on_pallas(implementation: Implementation, state: DeltaState) -> bool:
+    fits = max(state.recurrent.shape[2:]) <= _LARGEST_GPU_HEAD
+    return is_pallas(implementation) and fits
+
+
+def _check(projected: Array, weights: DeltaWeights, state: DeltaState, rule: DeltaRule) -> None:
+    """Kernels address memory by the rule's sizes, so the arrays must agree with it."""
+    if projected.shape[-1] != sum(rule.parts):
+        raise ValueError(
+            f"Projected rows have {projected.shape[-1]} columns, but the parts of this delta rule, "
+            f"{rule.parts}, have {sum(rule.parts)}."
+        )
+    shapes = {
+        "convolution": (rule.taps, rule.channels),
+        "decay_rate": (rule.heads,),
+        "decay_bias": (rule.heads, rule.decays),
+        "norm": (rule.value_size,),
+        "recurrent": (len(projected), rule.heads, rule.key_size, rule.value_size),
+        "recent": (len(projected), rule.taps - 1, rule.channels),
+    }
+    for name, array in (weights._asdict() | state._asdict()).items():
+        if array.shape != shapes[name] or array.dtype != jnp.float32:
+            raise ValueError(
+                f"This delta rule needs `{name}` as float32 {shapes[name]}, "
+                f"not {array.dtype} {array.shape}."
+            )

@@ -1,0 +1,1 @@
+"""The Pallas kernels for the delta rule."""

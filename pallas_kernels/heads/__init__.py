@@ -1,0 +1,1 @@
+"""Splitting a projection into attention heads, with their norms and rotary embedding."""

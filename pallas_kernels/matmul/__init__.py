@@ -1,0 +1,1 @@
+"""Products with weight matrices, and the layout in which those are stored."""

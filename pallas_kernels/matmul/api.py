@@ -1,0 +1,77 @@
+"""The contracts of the matrix products, and the choice of an implementation."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.common.backend import (
+    uses_cpu_kernels,
+)
+from pallas_kernels.common.numerics import einsum
+from pallas_kernels.common.records import Norm
+from pallas_kernels.cpu import packing
+from pallas_kernels.matmul import cpu, reference
+from pallas_kernels.matmul.matrix import Matrix
+
+
+def linear(
+    x: Float[Array, "batch nodes inputs"],
+    matrix: Matrix,
+    size: Int[Array, " batch"] | None = None,
+    *,
+    norm: Norm | None = None,
+    bias: Float[Array, " rows"] | None = None,
+    gated: bool = False,
+    residual: Float[Array, "batch nodes outputs"] | None = None,
+    first_part: int = 0,
+    gelu: bool = False,
+) -> Float[Array, "batch nodes outputs"]:
+    """`residual + activation(norm(x) @ matrix.T + bias)`, by the matrix's own implementation.
+
+    When `gated`, the matrix has two parts and the activation is `silu(first) * second`, or with
+    `gelu` the same with GELU's tanh form. Parts before `first_part` are left out, with their share
+    of the bias. A matrix with a `cut` takes only a bias and a residual.
+    """
+    skipped = sum(matrix.parts[:first_part])
+    bias = None if bias is None else bias[skipped:]
+    if matrix.cut:
+        y = matrix.cut.total(reference.linear(x, matrix.data, None, None, False, None))
+        return sum((term for term in (bias, residual) if term is not None), y)
+    if uses_cpu_kernels(matrix.implementation):
+        return cpu.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
+    return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)
+
+
+def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:
+    """Rows of a one-part matrix, in float32, so that a tied embedding is stored once."""
+    if uses_cpu_kernels(matrix.implementation):
+        return packing.take_rows(matrix.data, ids, matrix.columns)
+    return matrix.data.at[ids].get(mode="clip").astype(jnp.float32)
+
+
+def picked_products(
+    x: Float[Array, "batch nodes inputs"],
+    stack: Matrix,
+    picks: Int[Array, "batch nodes picks"],
+    size: Int[Array, " batch"],
+) -> Float[Array, "batch nodes outputs"]:
+    """`stack[pick] @ x` for each of a node's picks, side by side. No other matrix is read."""
+    if not uses_cpu_kernels(stack.implementation):
+        picked = stack.data.at[picks].get(mode="clip").reshape(*x.shape[:2], -1, stack.columns)
+        return einsum("bni,bnoi->bno", x.astype(stack.dtype), picked)
+
+    parts = stack.parts * picks.shape[-1]
+
+    def multiply(row: Array, chosen: Array) -> Array:
+        panels = stack.data.at[chosen].get(mode="clip").reshape(-1, *stack.data.shape[2:])
+        return linear(row[None, None], dataclasses.replace(stack, data=panels, parts=parts))[0, 0]
+
+    def one_node(node: tuple[Array, Array, Array]) -> Array:
+        """A node's matrices are gathered and used while they are in the processor's cache."""
+        return lax.cond(node[0], multiply, lambda *_: jnp.zeros(sum(parts), jnp.float32), *node[1:])
+
+    live = jnp.arange(x.shape[1]) < size[:, None]
+    nodes = live.ravel(), x.reshape(live.size, -1), picks.reshape(live.size, -1)
+    return lax.map(one_node, nodes).reshape(*live.shape, -1)

@@ -1,0 +1,47 @@
+"""`linear` in plain `jax.numpy`: the specification, and what runs without the CPU kernels."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.common.numerics import activate, einsum, rms_norm
+from pallas_kernels.common.records import Norm
+
+_MANY_ROWS = 128
+
+
+def linear(
+    x: Float[Array, "batch nodes inputs"],
+    weight: Float[Array, "rows inputs"],
+    norm: Norm | None,
+    bias: Float[Array, " kept"] | None,
+    gated: bool,
+    residual: Float[Array, "batch nodes outputs"] | None,
+    skipped: int = 0,
+    gelu: bool = False,
+) -> Float[Array, "batch nodes outputs"]:
+    if norm is not None:
+        x = rms_norm(x, norm)
+    # XLA copies a slice of the weight, which pays only for many inputs, as in training.
+    if x.shape[0] * x.shape[1] >= _MANY_ROWS:
+        weight, skipped = weight[skipped:], 0
+    y = _product(x.astype(weight.dtype), weight)[..., skipped:]
+    if bias is not None:
+        y += bias
+    if gated:
+        gate, up = jnp.split(y, 2, axis=-1)
+        y = activate(gate, gelu) * up
+    return y if residual is None else residual + y
+
+
+def _product(x: Array, weight: Array) -> Array:
+    def direct(x: Array, weight: Array) -> Array:
+        return einsum("bni,oi->bno", x, weight)
+
+    def doubled(x: Array, weight: Array) -> Array:
+        return direct(jnp.pad(x, ((0, 0), (0, 1), (0, 0))), weight)[:, :1]
+
+    if x.shape[:2] == (1, 1) and x.dtype == jnp.bfloat16:
+        # XLA's CPU product of exactly one bfloat16 row is several times slower than that of two.
+        return lax.platform_dependent(x, weight, cpu=doubled, default=direct)
+    return direct(x, weight)

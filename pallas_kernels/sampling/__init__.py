@@ -1,0 +1,1 @@
+"""The top-k and top-p cutoff, and drawing tokens."""
