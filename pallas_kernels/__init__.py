@@ -1,73 +1,48 @@
-"""The operations that decoding spends its time in: arrays in, arrays out.
+"""The operations that decoding spends its time in. They are not part of specjax's stable API.
 
-Each has one specification, in `reference`, and faster implementations that tests hold to it.
-This package serves `specjax` and is not part of its stable interface.
+Each operation has a folder. There `api` states the contract and picks an implementation,
+`reference` is the specification, and `xla`, `cpu` and `gpu` are faster and are tested against it.
+A `gpu` module is imported on first use, because importing Pallas is slow.
+
+Activations are float32 between operations. A node from `size` on is padding: its results are
+finite but unspecified, so a kernel may skip it.
 """
 
-from pallas_kernels.attention.api import append_rows, tree_attention
-from pallas_kernels.beam.cpu import paired_beam, pool_prefixes
-from pallas_kernels.common.backend import (
-    Backend,
-    Implementation,
-    branches_are_cheap,
-    default_implementation,
-    is_shape_invariant,
-    row_cost,
-    uses_cpu_kernels,
-)
-from pallas_kernels.common.cache import cache_folder, make_writable
-from pallas_kernels.common.cuts import Cut
-from pallas_kernels.common.indexing import pick
-from pallas_kernels.common.numerics import rms_norm
-from pallas_kernels.common.records import KeyValues, Norm, Visibility
-from pallas_kernels.cpu.threads import thread_count
-from pallas_kernels.delta.api import delta_commit, delta_verify
-from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
-from pallas_kernels.experts.api import mix_experts
-from pallas_kernels.experts.records import Mixture, Routing
-from pallas_kernels.heads.api import rotary_heads
-from pallas_kernels.matmul.api import linear, picked_products, take_rows
-from pallas_kernels.matmul.matrix import Matrix, prepare_matrix, prepare_stack
-from pallas_kernels.sampling.api import score_cutoff
-from pallas_kernels.sampling.cpu import draw_tokens
-
-__all__ = [
-    "Backend",
-    "Cut",
-    "DeltaPending",
-    "DeltaRule",
-    "DeltaState",
-    "DeltaWeights",
-    "Implementation",
-    "KeyValues",
-    "Matrix",
-    "Mixture",
-    "Norm",
-    "Routing",
-    "Visibility",
-    "append_rows",
-    "branches_are_cheap",
-    "cache_folder",
-    "default_implementation",
-    "delta_commit",
-    "delta_verify",
-    "draw_tokens",
-    "is_shape_invariant",
-    "linear",
-    "make_writable",
-    "mix_experts",
-    "paired_beam",
-    "pick",
-    "picked_products",
-    "pool_prefixes",
-    "prepare_matrix",
-    "prepare_stack",
-    "rms_norm",
-    "rotary_heads",
-    "row_cost",
-    "score_cutoff",
-    "take_rows",
-    "thread_count",
-    "tree_attention",
-    "uses_cpu_kernels",
-]
+from pallas_kernels.attention.api import append_rows as append_rows
+from pallas_kernels.attention.api import tree_attention as tree_attention
+from pallas_kernels.beam.cpu import paired_beam as paired_beam
+from pallas_kernels.beam.cpu import pool_prefixes as pool_prefixes
+from pallas_kernels.common.backend import Backend as Backend
+from pallas_kernels.common.backend import Implementation as Implementation
+from pallas_kernels.common.backend import branches_are_cheap as branches_are_cheap
+from pallas_kernels.common.backend import default_implementation as default_implementation
+from pallas_kernels.common.backend import is_shape_invariant as is_shape_invariant
+from pallas_kernels.common.backend import row_cost as row_cost
+from pallas_kernels.common.backend import uses_cpu_kernels as uses_cpu_kernels
+from pallas_kernels.common.cache import cache_folder as cache_folder
+from pallas_kernels.common.cache import make_writable as make_writable
+from pallas_kernels.common.cuts import Cut as Cut
+from pallas_kernels.common.numerics import pick as pick
+from pallas_kernels.common.numerics import rms_norm as rms_norm
+from pallas_kernels.common.records import KeyValues as KeyValues
+from pallas_kernels.common.records import Norm as Norm
+from pallas_kernels.common.records import Visibility as Visibility
+from pallas_kernels.cpu.threads import thread_count as thread_count
+from pallas_kernels.delta.api import delta_commit as delta_commit
+from pallas_kernels.delta.api import delta_verify as delta_verify
+from pallas_kernels.delta.records import DeltaPending as DeltaPending
+from pallas_kernels.delta.records import DeltaRule as DeltaRule
+from pallas_kernels.delta.records import DeltaState as DeltaState
+from pallas_kernels.delta.records import DeltaWeights as DeltaWeights
+from pallas_kernels.experts.api import mix_experts as mix_experts
+from pallas_kernels.experts.records import Mixture as Mixture
+from pallas_kernels.experts.records import Routing as Routing
+from pallas_kernels.heads.api import rotary_heads as rotary_heads
+from pallas_kernels.matmul.api import linear as linear
+from pallas_kernels.matmul.api import picked_products as picked_products
+from pallas_kernels.matmul.api import take_rows as take_rows
+from pallas_kernels.matmul.matrix import Matrix as Matrix
+from pallas_kernels.matmul.matrix import prepare_matrix as prepare_matrix
+from pallas_kernels.matmul.matrix import prepare_stack as prepare_stack
+from pallas_kernels.sampling.api import score_cutoff as score_cutoff
+from pallas_kernels.sampling.cpu import draw_tokens as draw_tokens

@@ -24,7 +24,7 @@ def tree_attention(
 ) -> Float[Array, "batch asked heads head_size"]:
     """Grouped-query attention over the cache and the visible nodes, returned in float32.
 
-    The queries are those of the first nodes, or of all.
+    The queries belong to the first `asked` nodes, which may be all of them.
 
     With a `window`, a key is visible only if it stands fewer than `window` positions before the
     query, and the cache is a ring: position `p` is in row `p % rows`, until a later one takes its
@@ -54,8 +54,8 @@ def append_rows(
 ) -> KeyValues:
     """Write `new`'s rows `rows[:count]` to the cache from slot `start` on, in place if donated.
 
-    Nothing else changes. Rows that would land past the cache's end are dropped; in a `ring` they go
-    on from its start, and of two for one slot the later stays.
+    Nothing else changes. Rows that would land past the cache's end are dropped. In a `ring` they
+    wrap around to its start, and a later row overwrites an earlier one.
     """
     arguments = (cache, new, start, rows, count, ring)
     if uses_cpu_kernels(implementation):

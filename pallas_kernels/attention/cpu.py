@@ -41,8 +41,8 @@ def append_rows(
     variant: str,
 ) -> KeyValues:
     results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
-    # XLA spreads many independent calls over its threads, which takes longer than these calls do.
-    # It gives every layer's unused result the same memory, and so runs them in turn.
+    # XLA runs independent calls on separate threads, which costs more than these calls take. An
+    # unused result prevents that: all layers share its buffer, so XLA runs them one after another.
     results.append(jax.ShapeDtypeStruct((1,), jnp.int32))
     call = handler("append_rows", variant, results, input_output_aliases={0: 0, 1: 1})
     return KeyValues(*call(*cache, *new, *map(integers, (start, rows, count)), ring=ring)[:2])

@@ -28,7 +28,7 @@ def tree_attention(
         sees_new &= depths[:, :asked, None] - depths[:, None, :] < window
     sees = jnp.concatenate([sees_cache, sees_new], axis=-1)[:, None, :, None]
 
-    # The cache and the new rows are multiplied apart, because joining them would copy the cache.
+    # The cache and the new rows are multiplied separately: joining them would copy the cache.
     grouped = queries.reshape(batch, asked, kv_heads, -1, head_size)
     scores = [einsum("bnhgd,bhtd->bhngt", grouped, rows.keys) for rows in (cache, new)]
     scores = jnp.where(sees, jnp.concatenate(scores, axis=-1) * scale, -1e30)
@@ -51,7 +51,7 @@ def append_rows(
     slots, kept = start[:, None] + steps, steps < count[:, None]
     if ring:
         slots, kept = slots % capacity, kept & (steps >= count[:, None] - capacity)
-    # The other steps aim beyond the cache and are dropped.
+    # Steps that are not kept get slots past the cache's end, where writes are dropped.
     slots = jnp.where(kept, slots, capacity + steps)
     row, head = jnp.arange(batch)[:, None, None], jnp.arange(kv_heads)[None, :, None]
 

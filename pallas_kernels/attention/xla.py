@@ -26,7 +26,7 @@ def tree_attention(
     visibility: Visibility,
     scale: float,
 ) -> Float[Array, "batch asked heads head_size"]:
-    """See `api.tree_attention`. The cache must hold a chunk at least."""
+    """See `api.tree_attention`. The cache must hold at least one chunk."""
     batch, asked, _, head_size = queries.shape
     _, kv_heads, capacity, _ = cache.keys.shape
     grouped = queries.reshape(batch, asked, kv_heads, -1, head_size)
@@ -43,7 +43,7 @@ def tree_attention(
         start = jnp.minimum(index * _CHUNK, capacity - _CHUNK)  # The last may overlap another.
         slots = start + jnp.arange(_CHUNK)
         sees = (slots >= index * _CHUNK) & (slots < visibility.length[:, None, None])
-        # Or else XLA's CPU backend may widen a whole bfloat16 cache before the loop.
+        # Without the barrier, XLA's CPU backend may convert a whole bfloat16 cache to float32.
         whole, _ = lax.optimization_barrier((cache, index))
         rows = KeyValues(*(lax.dynamic_slice_in_dim(x, start, _CHUNK, axis=2) for x in whole))
         return absorb(softmax, rows, sees)
@@ -59,6 +59,6 @@ def tree_attention(
 
 @tree_attention.defjvp
 def _derivative(scale: float, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """The reference's, since a loop of unknown length cannot be run backwards."""
+    """Use the reference's derivative: JAX cannot transpose a loop of unknown length."""
     whole = functools.partial(reference.tree_attention, visibility=primals[3], scale=scale)
     return jax.jvp(functools.partial(whole, window=None), primals[:3], tangents[:3])

@@ -1,7 +1,6 @@
-"""The calls that search for a draft tree. In XLA each is a loop of many small operations.
+"""Beam search as calls into the C++ kernels. In XLA each is a loop of many small operations.
 
-Their specifications and slow twins are in `specjax.drafters`. Both return the arrays of its
-`Candidates`.
+The references are in `specjax.drafters`. Both functions return the arrays of its `Candidates`.
 """
 
 import jax

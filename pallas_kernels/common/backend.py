@@ -21,10 +21,7 @@ _ROW_COSTS = {"amx": 0.02, "avx512bf16": 0.03, "avx512": 0.1, "avx2": 0.1, "port
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """The type of matrix operands and caches, the kernels, and the devices if there are several.
-
-    Modules only pass these on.
-    """
+    """A model's compute dtype, its kernels and its device mesh. Layers only pass these on."""
 
     dtype: str
     implementation: Implementation
@@ -35,7 +32,7 @@ def default_implementation(*, on_mesh: bool = False) -> Implementation:
     """The fastest implementation for JAX's default device, unless `SPECJAX_KERNELS` names one.
 
     Builds the CPU kernels if they are needed and not yet cached. If that fails, it logs why,
-    once, and answers "xla". An implementation that was asked for by name raises `ValueError`
+    once, and returns "xla". An implementation that was asked for by name raises `ValueError`
     when it cannot run. The CPU kernels share one pool of threads, and so do not run `on_mesh`.
     """
     platform = _default_platform()
@@ -60,9 +57,9 @@ def default_implementation(*, on_mesh: bool = False) -> Implementation:
 
 
 def row_cost(implementation: Implementation) -> float:
-    """What a live node costs beyond a padding node, as a rough share of a one-node pass.
+    """The extra cost of a live node over a padding node, as a fraction of a one-node pass.
 
-    The CPU kernels skip padding, so a drafter gains by leaving out nodes less likely than this.
+    The CPU kernels skip padding, so a drafter should drop nodes whose probability is below this.
     """
     return _ROW_COSTS.get(implementation, 0.0)
 
@@ -70,7 +67,7 @@ def row_cost(implementation: Implementation) -> float:
 def uses_cpu_kernels(implementation: Implementation, head_sizes: Iterable[int] = ()) -> bool:
     """Whether these are the C++ kernels, which skip padding and have `draw_tokens`.
 
-    They leave heads of some sizes to XLA.
+    Heads whose size is not a multiple of 16 run in XLA instead.
     """
     return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
 
@@ -87,7 +84,7 @@ def branches_are_cheap(implementation: Implementation) -> bool:
 
 
 def is_shape_invariant(implementation: Implementation, head_sizes: Iterable[int]) -> bool:
-    """Whether a token's results are the same to the bit in passes of any shape."""
+    """Whether a token's results are bit-identical in passes of any shape."""
     return uses_cpu_kernels(implementation, head_sizes)
 
 

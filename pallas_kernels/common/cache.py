@@ -1,4 +1,4 @@
-"""Where compiled code, measured costs and training's store are kept between runs."""
+"""The cache folder, which keeps compiled code, measured costs and training data between runs."""
 
 import os
 import tempfile

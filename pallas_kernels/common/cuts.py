@@ -1,4 +1,4 @@
-"""A module whose weights are cut over devices, as its operations see it under `shard_map`."""
+"""Sharding: the collectives that an operation uses on sharded weights under `shard_map`."""
 
 import dataclasses
 import math
@@ -13,24 +13,24 @@ from jaxtyping import Array, Float, Int
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """The devices along `axes` hold `pieces` pieces, in order. Neighbours may hold the same one."""
+    """Weights in `pieces` shards along the mesh `axes`. Adjacent devices may share a shard."""
 
     axes: tuple[str, ...]
     pieces: int
 
     @property
     def rank(self) -> Int[Array, ""]:
-        """This device's piece."""
+        """The index of this device's shard."""
         return lax.axis_index(self.axes) // self._copies
 
     def total(self, part: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        """The sum over the pieces, on every device."""
+        """All-reduce: the sum over the shards, on every device."""
         if self._copies > 1:
             part = jnp.where(lax.axis_index(self.axes) % self._copies == 0, part, 0)
         return lax.psum(part, self.axes)
 
     def joined(self, part: Float[Array, "*rows columns"]) -> Float[Array, "*rows every"]:
-        """The pieces side by side, on every device."""
+        """All-gather: the shards concatenated along the last axis, on every device."""
         parts = lax.all_gather(part, self.axes)[:: self._copies]
         return jnp.moveaxis(parts, 0, -2).reshape(*part.shape[:-1], -1)
 
@@ -40,9 +40,9 @@ class Cut:
 
 
 def by_rows(kernel: Callable[..., Array], *arrays: Array) -> Array:
-    """A kernel that treats each row by itself. On a mesh, the devices share out the rows.
+    """Run a row-wise kernel with its rows divided among the mesh's devices.
 
-    XLA cannot divide a Pallas call, and would give every device all of them.
+    XLA cannot partition a Pallas call, and would run every row on every device.
     """
     mesh = jax.typeof(arrays[0]).sharding.mesh
     if mesh.size <= 1 or mesh.manual_axes:

@@ -1,4 +1,4 @@
-"""The norm, activation and product that several operations share, in plain `jax.numpy`."""
+"""Array functions that several operations share, in plain `jax.numpy`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.common.records import Norm
 
@@ -24,6 +24,13 @@ def einsum(equation: str, left: Array, right: Array) -> Array:
 
 
 def product_options(dtype: DTypeLike) -> dict[str, Any]:
-    """For a product summed in float32. Float32 operands stay float32 on a GPU, never TF32."""
+    """Options that accumulate a product in float32, and that never use TF32 on a GPU."""
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
     return {"precision": precision, "preferred_element_type": jnp.float32}
+
+
+def pick(
+    array: Shaped[Array, "batch rows *rest"], rows: Int[Array, "batch picked"]
+) -> Shaped[Array, "batch picked *rest"]:
+    """`array[b, rows[b]]` for each batch row `b`, with indices clipped to the range."""
+    return array.at[jnp.arange(len(array))[:, None], jnp.maximum(rows, 0)].get(mode="clip")

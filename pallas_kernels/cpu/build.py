@@ -121,7 +121,7 @@ def load(name: VariantName) -> ctypes.CDLL:
 
 
 def build(name: VariantName, instructions: VariantName) -> Path:
-    """The shared library of a variant, compiled now unless the cache holds it whole."""
+    """The shared library of a variant, compiled now unless the cache holds an intact copy."""
     _, lanes, pairs, matrix = VARIANTS[name]
     flags = [*_FLAGS, f"-DSPECJAX_LANES={lanes}"]
     flags += [f"-DSPECJAX_PAIRS={pairs:d}", f"-DSPECJAX_MATRIX={matrix:d}"]
@@ -137,7 +137,7 @@ def build(name: VariantName, instructions: VariantName) -> Path:
     ]
     recipe += [path.read_text() for path in sorted(_SOURCES.iterdir())]
     library = cache_folder("kernels") / f"{name}-{_digest(repr(recipe).encode())}.so"
-    if _is_whole(library):
+    if _is_intact(library):
         return library
 
     command = [*_compiler(), *flags, f"-I{jax.ffi.include_dir()}", str(_SOURCES / "handlers.cc")]
@@ -147,7 +147,7 @@ def build(name: VariantName, instructions: VariantName) -> Path:
         logger.warning("Compiled code cannot be cached (%s). Set SPECJAX_CACHE to a folder.", error)
         library = Path(_private_folder().name) / library.name
     with filelock.FileLock(library.with_suffix(".lock")):
-        if _is_whole(library):  # Another process built it while this one waited.
+        if _is_intact(library):  # Another process built it while this one waited.
             return library
         logger.info("Compiling the CPU kernels for %s (first use only)", name)
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
@@ -173,8 +173,8 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:20]
 
 
-def _is_whole(library: Path) -> bool:
-    """Loading a cut library would crash the process, so each has its checksum beside it."""
+def _is_intact(library: Path) -> bool:
+    """Check a library against its stored checksum. Loading a truncated one would crash."""
     try:
         return library.with_suffix(".sha256").read_bytes().decode() == _digest(library.read_bytes())
     except (OSError, UnicodeDecodeError):

@@ -1,4 +1,4 @@
-"""Memory bandwidth and peak arithmetic, as the CPU kernels' threads can reach them."""
+"""Measures the memory bandwidth and peak arithmetic rate that the CPU kernels can reach."""
 
 import ctypes
 import time
@@ -9,7 +9,7 @@ from pallas_kernels.cpu import build, packing
 
 
 class Probes:
-    """Each call is one short measurement. A limit is the best of many."""
+    """Each call is one short measurement. Take the best of many calls as the limit."""
 
     def __init__(self, variant: build.VariantName, probe_bytes: int = 1 << 29) -> None:
         self._library = build.load(variant)

@@ -22,7 +22,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
 PANEL = 16
-_STRETCH = 64 << 20
+_REGION_BYTES = 64 << 20
 
 
 def panels(rows: int) -> int:
@@ -65,26 +65,26 @@ def allocate(shape: tuple[int, ...], word: type) -> np.ndarray:
 
 
 class _Arena:
-    """Lays arrays end to end on huge pages, which makes reading them about a tenth faster.
+    """Allocates arrays back to back on huge pages, which makes reading them about a tenth faster.
 
-    A stretch of memory goes back to the system with the last array in it.
+    A region returns to the system when the last array in it is freed.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._stretch: Callable[[], mmap.mmap | None] = lambda: None
+        self._region: Callable[[], mmap.mmap | None] = lambda: None
         self._used = 0
 
     def take(self, size: int) -> np.ndarray:
         with self._lock:
-            stretch = self._stretch()
-            if stretch is None or self._used + size > len(stretch):
-                stretch = mmap.mmap(-1, max(size, _STRETCH), access=mmap.ACCESS_COPY)
+            region = self._region()
+            if region is None or self._used + size > len(region):
+                region = mmap.mmap(-1, max(size, _REGION_BYTES), access=mmap.ACCESS_COPY)
                 with contextlib.suppress(AttributeError, OSError):  # Only Linux takes the advice.
-                    stretch.madvise(mmap.MADV_HUGEPAGE)
-                self._stretch, self._used = weakref.ref(stretch), 0
+                    region.madvise(mmap.MADV_HUGEPAGE)
+                self._region, self._used = weakref.ref(region), 0
             start, self._used = self._used, self._used + size + -size % 64
-            return np.frombuffer(stretch, np.uint8, size, start)
+            return np.frombuffer(region, np.uint8, size, start)
 
 
 _ARENA = _Arena()

@@ -23,7 +23,7 @@ def delta_verify(
     dtype: DTypeLike,
     implementation: Implementation,
 ) -> tuple[Float[Array, "batch nodes mixed"], DeltaPending]:
-    """All that lies between a delta-rule layer's input projection and its output projection.
+    """Run a delta-rule layer over a tree, from its input projection to its output projection.
 
     A row of `projected` is `[queries; keys; values; gates; decays; betas]`, of widths `rule.parts`,
     before any activation. The first three are convolved along the node's own path and pass through
@@ -42,12 +42,9 @@ def delta_verify(
     if cpu.can_run(implementation, state):
         return cpu.verify(*arguments, implementation)[:2]
     if _runs_on_pallas(implementation, state):
-        from pallas_kernels.delta.gpu.tiles import verify_tiles
         from pallas_kernels.delta.gpu.verify import verify
 
-        tiles = verify_tiles(rule, projected.shape[1], dtype)
-        interpret = implementation == "interpret"
-        return verify(*arguments, jnp.dtype(dtype), tiles, interpret)
+        return verify(*arguments, jnp.dtype(dtype), interpret=implementation == "interpret")
     return xla.verify(*arguments)
 
 
@@ -67,11 +64,8 @@ def delta_commit(
         return cpu.commit(state, pending, path, count, implementation)
     if _runs_on_pallas(implementation, state):
         from pallas_kernels.delta.gpu.commit import commit
-        from pallas_kernels.delta.gpu.tiles import commit_tiles
 
-        tiles = commit_tiles(state.recurrent.shape[2], path.shape[1])
-        interpret = implementation == "interpret"
-        return commit(state, pending, path, count, tiles, interpret)
+        return commit(state, pending, path, count, interpret=implementation == "interpret")
     return xla.commit(state, pending, path, count)
 
 

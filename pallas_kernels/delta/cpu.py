@@ -31,7 +31,7 @@ def verify(
     *,
     take_snapshots: bool = False,
 ) -> tuple[Float[Array, "batch nodes mixed"], DeltaPending, Float[Array, "batch nodes ..."]]:
-    """The last result is empty, or for the baseline the state after each node."""
+    """The last result is the state after each node with `take_snapshots`, and otherwise empty."""
     per_node = [
         (rule.heads * rule.value_size,),
         (rule.channels,),

@@ -1,4 +1,4 @@
-"""What describes a delta-rule layer, and what it remembers."""
+"""The settings, weights and state of a delta-rule layer."""
 
 import dataclasses
 from typing import Literal, NamedTuple

@@ -1,7 +1,7 @@
-"""The recurrence as it is defined, and the usual way to take it over a tree: a state per node.
+"""The reference for the delta rule: the plain recurrence, with a state stored for each node.
 
-This is TreeWY's slow twin, and the baseline of `eval/treewy.py`. So that the comparison is fair,
-the method also exists as kernels. Decoding never uses it.
+Tests compare TreeWY with it, and the TreeWY benchmark uses it as the baseline. It also has CPU and
+GPU kernels, so that the timings are fair. Decoding never uses it.
 """
 
 import functools
@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.backend import Implementation, is_pallas
-from pallas_kernels.common.indexing import pick
+from pallas_kernels.common.numerics import pick
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import cpu, surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
@@ -46,7 +46,7 @@ def verify(
         from pallas_kernels.delta.gpu import snapshots as kernel
 
         interpret = implementation == "interpret"
-        return kernel.verify(projected, weights, state, visibility, rule, kernel.TILES, interpret)
+        return kernel.verify(projected, weights, state, visibility, rule, interpret)
     batch, nodes, _ = projected.shape
     terms = surround.terms_of(projected, weights, state.recent, visibility, rule)
     parents = surround.parents_of(visibility)

@@ -1,4 +1,4 @@
-"""What comes before and after the recurrence, in plain `jax.numpy`."""
+"""The convolution and activations before the recurrence, and the gated norm after it."""
 
 import itertools
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.common.indexing import pick
+from pallas_kernels.common.numerics import pick
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta.records import UNIT_EPS, DeltaRule, DeltaWeights
 
@@ -78,7 +78,7 @@ def log_decay_of(biased: Array, rate: Array, rule: DeltaRule) -> Array:
 
 
 def gated_norm(outputs: Array, gates: Array, weight: Array, rule: DeltaRule) -> Array:
-    """A kernel may pad the last axis with zeros."""
+    """The output's RMS norm times its gate. A kernel may pad the last axis with zeros."""
     opened = jax.nn.silu(gates) if rule.gate == "silu" else jax.nn.sigmoid(gates)
     mean_square = jnp.sum(outputs * outputs, axis=-1, keepdims=True) * (1 / rule.value_size)
     return outputs * lax.rsqrt(mean_square + rule.eps) * weight * opened

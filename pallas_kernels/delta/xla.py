@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.common.indexing import pick
+from pallas_kernels.common.numerics import pick
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
@@ -65,10 +65,10 @@ def commit(
 
 
 def split_log_decay(log_decay: Array) -> tuple[Array, Array]:
-    """A coarse part whose sums are exact in float32 down to a depth of 2,048, and a small rest.
+    """Split into a coarse part, whose float32 sums are exact to depth 2,048, and a remainder.
 
-    The decay between two nodes is a difference of sums from the root. Taken whole, strong decay
-    near the root would cost that difference its digits. Below -32 a decay is as good as zero.
+    The decay between two nodes is a difference of sums from the root. Without the split, strong
+    decay near the root would make it imprecise. Below -32 a decay is effectively zero.
     """
     log_decay = jnp.maximum(log_decay, -32.0)
     coarse = jnp.ceil(log_decay * 256 - 0.5) * (1 / 256)

@@ -22,20 +22,15 @@ def mix_experts(
     Only the weights of experts that a live node picks are read. Padding nodes (from `size` on)
     pick none, and come back as they went in. Without `mixture.adds_input`, `x` is left out.
     """
-    if cut := mixture.down.cut:
-        part = _mix(x, dataclasses.replace(mixture, adds_input=False), size, norm)
-        return mixture.residual(x) + cut.total(part)
-    return _mix(x, mixture, size, norm)
-
-
-def _mix(
-    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
-) -> Float[Array, "batch nodes hidden"]:
-    implementation = mixture.gate_up.implementation
+    implementation, cut = mixture.gate_up.implementation, mixture.down.cut
+    # A sharded mixture adds `x` once, after the sum over devices.
+    local = dataclasses.replace(mixture, adds_input=False) if cut else mixture
     if uses_cpu_kernels(implementation):
-        return cpu.mix_experts(x, mixture, size, norm)
-    if is_pallas(implementation):
+        mixed = cpu.mix_experts(x, local, size, norm)
+    elif is_pallas(implementation):
         from pallas_kernels.experts import gpu
 
-        return gpu.mix_experts(x, mixture, size, norm, interpret=implementation == "interpret")
-    return xla.mix_experts(x, mixture, size, norm)
+        mixed = gpu.mix_experts(x, local, size, *norm, implementation == "interpret")
+    else:
+        mixed = xla.mix_experts(x, local, size, norm)
+    return mixture.residual(x) + cut.total(mixed) if cut else mixed

@@ -14,10 +14,10 @@ from pallas_kernels.matmul.matrix import Matrix
 
 @dataclasses.dataclass(frozen=True)
 class Routing:
-    """How a node picks `active` of `experts`, and what each of its picks counts for.
+    """How a node picks `active` of `experts`, and the weight of each pick.
 
     Scores are the softmax of the router's logits, or with `sigmoid` their sigmoids. The best are
-    picked, and of equal ones the first. With `groups`, the experts form that many equal runs, of
+    picked, the first winning a tie. With `groups`, the experts form that many equal runs, of
     which only the `groups_kept` with the highest sum of their two best are eligible. A pick's
     weight is its score, divided by the sum over the picks if `renormalize`, times `scale`.
 
@@ -37,13 +37,20 @@ class Routing:
 
     @property
     def stacked(self) -> int:
-        """The experts that there are."""
+        """The number of experts, routed and shared."""
         return self.experts + self.shared
 
     @property
     def picks(self) -> int:
-        """The experts that a node passes through."""
+        """The number of experts that each node runs, routed and shared."""
         return self.active + self.shared
+
+
+class Picks(NamedTuple):
+    """Each row's experts, the best first and the shared ones last, and their weights."""
+
+    experts: Int[Array, "rows picks"]
+    weights: Float[Array, "rows picks"]
 
 
 @jax.tree_util.register_dataclass
@@ -54,8 +61,8 @@ class Mixture:
     `gate_up` and `down` are stacks (see `prepare_stack`). With sigmoid scores, `bias` is added to
     them for picking, and not for weighing. `limits` are those of routed and of shared experts.
 
-    `scales` multiply the routed experts' weights, last. A `router_norm` takes the place of the
-    norm's weight in the router's input. With `gelu`, GELU's tanh form takes that of SiLU.
+    `scales` multiply the routed experts' weights, last. A `router_norm` replaces the
+    norm's weight in the router's input. With `gelu`, GELU's tanh form replaces SiLU.
     """
 
     router: Matrix
@@ -74,13 +81,22 @@ class Mixture:
     def norm_for_router(self, norm: Norm) -> Norm:
         return norm if self.router_norm is None else Norm(self.router_norm, norm.eps)
 
+    def on_this_device(self, picks: Picks) -> tuple[Picks, "Mixture"]:
+        """Under expert parallelism, the picks as indices into the local stacks, and their mixture.
+
+        Every device routes every row. A pick of another device's expert gets the index
+        `routing.stacked`, which no expert has. All hold the shared experts, and take rows in turn.
+        """
+        routing, cut = self.routing, self.down.cut
+        if cut is None or (held := len(self.down.data) - routing.shared) == routing.experts:
+            return picks, self
+        groups, own = routing.experts // held, dataclasses.replace(routing, experts=held)
+        is_routed, rows = picks.experts < routing.experts, jnp.arange(len(picks.experts))[:, None]
+        holder = jnp.where(is_routed, picks.experts // held, rows % groups)
+        place = jnp.where(is_routed, picks.experts % held, picks.experts - routing.experts + held)
+        places = jnp.where(holder == cut.rank // (cut.pieces // groups), place, own.stacked)
+        return Picks(places, picks.weights), dataclasses.replace(self, routing=own)
+
     def residual(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """What the experts' sum is added to."""
         return x if self.adds_input else jnp.zeros_like(x)
-
-
-class Picks(NamedTuple):
-    """Each row's experts, the best first and the shared ones last, and their weights."""
-
-    experts: Int[Array, "rows picks"]
-    weights: Float[Array, "rows picks"]

@@ -15,8 +15,7 @@ def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
     """See `api.mix_experts`. The matrices must not be in the CPU kernels' layout."""
-    router_norm = mixture.norm_for_router(norm)
-    logits = linear(x, mixture.router.data, router_norm, None, False, None)
+    logits = linear(x, mixture.router.data, mixture.norm_for_router(norm))
     logits = logits.reshape(-1, logits.shape[-1])
     picks = route(logits, mixture.bias, mixture.routing, mixture.scales)
     rows = rms_norm(x, norm).reshape(-1, x.shape[-1])
@@ -41,7 +40,7 @@ def route(
     rows = len(logits)
     logits, shared_logit = jnp.split(logits, [routing.experts], axis=-1)
     scores = jax.nn.sigmoid(logits) if routing.sigmoid else jax.nn.softmax(logits)
-    # Logits rank as their softmax does, without the ties that its rounding makes.
+    # Rank by logit: the order is the softmax's, without the ties that its rounding creates.
     merit = scores if routing.sigmoid else logits
     if bias is not None:
         merit += bias
@@ -73,9 +72,9 @@ def run_expert(
     limit: Float[Array, ""],
     gelu: bool,
 ) -> Float[Array, "rows hidden"]:
-    gate, up = jnp.split(linear(rows[None], gate_up, None, None, False, None), 2, axis=-1)
+    gate, up = jnp.split(linear(rows[None], gate_up), 2, axis=-1)
     inner = jnp.minimum(activate(gate, gelu), limit) * jnp.clip(up, -limit, limit)
-    return linear(inner, down, None, None, False, None)[0]
+    return linear(inner, down)[0]
 
 
 def limit_of(mixture: Mixture, expert: Int[Array, ""]) -> Float[Array, ""]:

@@ -14,7 +14,6 @@ from pallas_kernels.common.backend import branches_are_cheap
 from pallas_kernels.common.numerics import rms_norm
 from pallas_kernels.common.records import Norm
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.held import held_picks
 from pallas_kernels.experts.records import Mixture, Routing
 from pallas_kernels.matmul.api import linear
 
@@ -48,7 +47,7 @@ def _by_tiles(
     logits = linear(x, mixture.router, size, norm=mixture.norm_for_router(norm))
     picks = reference.route(logits.reshape(count, -1), mixture.bias, routing, mixture.scales)
     tile = _tile_rows(count, routing)
-    picks, mixture = held_picks(picks, mixture)
+    picks, mixture = mixture.on_this_device(picks)
     routing, rows = mixture.routing, rms_norm(x, norm).reshape(count, hidden)
 
     # Sorted by expert, with the picks of padding nodes behind all others, where no tile reaches.
@@ -65,7 +64,7 @@ def _by_tiles(
         place = ends[expert] - loads[expert] + within * tile + jnp.arange(tile)
         pick = order.at[place].get(mode="clip")
         row = pick // routing.picks
-        # Or else XLA's CPU backend may widen all the bfloat16 experts before the loop.
+        # Without the barrier, XLA's CPU backend may convert all bfloat16 experts to float32.
         gate_up, down, _ = lax.optimization_barrier(
             (mixture.gate_up.data, mixture.down.data, index)
         )
@@ -74,7 +73,7 @@ def _by_tiles(
         out *= picks.weights.ravel()[pick, None]
         return total.at[jnp.where(place < ends[expert], row, count)].add(out, mode="drop")
 
-    # Where a loop of unknown length would stall the host, it runs as long as it could have to.
+    # On a GPU a loop of unknown length stalls the host, so it runs for the worst-case count.
     steps = tile_ends[-1] if branches_are_cheap("xla") else most_tiles(count, tile, routing)
     mixed = lax.fori_loop(0, steps, add_tile, jnp.zeros_like(rows))
     return mixture.residual(x) + mixed.reshape(x.shape)

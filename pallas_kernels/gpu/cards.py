@@ -1,4 +1,4 @@
-"""What the choice of tiles needs to know of the hardware."""
+"""The sizes of NVIDIA cards, from which the kernels choose their tiles."""
 
 import re
 from typing import NamedTuple

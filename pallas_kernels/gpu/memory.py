@@ -1,4 +1,4 @@
-"""The kernels' only way to memory, so that a test can check the bounds of every access.
+"""Every load and store of a kernel goes through here, so that tests can check its bounds.
 
 Kernels get whole arrays and address them with one integer array for each axis. Unlike a block
 spec, that needs no axis to be a multiple of a tile, so nothing is padded outside the kernel.

@@ -23,8 +23,8 @@ def rotary_heads(
 ) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
     """Split `[queries; keys; values]` into heads of `dtype`; norm them; rotate queries and keys.
 
-    Channel `j < pairs` turns with channel `j + pairs`; later channels stay as they are. There may
-    be no query heads, or only query heads.
+    Channel `j < pairs` is rotated with channel `j + pairs`; later channels stay as they are. There
+    may be no query heads, or only query heads.
     """
     arguments = (projected, cos, sin, query_norm, key_norm, value_norm, kv_heads, head_size, dtype)
     if uses_cpu_kernels(implementation):

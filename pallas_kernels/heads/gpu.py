@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.records import KeyValues, Norm
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 _ELEMENTS_PER_PROGRAM = 1024
@@ -87,14 +87,10 @@ def heads_of_parts(
             is_own = (head >= part.first) & (head < part.first + part.heads)
             pl.when(is_own)(functools.partial(_write_head, part, token, head, *refs))
 
-    return pl.pallas_call(
-        kernel,
-        out_shape=[{part.name: result(part) for part in parts}],
-        grid=(pl.cdiv(batch * nodes, tile), width // head_size),
-        compiler_params=triton.CompilerParams(num_warps=4 if tile > 1 else 1, num_stages=1),
-        interpret=interpret,
-        name="rotary_heads",
-    )(projected, cos, sin, weights)[0]
+    grid = (pl.cdiv(batch * nodes, tile), width // head_size)
+    out = [{part.name: result(part) for part in parts}]
+    call = kernel_call(kernel, "rotary_heads", grid, out, interpret, warps=4 if tile > 1 else 1)
+    return call(projected, cos, sin, weights)[0]
 
 
 def _write_head(
@@ -102,7 +98,7 @@ def _write_head(
 ) -> None:
     (batch, nodes, _), head_size = x.shape, out.shape[3]
     row, node, live = lax.div(token, nodes), lax.rem(token, nodes), token < batch * nodes
-    # A head is read as runs of channels: the two halves that turn, and the rest.
+    # A head is read as spans of channels: the two rotated halves, and the rest.
     pairs = 0 if part.name == "values" else cos.shape[2]
     spans = [(0, pairs), (pairs, pairs), (2 * pairs, head_size - 2 * pairs)]
     steps = [(start, jnp.arange(pl.next_power_of_2(n))[None, :], n) for start, n in spans if n]

@@ -26,8 +26,8 @@ def rotary_heads(
         c, s = cos[:, :, None], sin[:, :, None]
         turned = jnp.concatenate([first * c - second * s, second * c + first * s], axis=-1)
         if rest := head_size - turned.shape[-1]:
-            # XLA fails on a GPU if the rest is concatenated too, and on a CPU it gets an update in
-            # place wrong.
+            # Pad and select, because XLA fails on a GPU if the unrotated channels are concatenated
+            # too, and miscompiles an in-place update on a CPU.
             padded = jnp.pad(turned, [(0, 0)] * 3 + [(0, rest)])
             turned = jnp.where(jnp.arange(head_size) < turned.shape[-1], padded, x)
         return turned.astype(dtype)

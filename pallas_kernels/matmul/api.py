@@ -6,9 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.common.backend import (
-    uses_cpu_kernels,
-)
+from pallas_kernels.common.backend import uses_cpu_kernels
 from pallas_kernels.common.numerics import einsum
 from pallas_kernels.common.records import Norm
 from pallas_kernels.cpu import packing
@@ -37,7 +35,7 @@ def linear(
     skipped = sum(matrix.parts[:first_part])
     bias = None if bias is None else bias[skipped:]
     if matrix.cut:
-        y = matrix.cut.total(reference.linear(x, matrix.data, None, None, False, None))
+        y = matrix.cut.total(reference.linear(x, matrix.data))
         return sum((term for term in (bias, residual) if term is not None), y)
     if uses_cpu_kernels(matrix.implementation):
         return cpu.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)

@@ -20,7 +20,7 @@ def linear(
     gated: bool,
     residual: Float[Array, "batch nodes outputs"] | None,
     first_part: int,
-    gelu: bool = False,
+    gelu: bool,
 ) -> Float[Array, "batch nodes outputs"]:
     parts = matrix.parts[first_part:]
     result = jax.ShapeDtypeStruct((*x.shape[:2], parts[0] if gated else sum(parts)), jnp.float32)

@@ -22,7 +22,7 @@ class Matrix:
 
     `data` is `[sum(parts), columns]`, or panels (see `cpu.packing`) for the CPU kernels.
     Inputs are rounded to `dtype` before they are multiplied; sums are always float32. With a `cut`,
-    this is one device's share of the columns, or of a stack, and results are summed over the rest.
+    this is one device's shard of the columns or of a stack, and results are summed over devices.
     """
 
     data: Any  # an array, or whatever a transformation puts in its place
@@ -58,7 +58,7 @@ def prepare_stack(
     dtype: DTypeLike,
     implementation: Implementation,
 ) -> Matrix:
-    """Join runs of equal matrices into one `Matrix`, whose `data` has a first axis over them."""
+    """Stack batches of same-shaped matrices, such as experts, along the first axis of `data`."""
     dtype = jnp.dtype(dtype)
     if uses_cpu_kernels(implementation):
         matrices = [matrix for run in runs for matrix in np.asarray(run)]

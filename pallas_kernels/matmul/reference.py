@@ -13,16 +13,16 @@ _MANY_ROWS = 128
 def linear(
     x: Float[Array, "batch nodes inputs"],
     weight: Float[Array, "rows inputs"],
-    norm: Norm | None,
-    bias: Float[Array, " kept"] | None,
-    gated: bool,
-    residual: Float[Array, "batch nodes outputs"] | None,
+    norm: Norm | None = None,
+    bias: Float[Array, " kept"] | None = None,
+    gated: bool = False,
+    residual: Float[Array, "batch nodes outputs"] | None = None,
     skipped: int = 0,
     gelu: bool = False,
 ) -> Float[Array, "batch nodes outputs"]:
     if norm is not None:
         x = rms_norm(x, norm)
-    # XLA copies a slice of the weight, which pays only for many inputs, as in training.
+    # XLA copies a slice of the weight, which is worth it only for many rows, as in training.
     if x.shape[0] * x.shape[1] >= _MANY_ROWS:
         weight, skipped = weight[skipped:], 0
     y = _product(x.astype(weight.dtype), weight)[..., skipped:]

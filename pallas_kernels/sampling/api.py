@@ -21,8 +21,8 @@ def score_cutoff(
     """The lowest score that survives top-k and then top-p; minus infinity when both are off.
 
     Scores are finite or minus infinity. Top-k (0 is off) keeps the `k` best. Top-p (1 is off)
-    keeps a score if the better ones hold less than `p` of what top-k left. Equal scores stay or
-    go together, and the best always stays. With both filters off this costs next to nothing.
+    keeps a score if the better ones hold less than `p` of what top-k left. Equal scores are
+    kept or dropped together, and the best is always kept. With both off, the cost is negligible.
     """
     if uses_cpu_kernels(implementation):
         return cpu.score_cutoff(scores, top_k, top_p, implementation)

@@ -1,10 +1,10 @@
-"""The top-k and top-p cutoff in one launch, with no sort and no branch that the host must take.
+"""The top-k and top-p cutoff in one launch, with no sort and no host synchronisation.
 
 Both filters ask for the highest threshold at which the scores that reach it weigh enough: `k`
 when each weighs 1, or a share `p` when each weighs its probability. One program for each row
 finds it by a four-way search over the floats' ordered bits.
 
-A search over the whole row would read it 16 times. So one pass first deals the scores into lanes
+A search over the whole row would read it 16 times. So one pass first spreads the scores over lanes
 and keeps each lane's best two in registers, and the search runs on those. Its answer is exact
 unless a dropped score lies above it, and only that gap is then searched over the whole row.
 """
@@ -12,14 +12,13 @@ unless a dropped score lies above it, and only that gap is then searched over th
 import functools
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import float32_shape, kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 _MOST_LANES = 4096
@@ -41,14 +40,9 @@ def score_cutoff(
     """See `api.score_cutoff`. A row with both filters off reads no score."""
     rows, vocabulary = scores.shape
     lanes = min(_MOST_LANES, max(32, pl.next_power_of_2(vocabulary)))
-    return pl.pallas_call(
-        functools.partial(_kernel, lanes=lanes),
-        out_shape=jax.ShapeDtypeStruct((rows,), jnp.float32),
-        grid=(rows,),
-        compiler_params=triton.CompilerParams(num_warps=max(1, lanes // 256), num_stages=1),
-        interpret=interpret,
-        name="score_cutoff",
-    )(scores, top_k, top_p)
+    kernel, warps = functools.partial(_kernel, lanes=lanes), max(1, lanes // 256)
+    call = kernel_call(kernel, "score_cutoff", (rows,), float32_shape(rows), interpret, warps)
+    return call(scores, top_k, top_p)
 
 
 def _kernel(scores: Ref, top_k: Ref, top_p: Ref, out: Ref, *, lanes: int) -> None:

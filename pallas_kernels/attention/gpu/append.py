@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array, Int
 
 from pallas_kernels.common.records import KeyValues
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 _STEPS_PER_PROGRAM = 8
@@ -38,7 +38,7 @@ def append_rows(
         kept = (step < jnp.minimum(end, path)) & (
             step >= end - capacity if ring else slot < capacity
         )
-        if ring:  # The interpreter rewrites what it masks, so no masked step may share a slot.
+        if ring:  # The interpreter writes masked lanes back, so each needs a slot of its own.
             slot = jnp.where(kept, lax.rem(slot, capacity), capacity + step)
         node = jnp.clip(memory.load(rows, (row, step), kept), 0, new.keys.shape[2] - 1)
         for source, target in zip(new, out, strict=True):
@@ -47,13 +47,7 @@ def append_rows(
             fresh = memory.load(source, (row, head, node, channel), live)
             memory.store(target, (row, head, slot, channel), live, fresh.astype(target.dtype))
 
-    written = pl.pallas_call(
-        kernel,
-        out_shape=[jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache],
-        grid=(pl.cdiv(path, tile), kv_heads, batch),
-        input_output_aliases={0: 0, 1: 1},
-        compiler_params=triton.CompilerParams(num_warps=4 if tile > 1 else 1, num_stages=1),
-        interpret=interpret,
-        name="append_rows",
-    )(cache, new, start, rows, count)
-    return KeyValues(*written)
+    grid, warps = (pl.cdiv(path, tile), kv_heads, batch), 4 if tile > 1 else 1
+    out = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
+    call = kernel_call(kernel, "append_rows", grid, out, interpret, warps, aliases={0: 0, 1: 1})
+    return KeyValues(*call(cache, new, start, rows, count))

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.attention import reference
@@ -24,6 +23,7 @@ from pallas_kernels.common.numerics import product_options
 from pallas_kernels.common.records import KeyValues, Visibility
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.cards import current_card
+from pallas_kernels.gpu.launch import float32_shape, kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 _WORD = 32
@@ -45,7 +45,7 @@ class _Operands(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    """A softmax under way, in base 2: the sums are relative to `2 ** peak`."""
+    """The state of an online softmax in base 2: the sums are relative to `2 ** peak`."""
 
     peak: Float[Array, " rows"]
     total: Float[Array, " rows"]
@@ -104,18 +104,13 @@ def attend_in_tiles(
     # The result is rounded to the queries' type and widened again. The next product would round
     # it anyway, and XLA cancels the two casts, which saves a launch in every layer.
     partial_type = queries.dtype if tiles.splits == 1 else jnp.float32
-    partial, log_totals = pl.pallas_call(
-        functools.partial(_kernel, scale=scale, window=window, tiles=tiles),
-        out_shape=[
-            jax.ShapeDtypeStruct((tiles.splits, *queries.shape), partial_type),
-            jax.ShapeDtypeStruct((tiles.splits, batch, asked, heads), jnp.float32),
-        ],
-        # Row tiles vary fastest: programs that read the same keys run together and share the L2.
-        grid=(pl.cdiv(asked * heads // kv_heads, tiles.rows), tiles.splits, batch * kv_heads),
-        compiler_params=triton.CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
-        interpret=interpret,
-        name="tree_attention",
-    )(operands)
+    partials = jax.ShapeDtypeStruct((tiles.splits, *queries.shape), partial_type)
+    out = [partials, float32_shape(tiles.splits, batch, asked, heads)]
+    # Row tiles vary fastest: programs that read the same keys run together and share the L2.
+    grid = (pl.cdiv(asked * heads // kv_heads, tiles.rows), tiles.splits, batch * kv_heads)
+    kernel = functools.partial(_kernel, scale=scale, window=window, tiles=tiles)
+    call = kernel_call(kernel, "tree_attention", grid, out, interpret, tiles.warps, tiles.stages)
+    partial, log_totals = call(operands)
     mixed = partial.reshape(tiles.splits, -1, head_size)
     if tiles.splits > 1:
         log_totals = log_totals.reshape(tiles.splits, -1)
@@ -124,7 +119,7 @@ def attend_in_tiles(
 
 
 def _pack_bits(mask: Bool[Array, "batch nodes nodes"]) -> Int[Array, "batch nodes words"]:
-    """Column `j` becomes bit `j % 32` of word `j // 32`: a load a row, whatever its alignment."""
+    """Column `j` becomes bit `j % 32` of word `j // 32`: one load per row, at any alignment."""
     batch, nodes, _ = mask.shape
     bits = jnp.pad(mask, ((0, 0), (0, 0), (0, -nodes % _WORD))).reshape(batch, nodes, -1, _WORD)
     return jnp.sum(bits.astype(jnp.int32) << jnp.arange(_WORD), axis=-1)
@@ -193,7 +188,7 @@ def _kernel(
         keys, values = (read(ref, slot, slot < reach) for ref in (refs.new_keys, refs.new_values))
         return _absorb(softmax, queries, keys, values, visible, scale)
 
-    # The cache's tiles and then the nodes' form one sequence, which the splits share evenly.
+    # The cache's tiles and then the nodes' form one sequence, which is divided evenly among splits.
     cache_tiles = _ceil_div(end - start, tiles.keys)
     all_tiles = cache_tiles + _ceil_div(reach, tiles.keys)
     share = _ceil_div(all_tiles, tiles.splits)
@@ -212,7 +207,7 @@ def _kernel(
     mixed = (softmax.mixed * (1 / total)[:, None]).astype(out.dtype)
     log_total = softmax.peak + jnp.log2(total)
     memory.store(log_totals, (split, batch, node, head), node < asked, log_total)
-    # A short text leaves most splits idle. The merge knows them by their total and skips them.
+    # A short text leaves most splits idle. The merge skips a split whose total is `EMPTY`.
     wanted = node < asked if tiles.splits == 1 else (node < asked) & (log_total > EMPTY)
     memory.store(out, (split, *query_index), whole_heads(wanted), mixed)
 

@@ -1,15 +1,15 @@
-"""Joins the softmaxes that the splits of an attention call computed apart."""
+"""Merges the partial softmaxes of a split-KV attention call."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 EMPTY = -1e30
@@ -32,14 +32,9 @@ def merge_splits(
     splits, rows, head_size = partial.shape
     per_row = pl.next_power_of_2(splits) * pl.next_power_of_2(head_size)
     row_tile = max(1, _ELEMENTS_PER_PROGRAM // per_row)
-    return pl.pallas_call(
-        functools.partial(_kernel, row_tile=row_tile),
-        out_shape=jax.ShapeDtypeStruct((rows, head_size), dtype),
-        grid=(pl.cdiv(rows, row_tile),),
-        compiler_params=triton.CompilerParams(num_warps=4, num_stages=1),
-        interpret=interpret,
-        name="merge_splits",
-    )(partial, log_totals)
+    kernel = functools.partial(_kernel, row_tile=row_tile)
+    grid, out = (pl.cdiv(rows, row_tile),), jax.ShapeDtypeStruct((rows, head_size), dtype)
+    return kernel_call(kernel, "merge_splits", grid, out, interpret, warps=4)(partial, log_totals)
 
 
 def _kernel(partial: Ref, log_totals: Ref, out: Ref, *, row_tile: int) -> None:

@@ -11,7 +11,7 @@ from pallas_kernels.gpu.cards import Card, padded
 
 
 class Tiles(NamedTuple):
-    """A program takes `rows` queries through its share, one of `splits`, `keys` keys at a time."""
+    """A program takes `rows` queries and one of `splits` key ranges, `keys` keys at a time."""
 
     rows: int
     keys: int
@@ -35,7 +35,7 @@ def choose_tiles(
     row_tile, key_tile, warps, stages = _largest_tile(card, channels, itemsize)
     row_tile = min(row_tile, padded(rows))
     if row_tile * channels == 64 * 128 and card.shared_kib < 128:
-        key_tile = 32  # Or else only one program would fit on a processor.
+        key_tile = 32  # With more keys, only one program would fit on a processor.
 
     # Two programs on each processor let one compute while the other waits for memory.
     wanted = 2 * card.processors // (streams * pl.cdiv(rows, row_tile))

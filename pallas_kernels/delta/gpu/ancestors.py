@@ -1,8 +1,8 @@
-"""How much of each ancestor's update a node recalls with its key, and sees with its query.
+"""The weight of each ancestor's update for a node's key and for its query.
 
-Each kind of decay has a function that takes a tile of nodes, returns its weights against
-itself. In a tree of several tiles it also stores those, and its weights against every earlier
-tile. The weights of unrelated nodes are zero.
+Each kind of decay has a function that returns the weights within one tile of nodes. In a tree of
+several tiles it also stores them, along with the weights against every earlier tile. The weights
+between unrelated nodes are zero.
 """
 
 from collections.abc import Callable

@@ -9,24 +9,25 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from pallas_kernels.delta.gpu.tiles import DeltaTiles, Launcher, floats
+from pallas_kernels.delta.gpu.tiles import Launcher, commit_tiles
 from pallas_kernels.delta.records import DeltaPending, DeltaState
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.launch import float32_shape
 from pallas_kernels.gpu.memory import Ref
 
 
-@functools.partial(jax.jit, static_argnames=("tiles", "interpret"))
+@functools.partial(jax.jit, static_argnames="interpret")
 def commit(
     state: DeltaState,
     pending: DeltaPending,
     path: Int[Array, "batch path"],
     count: Int[Array, " batch"],
-    tiles: DeltaTiles,
     interpret: bool,
 ) -> DeltaState:
     """See `delta_commit`. Tiles of one node follow the recurrence, with no matrix product."""
     batch, heads, key_size, _ = state.recurrent.shape
+    tiles = commit_tiles(key_size, path.shape[1])
     launch, grid = Launcher(tiles, interpret), (pl.cdiv(key_size, tiles.span), heads, batch)
 
     def kernel(refs: SimpleNamespace) -> None:
@@ -35,7 +36,7 @@ def commit(
         _advance_recent(refs, count, launch, grid)
 
     arrays = state._asdict() | pending._asdict() | {"path": path, "count": count}
-    results = {name: floats(*array.shape) for name, array in state._asdict().items()}
+    results = {name: float32_shape(*array.shape) for name, array in state._asdict().items()}
     return DeltaState(**launch(kernel, "delta_commit", grid, arrays, results))
 
 

@@ -13,14 +13,11 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround
-from pallas_kernels.delta.gpu.tiles import floats
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.launch import float32_shape
 from pallas_kernels.gpu.memory import Ref
-
-TERMS_TILE, TERMS_WARPS = 16, 8
-"""The nodes and the warps of a program that only stores terms."""
 
 
 class Head:
@@ -34,14 +31,14 @@ class Head:
         self.size = jnp.minimum(memory.load(refs.size, (self.batch,), None), self.nodes)
 
     def load(self, ref: Ref, node: Array, channel: Array | None = None) -> Array:
-        """From an array of `[batch, nodes, heads or key heads, channels]`."""
+        """Load from an array of `[batch, nodes, heads or key heads, channels]`."""
         return memory.load(ref, *self._place(ref, node, channel, self.size))
 
     def store(self, ref: Ref, node: Array, value: Array, channel: Array | None = None) -> None:
         memory.store(ref, *self._place(ref, node, channel, self.nodes), value.astype(ref.dtype))
 
     def state(self, row: Array, column: Array) -> Array:
-        """Of the committed state, a column of rows by a row of columns."""
+        """Load a tile of the committed state. `row` and `column` broadcast against each other."""
         inside = (row < self.rule.key_size) & (column < self.rule.value_size)
         return memory.load(self.refs.recurrent, (self.batch, self.head, row, column), inside)
 
@@ -58,7 +55,7 @@ class Head:
         return surround.log_decay_of(self._part(node, 4, rule.decays) + bias, rate, rule)
 
     def terms(self, node: Array) -> tuple[Array, Array, Array, Array]:
-        """Queries, keys, values and log-decays. Also stores what of them a commit needs."""
+        """Queries, keys, values and log-decays. Also stores those that a commit needs."""
         refs, rule = self.refs, self.rule
         queries, keys = (self._convolved(node, part, rule.key_size) for part in (0, 1))
         queries, keys = map(surround.unit_length, (queries, keys))
@@ -152,11 +149,11 @@ def operands(
 
 def term_shapes(batch: int, nodes: int, rule: DeltaRule) -> dict[str, jax.ShapeDtypeStruct]:
     """The arrays that `Head.store_terms` writes."""
-    keys = floats(batch, nodes, rule.key_heads, rule.key_size)
+    keys = float32_shape(batch, nodes, rule.key_heads, rule.key_size)
     return {
-        "inputs": floats(batch, nodes, rule.channels),
+        "inputs": float32_shape(batch, nodes, rule.channels),
         "queries": keys,
         "keys": keys,
-        "values": floats(batch, nodes, rule.heads, rule.value_size),
-        "log_decay": floats(batch, nodes, rule.heads, rule.decays),
+        "values": float32_shape(batch, nodes, rule.heads, rule.value_size),
+        "log_decay": float32_shape(batch, nodes, rule.heads, rule.decays),
     }

@@ -15,35 +15,28 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround
-from pallas_kernels.delta.gpu.head import (
-    TERMS_TILE,
-    TERMS_WARPS,
-    Head,
-    operands,
-    term_shapes,
-    tile_of,
-)
-from pallas_kernels.delta.gpu.tiles import DeltaTiles, Launcher, floats
+from pallas_kernels.delta.gpu.head import Head, operands, term_shapes, tile_of
+from pallas_kernels.delta.gpu.tiles import TERMS_TILE, DeltaTiles, Launcher
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
 from pallas_kernels.gpu import memory
 from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.launch import float32_shape
 
-TILES = DeltaTiles(nodes=1, span=32, warps=4, precision="float32")
+_TILES = DeltaTiles(nodes=1, span=32, warps=4, precision="float32")
 """Here `span` counts columns of the state."""
 
 
-@functools.partial(jax.jit, static_argnames=("rule", "tiles", "interpret"))
+@functools.partial(jax.jit, static_argnames=("rule", "interpret"))
 def verify(
     projected: Float[Array, "batch nodes width"],
     weights: DeltaWeights,
     state: DeltaState,
     visibility: Visibility,
     rule: DeltaRule,
-    tiles: DeltaTiles,
     interpret: bool,
 ) -> tuple[Float[Array, "batch nodes mixed"], Snapshots]:
     batch, nodes, _ = projected.shape
-    launch = Launcher(tiles, interpret)
+    launch = Launcher(_TILES, interpret)
 
     def store_terms(refs: SimpleNamespace) -> None:
         Head(refs, rule).store_terms(tile_of(pl.program_id(0), TERMS_TILE))
@@ -51,7 +44,7 @@ def verify(
     def kernel(refs: SimpleNamespace) -> None:
         head = Head(refs, rule)
         row = jnp.arange(padded(rule.key_size))
-        column = pl.program_id(0) * tiles.span + jnp.arange(tiles.span)
+        column = pl.program_id(0) * _TILES.span + jnp.arange(_TILES.span)
         inside = (row[:, None] < rule.key_size) & (column[None, :] < rule.value_size)
 
         def place(node: Array) -> tuple[Array, ...]:
@@ -76,13 +69,13 @@ def verify(
     arrays = operands(projected, weights, state, visibility, rule)
     grid = (pl.cdiv(nodes, TERMS_TILE), rule.heads, batch)
     terms = term_shapes(batch, nodes, rule)
-    arrays |= launch(store_terms, "delta_terms", grid, arrays, terms, TERMS_WARPS)
+    arrays |= launch(store_terms, "delta_terms", grid, arrays, terms, warps=8)
     arrays["parents"] = surround.parents_of(visibility)
     results = {
-        "states": floats(batch, nodes, *state.recurrent.shape[1:]),
-        "outputs": floats(*arrays["values"].shape),
+        "states": float32_shape(batch, nodes, *state.recurrent.shape[1:]),
+        "outputs": float32_shape(*arrays["values"].shape),
     }
-    grid = (pl.cdiv(rule.value_size, tiles.span), rule.heads, batch)
+    grid = (pl.cdiv(rule.value_size, _TILES.span), rule.heads, batch)
     arrays |= launch(kernel, "delta_snapshots", grid, arrays, results)
     mixed = surround.finish(arrays["outputs"], projected, weights, visibility.size, rule)
     return mixed, Snapshots(arrays["inputs"], arrays["states"])

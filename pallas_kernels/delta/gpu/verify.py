@@ -24,23 +24,16 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround, xla
 from pallas_kernels.delta.gpu import ancestors
-from pallas_kernels.delta.gpu.head import (
-    TERMS_TILE,
-    TERMS_WARPS,
-    Head,
-    channels,
-    operands,
-    term_shapes,
-    tile_of,
-)
-from pallas_kernels.delta.gpu.tiles import DeltaTiles, Launcher, floats
+from pallas_kernels.delta.gpu.head import Head, channels, operands, term_shapes, tile_of
+from pallas_kernels.delta.gpu.tiles import TERMS_TILE, Launcher, verify_tiles
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.launch import float32_shape
 from pallas_kernels.gpu.memory import Ref
 
 
 class _Block(NamedTuple):
-    """A tile's part of the system. `missed` is its values less what its keys recall so far."""
+    """A tile's part of the system. `missed` is its values minus what its keys recall so far."""
 
     inverse: Float[Array, "tile tile"]
     own_weights: Float[Array, "tile tile"]
@@ -49,7 +42,7 @@ class _Block(NamedTuple):
 
 
 # Jitted so that a model's layers share one trace and one lowering of the kernels.
-@functools.partial(jax.jit, static_argnames=("rule", "dtype", "tiles", "interpret"))
+@functools.partial(jax.jit, static_argnames=("rule", "dtype", "interpret"))
 def verify(
     projected: Float[Array, "batch nodes width"],
     weights: DeltaWeights,
@@ -57,22 +50,22 @@ def verify(
     visibility: Visibility,
     rule: DeltaRule,
     dtype: DTypeLike,
-    tiles: DeltaTiles,
     interpret: bool,
 ) -> tuple[Float[Array, "batch nodes mixed"], DeltaPending]:
     """See `delta_verify`."""
     batch, nodes, _ = projected.shape
+    tiles = verify_tiles(rule, nodes, dtype)
     launch, count = Launcher(tiles, interpret), pl.cdiv(nodes, tiles.nodes)
     arrays = operands(projected, weights, state, visibility, rule)
 
-    def run(stage: Callable, name: str, programs: int, results: dict, warps: int) -> None:
+    def run(stage: Callable, name: str, programs: int, results: dict) -> None:
         def kernel(refs: SimpleNamespace) -> None:
             stage(Head(refs, rule), launch, pl.program_id(0))
 
-        arrays.update(launch(kernel, name, (programs, rule.heads, batch), arrays, results, warps))
+        arrays.update(launch(kernel, name, (programs, rule.heads, batch), arrays, results))
 
     def per_head(size: int, *names: str) -> dict[str, jax.ShapeDtypeStruct]:
-        return dict.fromkeys(names, floats(batch, nodes, rule.heads, size))
+        return dict.fromkeys(names, float32_shape(batch, nodes, rule.heads, size))
 
     terms = term_shapes(batch, nodes, rule)
     # XLA cancels the cast of `mixed` below against that of the next product, which saves a launch.
@@ -89,16 +82,16 @@ def verify(
         terms |= per_head(1, "coarse_sums", "fine_sums")
 
     if nodes == 1:
-        run(_step, "delta_step", 1, results, tiles.warps)
+        run(_step, "delta_step", 1, results)
     elif count == 1:
         scratch = terms | pairs if rule.per_channel else terms
-        run(_all_stages, "delta_verify", 1, scratch | results, tiles.warps)
+        run(_all_stages, "delta_verify", 1, scratch | results)
     else:
         pairs |= per_head(tiles.nodes, "inverse")
         pairs |= per_head(rule.value_size, "missed", "seen")
-        run(_terms, "delta_terms", pl.cdiv(nodes, TERMS_TILE), terms, TERMS_WARPS)
-        run(_store_block, "delta_blocks", count, pairs, tiles.warps)
-        run(_solve, "delta_solve", 1, results, tiles.solve_warps)
+        run(_terms, "delta_terms", pl.cdiv(nodes, TERMS_TILE), terms)
+        run(_store_block, "delta_blocks", count, pairs)
+        run(_solve, "delta_solve", 1, results)
     mixed = arrays["mixed"].reshape(batch, nodes, -1).astype(jnp.float32)
     return mixed, DeltaPending(*(arrays[name] for name in DeltaPending._fields))
 

@@ -1,4 +1,4 @@
-"""What lies between an expert's two products."""
+"""The gated activation between an expert's two products."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from pallas_kernels.experts.records import Mixture
 
 
 class Activation(NamedTuple):
-    """`limits` are those of the first `routed` experts, and of the rest."""
+    """`limits` holds the clamp of the first `routed` experts, and that of the shared ones."""
 
     routed: int
     limits: tuple[float, float]

@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.common.numerics import product_options, rms_norm
 from pallas_kernels.common.records import Norm
 from pallas_kernels.experts.gpu.activation import Activation
-from pallas_kernels.experts.gpu.routing import Groups, group, route
+from pallas_kernels.experts.gpu.routing import group, route
 from pallas_kernels.experts.gpu.tiles import Product, Tiling
-from pallas_kernels.experts.held import held_picks
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
 from pallas_kernels.matmul.reference import linear
 
@@ -33,14 +33,26 @@ def mix_experts(
     interpret: bool,
 ) -> Float[Array, "batch nodes hidden"]:
     normed = rms_norm(x, norm)
-    router_norm = mixture.norm_for_router(norm)
-    logits = linear(x, mixture.router.data, router_norm, None, False, None)
-    picks, mixture = held_picks(route(logits, mixture, size, interpret), mixture)
+    logits = linear(x, mixture.router.data, mixture.norm_for_router(norm))
+    picks, mixture = mixture.on_this_device(route(logits, mixture, size, interpret))
     routing, hidden = mixture.routing, x.shape[-1]
     groups = group(picks.experts, routing.stacked, tiling.rows, interpret)
     rows = normed.reshape(-1, hidden).astype(mixture.gate_up.dtype)
-    inner = project_up(rows, mixture, groups, tiling.up, interpret)
-    results = project_down(inner, mixture, groups, tiling.down, interpret)
+
+    def multiply(
+        name: str, rows: Array, stack: Array, tile: Product, gate: Activation | None = None
+    ) -> Float[Array, "picks outputs"]:
+        """Each pick's row times its expert's matrix. A `gate` halves the outputs."""
+        outputs, dtype = (mixture.down.columns, mixture.down.dtype) if gate else (hidden, "float32")
+        tile = tile.fitted(outputs, rows.shape[1])
+        kernel = functools.partial(_kernel, tile=tile, gate=gate)
+        grid = (len(groups.experts) * pl.cdiv(outputs, tile.outputs),)
+        out = jax.ShapeDtypeStruct((picks.experts.size, outputs), dtype)
+        call = kernel_call(kernel, name, grid, out, interpret, tile.warps, tile.stages)
+        return call(rows, stack, *groups)
+
+    inner = multiply("experts_up", rows, mixture.gate_up.data, tiling.up, Activation.of(mixture))
+    results = multiply("experts_down", inner, mixture.down.data, tiling.down)
     results = results.reshape(-1, routing.picks, hidden)
     if mixture.down.cut:  # The results of other devices' picks were never written.
         results = jnp.where((picks.experts < routing.stacked)[..., None], results, 0)
@@ -49,50 +61,6 @@ def mix_experts(
     live = jnp.arange(x.shape[1]) < size[:, None]
     residual = mixture.residual(x)
     return jnp.where(live[:, :, None], residual + jnp.reshape(mixed, x.shape), residual)
-
-
-def project_up(
-    rows: Float[Array, "rows hidden"],
-    mixture: Mixture,
-    groups: Groups,
-    tile: Product,
-    interpret: bool,
-) -> Float[Array, "picks width"]:
-    down, gate = mixture.down, Activation.of(mixture)
-    out = jax.ShapeDtypeStruct((len(rows) * mixture.routing.picks, down.columns), down.dtype)
-    return _multiply("experts_up", rows, mixture.gate_up.data, groups, out, tile, gate, interpret)
-
-
-def project_down(
-    inner: Float[Array, "picks width"],
-    mixture: Mixture,
-    groups: Groups,
-    tile: Product,
-    interpret: bool,
-) -> Float[Array, "picks hidden"]:
-    out = jax.ShapeDtypeStruct((len(inner), mixture.gate_up.columns), jnp.float32)
-    return _multiply("experts_down", inner, mixture.down.data, groups, out, tile, None, interpret)
-
-
-def _multiply(
-    name: str,
-    rows: Float[Array, "rows inputs"],
-    stack: Float[Array, "experts parts_outputs inputs"],
-    groups: Groups,
-    out: jax.ShapeDtypeStruct,
-    tile: Product,
-    gate: Activation | None,
-    interpret: bool,
-) -> Float[Array, "picks outputs"]:
-    tile = tile.fitted(out.shape[1], rows.shape[1])
-    return pl.pallas_call(
-        functools.partial(_kernel, tile=tile, gate=gate),
-        out_shape=out,
-        grid=(len(groups.experts) * pl.cdiv(out.shape[1], tile.outputs),),
-        compiler_params=tile.params,
-        interpret=interpret,
-        name=name,
-    )(rows, stack, *groups)
 
 
 def _kernel(

@@ -1,7 +1,7 @@
 """Experts for a pass of one row, in four launches: the router, its picks, and the two products.
 
-Such a pass only waits for memory. So there are many small programs, each with its few rows of
-weights loaded straight into registers, and no tensor cores.
+Such a pass is memory-bound. It uses many small programs and no tensor cores, and each program
+loads its few rows of weights straight into registers.
 """
 
 import functools
@@ -17,9 +17,9 @@ from pallas_kernels.common.records import Norm
 from pallas_kernels.experts.gpu.activation import Activation
 from pallas_kernels.experts.gpu.routing import route
 from pallas_kernels.experts.gpu.tiles import Product, Tiling
-from pallas_kernels.experts.held import held_picks
-from pallas_kernels.experts.records import Mixture, Picks
+from pallas_kernels.experts.records import Mixture
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import float32_shape, kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 _ROUTER_PROGRAMS = 128
@@ -33,66 +33,30 @@ def mix_experts(
     tiling: Tiling,
     interpret: bool,
 ) -> Float[Array, "1 1 hidden"]:
-    logits, normed = score(x.ravel(), mixture, norm, interpret)
-    picks, mixture = held_picks(route(logits[None, None], mixture, size, interpret), mixture)
-    inner = project_up(normed, mixture, picks, tiling.up, interpret)
-    residual = mixture.residual(x).ravel()
-    return project_down(inner, mixture, picks, residual, tiling.down, interpret).reshape(x.shape)
+    hidden, width, count = x.shape[-1], mixture.down.columns, len(mixture.router.data)
 
+    # The router's kernel also returns the normed row, which is the experts' input.
+    outputs = pl.next_power_of_2(max(1, count // _ROUTER_PROGRAMS))
+    kernel = functools.partial(_router, eps=norm.eps, outputs=outputs)
+    out = [float32_shape(count), jax.ShapeDtypeStruct((hidden,), mixture.gate_up.dtype)]
+    call = kernel_call(kernel, "row_router", (pl.cdiv(count, outputs),), out, interpret, warps=8)
+    logits, normed = call(x.ravel(), norm.weight, mixture.router_norm, mixture.router.data)
+    picks, mixture = mixture.on_this_device(route(logits[None, None], mixture, size, interpret))
 
-def score(
-    x: Float[Array, " hidden"], mixture: Mixture, norm: Norm, interpret: bool
-) -> tuple[Float[Array, " logits"], Float[Array, " hidden"]]:
-    """The router's logits, and the normed row as the experts take it."""
-    count = len(mixture.router.data)
-    tile = Product(pl.next_power_of_2(max(1, count // _ROUTER_PROGRAMS)), len(x), warps=8)
-    logits, normed = pl.pallas_call(
-        functools.partial(_router, eps=norm.eps, outputs=tile.outputs),
-        out_shape=[
-            jax.ShapeDtypeStruct((count,), jnp.float32),
-            jax.ShapeDtypeStruct(x.shape, mixture.gate_up.dtype),
-        ],
-        grid=(pl.cdiv(count, tile.outputs),),
-        compiler_params=tile.params,
-        interpret=interpret,
-        name="row_router",
-    )(x, norm.weight, mixture.router_norm, mixture.router.data)
-    return logits, normed
+    tile = tiling.up.fitted(width, hidden)
+    kernel = functools.partial(_up, activation=Activation.of(mixture), tile=tile)
+    grid = (pl.cdiv(width, tile.outputs), mixture.routing.picks)
+    out = jax.ShapeDtypeStruct((mixture.routing.picks, width), mixture.down.dtype)
+    call = kernel_call(kernel, "row_experts_up", grid, out, interpret, tile.warps, tile.stages)
+    inner = call(normed, mixture.gate_up.data, picks.experts.ravel())
 
-
-def project_up(
-    normed: Float[Array, " hidden"], mixture: Mixture, picks: Picks, tile: Product, interpret: bool
-) -> Float[Array, "picks width"]:
-    width, activation = mixture.down.columns, Activation.of(mixture)
-    tile = tile.fitted(width, len(normed))
-    return pl.pallas_call(
-        functools.partial(_up, activation=activation, tile=tile),
-        out_shape=jax.ShapeDtypeStruct((mixture.routing.picks, width), mixture.down.dtype),
-        grid=(pl.cdiv(width, tile.outputs), mixture.routing.picks),
-        compiler_params=tile.params,
-        interpret=interpret,
-        name="row_experts_up",
-    )(normed, mixture.gate_up.data, picks.experts.ravel())
-
-
-def project_down(
-    inner: Float[Array, "picks width"],
-    mixture: Mixture,
-    picks: Picks,
-    x: Float[Array, " hidden"],
-    tile: Product,
-    interpret: bool,
-) -> Float[Array, " hidden"]:
-    """`x` plus the weighted sum over the picks."""
-    tile = tile.fitted(len(x), inner.shape[1])
-    return pl.pallas_call(
-        functools.partial(_down, tile=tile),
-        out_shape=jax.ShapeDtypeStruct(x.shape, jnp.float32),
-        grid=(pl.cdiv(len(x), tile.outputs),),
-        compiler_params=tile.params,
-        interpret=interpret,
-        name="row_experts_down",
-    )(inner, mixture.down.data, picks.experts.ravel(), picks.weights.ravel(), x)
+    # The second product also weighs the picks, sums them and adds the residual.
+    tile, residual = tiling.down.fitted(hidden, width), mixture.residual(x).ravel()
+    kernel = functools.partial(_down, tile=tile)
+    grid, out = (pl.cdiv(hidden, tile.outputs),), float32_shape(hidden)
+    call = kernel_call(kernel, "row_experts_down", grid, out, interpret, tile.warps, tile.stages)
+    mixed = call(inner, mixture.down.data, picks.experts.ravel(), picks.weights.ravel(), residual)
+    return mixed.reshape(x.shape)
 
 
 def _router(
@@ -156,7 +120,7 @@ def _down(
 
 
 def _steps(inputs: int, tile: Product) -> Iterator[Int[Array, "outputs columns"]]:
-    """Runs of columns, unrolled so that their loads are under way together.
+    """Runs of columns, unrolled so that their loads overlap.
 
     Each output loads the input row for itself. A broadcast would pass through shared memory, and
     its barriers would make the loads wait for each other.

@@ -1,6 +1,6 @@
 """From the router's logits to tiles of picks that have one expert each, with no sort.
 
-A pick is known by its number, `row * routing.picks + rank`. The picks of a padding row name the
+A pick has the number `row * routing.picks + rank`. The picks of a padding row name the
 expert `routing.stacked`, which does not exist.
 """
 
@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.experts.records import Mixture, Picks, Routing
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
 
 _NEVER = -(2**31)
@@ -36,32 +36,22 @@ def route(
     interpret: bool,
 ) -> Picks:
     """See `experts.reference.route`. A row has one warp, whose reductions need no barrier."""
-    routing = mixture.routing
-    shape = (logits.shape[0] * logits.shape[1], routing.picks)
-    experts, weights = pl.pallas_call(
-        functools.partial(_route, routing=routing),
-        out_shape=[jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32)],
-        grid=shape[:1],
-        compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
-        interpret=interpret,
-        name="route_experts",
-    )(logits, mixture.bias, mixture.scales, size)
-    return Picks(experts, weights)
+    shape = (logits.shape[0] * logits.shape[1], mixture.routing.picks)
+    out = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (jnp.int32, jnp.float32)]
+    kernel = functools.partial(_route, routing=mixture.routing)
+    call = kernel_call(kernel, "route_experts", shape[:1], out, interpret, warps=1)
+    return Picks(*call(logits, mixture.bias, mixture.scales, size))
 
 
 def group(chosen: Int[Array, "rows picks"], experts: int, places: int, interpret: bool) -> Groups:
     """Give each expert a run of tiles. It finds the run by counting the picks of lower experts."""
     tiles = min(chosen.size, chosen.size // places + experts)
     scan = min(max(pl.next_power_of_2(chosen.size), places), _LARGEST_SCAN)
-    tile_experts, tile_picks = pl.pallas_call(
-        functools.partial(_group, experts=experts, scan=scan),
-        out_shape=[jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(tiles,), (tiles, places)]],
-        grid=(experts,),
-        compiler_params=triton.CompilerParams(num_warps=min(pl.cdiv(scan, 256), 8), num_stages=1),
-        interpret=interpret,
-        name="group_experts",
-    )(chosen.ravel())
-    return Groups(tile_experts, tile_picks)
+    out = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in [(tiles,), (tiles, places)]]
+    kernel = functools.partial(_group, experts=experts, scan=scan)
+    warps = min(pl.cdiv(scan, 256), 8)
+    call = kernel_call(kernel, "group_experts", (experts,), out, interpret, warps)
+    return Groups(*call(chosen.ravel()))
 
 
 def _route(
@@ -156,7 +146,7 @@ def _group(chosen: Ref, tile_experts: Ref, tile_picks: Ref, *, experts: int, sca
         return counts[0] + lower, counts[1] + same
 
     def first_tile(expert: Array, lower_picks: Array) -> Array:
-        """Room for any loads: a tile for each pick, or the whole tiles and one more an expert."""
+        """Reserve enough for any routing: a tile per pick, or one spare tile per expert."""
         return lower_picks if tiles == picks else lax.div(lower_picks, places) + expert
 
     steps, zeros = pl.cdiv(picks, scan), jnp.zeros(scan, jnp.int32)

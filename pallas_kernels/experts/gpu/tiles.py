@@ -5,8 +5,6 @@ The sizes come from the compiler's reports of shared memory and spills, not from
 
 from typing import NamedTuple
 
-from jax.experimental.pallas import triton
-
 from pallas_kernels.experts.records import Routing
 from pallas_kernels.gpu.cards import Card, padded
 
@@ -24,13 +22,9 @@ class Product(NamedTuple):
         outputs, inputs = padded(outputs), padded(inputs)
         return self._replace(outputs=min(self.outputs, outputs), inputs=min(self.inputs, inputs))
 
-    @property
-    def params(self) -> triton.CompilerParams:
-        return triton.CompilerParams(num_warps=self.warps, num_stages=self.stages)
-
 
 class Tiling(NamedTuple):
-    """A program takes `rows` rows of one expert. One row a tile is for a pass of one row only."""
+    """A program takes `rows` rows of one expert. `rows` is 1 only in a pass of one row."""
 
     rows: int
     up: Product
