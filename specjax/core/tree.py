@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from pallas_kernels.indexing import pick
+from pallas_kernels import pick
 
 MAX_NODES = 1024
 

@@ -1,0 +1,99 @@
+"""The names of the implementations, and the choice between them."""
+
+import dataclasses
+import os
+from collections.abc import Iterable
+from typing import Literal, get_args
+
+import jax
+from jax.sharding import Mesh
+
+from pallas_kernels.cpu import build, packing
+
+Implementation = Literal[
+    "xla", "pallas", "interpret", "amx", "avx512bf16", "avx512", "avx2", "portable"
+]
+"""Plain XLA; the GPU kernels, compiled or interpreted; or one variant of the CPU kernels."""
+
+# The time that one more live node adds to a pass, as a share of a one-node pass.
+_ROW_COSTS = {"amx": 0.02, "avx512bf16": 0.03, "avx512": 0.1, "avx2": 0.1, "portable": 0.4}
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A model's compute dtype, its kernels and its device mesh. Layers only pass these on."""
+
+    dtype: str
+    implementation: Implementation
+    mesh: Mesh | None = None
+
+
+def default_implementation(*, on_mesh: bool = False) -> Implementation:
+    """The fastest implementation for JAX's default device, unless `SPECJAX_KERNELS` names one.
+
+    Builds the CPU kernels if they are needed and not yet cached. If that fails, it logs why,
+    once, and returns "xla". An implementation that was asked for by name raises `ValueError`
+    when it cannot run. The CPU kernels share one pool of threads, and so do not run `on_mesh`.
+    """
+    platform = _default_platform()
+    available: list[Implementation] = ["xla", "interpret"]
+    has_own_kernels = platform == "cpu" and not on_mesh
+    if has_own_kernels:
+        available = [*build.supported_variants(), *available]
+    elif platform == "gpu" and _runs_triton(jax.devices("gpu")[0]):
+        available = ["pallas", *available]
+
+    wanted = os.environ.get("SPECJAX_KERNELS")
+    if not wanted:
+        return (build.load_best() or "xla") if has_own_kernels else available[0]
+    for name in available:
+        if name == wanted:
+            if name in build.VARIANTS:
+                build.load(name)
+            return name
+    place = "a mesh of these devices" if on_mesh else "this device"
+    problem = f"cannot run on {place}" if wanted in get_args(Implementation) else "is unknown"
+    raise ValueError(f"SPECJAX_KERNELS={wanted} {problem}. Choose from {', '.join(available)}.")
+
+
+def row_cost(implementation: Implementation) -> float:
+    """The extra cost of a live node over a padding node, as a fraction of a one-node pass.
+
+    The CPU kernels skip padding, so a drafter should drop nodes whose probability is below this.
+    """
+    return _ROW_COSTS.get(implementation, 0.0)
+
+
+def uses_cpu_kernels(implementation: Implementation, head_sizes: Iterable[int] = ()) -> bool:
+    """Whether these are the C++ kernels, which skip padding and have `draw_tokens`.
+
+    Heads whose size is not a multiple of 16 run in XLA instead.
+    """
+    return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
+
+
+def is_pallas(implementation: Implementation) -> bool:
+    return implementation in ("pallas", "interpret")
+
+
+def branches_are_cheap(implementation: Implementation) -> bool:
+    """Whether to skip work with `lax.cond` and `lax.while_loop`. On a GPU each stalls the host."""
+    return uses_cpu_kernels(implementation) or (
+        implementation == "xla" and _default_platform() == "cpu"
+    )
+
+
+def is_shape_invariant(implementation: Implementation, head_sizes: Iterable[int]) -> bool:
+    """Whether a token's results are bit-identical in passes of any shape."""
+    return uses_cpu_kernels(implementation, head_sizes)
+
+
+def _default_platform() -> str:
+    device = jax.config.values["jax_default_device"]
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+def _runs_triton(device: object) -> bool:
+    """Whether this is an NVIDIA card from Ampere on."""
+    capability = str(getattr(device, "compute_capability", ""))
+    return capability.replace(".", "").isdigit() and float(capability) >= 8
