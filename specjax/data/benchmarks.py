@@ -25,17 +25,17 @@ Wording = Callable[[str, Mapping[str, Any]], str]
 _CHOICES = tuple(f"choice_{letter}" for letter in "abcd")
 
 
-def _bare(question: str, fields: Mapping[str, Any]) -> str:
-    return question
+def _between(before: str = "", after: str = "") -> Wording:
+    return lambda question, fields: f"{before}{question}{after}"
 
 
-def _maths(question: str, fields: Mapping[str, Any]) -> str:
-    return f"{question}\nPlease reason step by step, and put your final answer within \\boxed{{}}."
-
-
-def _completion(code: str, fields: Mapping[str, Any]) -> str:
-    request = "Write a solution to the following problem and make sure that it passes the tests:"
-    return f"{request}\n```python\n{code}\n```"
+_maths = _between(after="\nPlease reason step by step, and put your final answer within \\boxed{}.")
+_completion = _between(
+    "Write a solution to the following problem and make sure that it passes the tests:\n"
+    "```python\n",
+    "\n```",
+)
+_issue = _between("Problem Statement:\n", "\nPlease fix the issue described above.")
 
 
 def _contest(question: str, fields: Mapping[str, Any]) -> str:
@@ -51,10 +51,6 @@ def _contest(question: str, fields: Mapping[str, Any]) -> str:
         f"### Format: {form}:\n```python\n{starter or '# YOUR CODE HERE'}\n```\n\n"
         "### Answer: (use the provided format with backticks)"
     )
-
-
-def _issue(statement: str, fields: Mapping[str, Any]) -> str:
-    return f"Problem Statement:\n{statement}\nPlease fix the issue described above."
 
 
 def _instruction(instruction: str, fields: Mapping[str, Any]) -> str:
@@ -78,7 +74,7 @@ class Benchmark(NamedTuple):
     """Patterns of the paths in the repository."""
     questions: tuple[str, ...]
     """The columns that may hold the question. `prompt` always may."""
-    wording: Wording = _bare
+    wording: Wording = _between()
     category: str = "category"
     others: tuple[str, ...] = ()
     """The other columns that the wording reads."""

@@ -1,12 +1,19 @@
-"""Data sets on the Hugging Face hub. Only data files are fetched, and no script of theirs runs."""
+"""Data sets on the Hugging Face hub.
 
-import fnmatch
+`datasets` decides which files form a split. It sees only the names of the repository's data files,
+so it cannot run a loading script or unpickle anything. Our own reader parses the downloaded files.
+"""
+
+import contextlib
 import logging
-import posixpath
+import os
 import re
+import tempfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
+
+import huggingface_hub
 
 from specjax.data.names import is_data, split_of
 from specjax.errors import SpecjaxError, first_line
@@ -14,12 +21,14 @@ from specjax.errors import SpecjaxError, first_line
 logger = logging.getLogger(__name__)
 
 NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?(:[^:]+){0,2}")
+# `datasets` would follow a URL, an absolute path or `..` in a card out of the repository.
+_LEAVES_REPOSITORY = re.compile(r"^[/~]|[:\\]|(^|/)\.\.(/|$)")
 
 _Splits = dict[str, list[str]]
 
 
 def download(name: str) -> list[Path]:
-    """The files of `owner/name[@revision][:config][:split]`, all from one commit."""
+    """Download `owner/name[@revision][:config][:split]`, with all files from one commit."""
     head, *choices = name.split(":")
     repository = head.partition("@")[0]
     info, files = _listing(head, f"{name} is not a file or a folder, and")
@@ -30,32 +39,29 @@ def download(name: str) -> list[Path]:
         )
     try:
         configs, default = _configs(files, (info.card_data or {}).get("configs") or [])
-    except (AttributeError, KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise SpecjaxError(
             f"The card of {repository} lists its files wrongly. Download them, and pass the folder."
         ) from None
     config, split = _choose(head, choices, configs, default)
     if not (chosen := configs[config][split]):
         raise SpecjaxError(f"{head}:{config}:{split} has no data files. Choose another split.")
-    logger.info("Fetching %s:%s:%s (files: %d)", head, config, split, len(chosen))
-    return _fetch(repository, chosen, info.sha)
+    return _fetch(repository, chosen, info.sha, f"{head}:{config}:{split}")
 
 
 def download_matching(repository: str, patterns: list[str]) -> list[Path]:
-    """The data files whose paths match, whatever the card says."""
+    """Download the data files whose paths match, whatever the card says."""
     info, files = _listing(repository, f"{repository} is needed, but")
-    if not (chosen := _matching(files, "", patterns)):
+    chosen = [f for f in files if any(PurePosixPath("/", f).match(f"/{p}") for p in patterns)]
+    if not chosen:
         raise SpecjaxError(
             f"{repository} has no {' or '.join(patterns)} any more. Download it, and pass its file."
         )
-    logger.info("Fetching %s (files: %d)", repository, len(chosen))
-    return _fetch(repository, chosen, info.sha)
+    return _fetch(repository, chosen, info.sha, repository)
 
 
 def _listing(name: str, subject: str) -> tuple[Any, list[str]]:
-    """What the hub says of `owner/name[@revision]`, and its data files."""
-    import huggingface_hub
-
+    """Return the hub's record of `owner/name[@revision]`, and the names of its data files."""
     repository, _, revision = name.partition("@")
     try:
         info = huggingface_hub.dataset_info(repository, revision=revision or None)
@@ -64,9 +70,8 @@ def _listing(name: str, subject: str) -> tuple[Any, list[str]]:
     return info, sorted(file.rfilename for file in info.siblings or () if is_data(file.rfilename))
 
 
-def _fetch(repository: str, files: list[str], commit: str | None) -> list[Path]:
-    import huggingface_hub
-
+def _fetch(repository: str, files: list[str], commit: str | None, title: str) -> list[Path]:
+    logger.info("Fetching %s (files: %d)", title, len(files))
     paths = []
     for file in files:
         try:
@@ -88,42 +93,45 @@ def _not_served(subject: str, error: Exception) -> SpecjaxError:
 
 
 def _configs(files: list[str], declared: list[Any]) -> tuple[dict[str, _Splits], str]:
-    """Each config's files by split, and the default config, as the card declares them."""
-    if not declared:
-        # Laid out as CONFIG/SPLIT/FILE or CONFIG/SPLIT.EXT, as the hub's conversions are.
+    """Return each config's files by split, and the name of the default config."""
+    if not declared and all(split_of(file.partition("/")[2]) for file in files):
+        # The hub's Parquet conversions have no card, and a folder for each config.
         tops = sorted({file.partition("/")[0] for file in files})
-        if all("/" in file and split_of(file.partition("/")[2]) for file in files):
-            declared = [{"config_name": top, "data_dir": top} for top in tops]
-    configs, default = {}, "default"
-    for config in declared or [{}]:
-        name = str(config.get("config_name", "default"))
-        configs[name] = _splits(files, config)
-        default = name if config.get("default") else default
-    return configs, default
+        declared = [{"config_name": top, "data_dir": top} for top in tops]
+    named = {str(config.get("config_name", "default")): config for config in declared or [{}]}
+    default = next((name for name in named if named[name].get("default")), "default")
+    with tempfile.TemporaryDirectory() as root:
+        # Empty files stand in for the repository's, in lower case so that Train.csv is a split.
+        for path in (Path(f"{root}/{file.lower()}") for file in files):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+        return {name: _splits(files, config, root) for name, config in named.items()}, default
 
 
-def _splits(files: list[str], config: Mapping[str, Any]) -> _Splits:
-    folder, listed = config.get("data_dir") or "", config.get("data_files")
-    if listed is None:
-        splits: _Splits = {}
-        for file in _matching(files, folder, "**"):
-            splits.setdefault(split_of(file.removeprefix(folder)) or "", []).append(file)
-        unnamed = splits.pop("", [])
-        return splits if "train" in splits or not unnamed else splits | {"train": unnamed}
-    if isinstance(listed, str) or all(isinstance(entry, str) for entry in listed):
-        return {"train": _matching(files, folder, listed)}
-    return {str(entry["split"]): _matching(files, folder, entry["path"]) for entry in listed}
+def _splits(files: list[str], config: Mapping[str, Any], root: str) -> _Splits:
+    from datasets import data_files  # The import takes seconds.
 
+    def inside(path: str) -> str:
+        if _LEAVES_REPOSITORY.search(path):
+            raise ValueError(path)
+        return os.path.normpath(path.lower())
 
-def _matching(files: list[str], folder: str, patterns: str | list[str]) -> list[str]:
-    def matches(file: str, pattern: str) -> bool:
-        pattern = posixpath.normpath(posixpath.join(folder, pattern))
-        # fnmatch lets a single star cross folders too.
-        fits = "**" in pattern or file.count("/") == pattern.count("/")
-        return fits and fnmatch.fnmatchcase(file, pattern.replace("**/", "*"))
+    def matching(patterns: list[str]) -> list[str]:
+        found = set()
+        for pattern in map(inside, patterns):
+            with contextlib.suppress(FileNotFoundError):
+                found.update(map(Path, data_files.resolve_pattern(pattern, folder)))
+        return [file for file in files if Path(root, file.lower()) in found]
 
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    return [file for file in files if any(matches(file, pattern) for pattern in patterns)]
+    folder = str(Path(root, inside(config.get("data_dir") or "")))
+    if (listed := config.get("data_files")) is not None:
+        return {name: matching(own) for name, own in data_files.sanitize_patterns(listed).items()}
+    if not (everything := matching(["**"])):
+        return {"train": []}
+    splits = {str(k): matching(own) for k, own in data_files.get_data_patterns(folder).items()}
+    # Files that name no split are the train split, unless others are named so.
+    unnamed = sorted(set(everything).difference(*splits.values()))
+    return ({"train": unnamed} if unnamed else {}) | splits
 
 
 def _choose(

@@ -126,10 +126,8 @@ class Replies:
 
     def _unfinished(self, prompt: str, thought: str) -> Turn | BadRow:
         """No end token follows: the model would have gone on."""
-        fault, marks = (
-            BadRow("has a reply that ends within its reasoning"),
-            self._marks.reasoning,
-        )
+        fault = BadRow("has a reply that ends within its reasoning")
+        marks = self._marks.reasoning
         if marks.is_off(prompt):
             return fault
         opening = "" if marks.is_open(prompt) else f"{marks.opening}\n"

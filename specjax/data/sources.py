@@ -77,9 +77,8 @@ def _folder_files(folder: Path) -> list[Path]:
 
 def _own_outputs(folder: Path, entries: list[str]) -> list[str]:
     """Those that specjax wrote: all of a run or a store, and an evaluation's results."""
-    if {"run.json", "metrics.jsonl"} <= {*entries} or {"store.json", "examples.index"} <= {
-        *entries
-    }:
+    markers = {"run.json", "metrics.jsonl"}, {"store.json", "examples.index"}
+    if any(names.issubset(entries) for names in markers):
         return entries
     if "measurements" in entries and any(folder.glob("measurements/replies-*.json")):
         return ["measurements", "report.json", "report.csv"]

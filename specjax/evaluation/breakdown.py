@@ -5,14 +5,14 @@ import collections
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from specjax.evaluation.figures import figures, mean_of_sets
+from specjax.evaluation.figures import Dialogues, figures, mean_of_sets
 from specjax.evaluation.outcomes import Outcome
-from specjax.evaluation.sweep import Measured, Turn
+from specjax.evaluation.sweep import Measured, Question
 
 DOUBLINGS = tuple(2**power for power in range(6, 21))
 _NO_CATEGORY = "(none)"
 
-Key = Callable[[Turn, Outcome], Any]
+Key = Callable[[Question, Outcome], Any]
 
 
 def break_down(
@@ -29,7 +29,7 @@ def break_down(
         return {_span(ends, index): found for index, found in groups.items()}
 
     def of_set(measured: Measured) -> dict[str, Any]:
-        found = grouped([measured], _together)[None]
+        found = figures(_dialogues([measured])[None], chimeras=chimeras)
         # Whatever its letter case, a category goes by its first spelling.
         names = {r.row.category.casefold(): r.row.category for r, _ in reversed(measured)}
         parts: dict[str, Key] = {
@@ -43,24 +43,20 @@ def break_down(
         return found
 
     everything = list(sets.values())
-    return grouped(everything, _together)[None] | {
+    return figures(_dialogues(everything)[None], chimeras=chimeras) | {
         "files": {name: of_set(measured) for name, measured in sets.items()},
-        "mean_of_files": mean_of_sets([_dialogues([one], _together)[None] for one in everything]),
+        "mean_of_files": mean_of_sets([_dialogues([one])[None] for one in everything]),
         "prompt_lengths": by_length(lambda request, _: len(request.ids), lengths),
         "reply_lengths": by_length(lambda _, outcome: 1 + outcome.drafted.emitted, DOUBLINGS),
     }
 
 
-def _together(request: Turn, outcome: Outcome) -> None:
-    return None
-
-
-def _dialogues(sets: Sequence[Measured], key: Key) -> dict[Any, list[list[Outcome]]]:
+def _dialogues(sets: Sequence[Measured], key: Key | None = None) -> dict[Any, Dialogues]:
     """In each group, the turns of one prompt stay together."""
     groups: dict[Any, Any] = collections.defaultdict(lambda: collections.defaultdict(list))
     for index, measured in enumerate(sets):
         for request, outcome in measured:
-            groups[key(request, outcome)][index, request.number].append(outcome)
+            groups[key and key(request, outcome)][index, request.number].append(outcome)
     return {label: list(dialogues.values()) for label, dialogues in groups.items()}
 
 
@@ -71,5 +67,5 @@ def _span(ends: Sequence[int], index: int) -> str:
     return f"{ends[index - 1] + 1} to {ends[index]}" if index else f"up to {ends[0]}"
 
 
-def _place(request: Turn) -> str:
+def _place(request: Question) -> str:
     return request.row.place + (f", turn {request.turn}" if request.turn > 1 else "")

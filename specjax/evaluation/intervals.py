@@ -3,7 +3,6 @@
 The rounds of one answer depend on each other, so whole prompts are drawn.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,8 +15,7 @@ Draws = Float[np.ndarray, " draws"]
 """A figure as it was measured, and then in each resample. NaN where it has no divisor."""
 
 _RESAMPLES = 4000
-_BLOCK = 100  # resamples in memory at once
-_NORMAL_QUANTILE = 1.959964
+_MOST_VALUES = 2**20  # in one batch of resamples
 
 
 class Estimate(NamedTuple):
@@ -28,44 +26,51 @@ class Estimate(NamedTuple):
 
 
 def tokens_per_round(rounds: Rounds) -> Estimate:
-    """All tokens over all rounds."""
-    return estimate(_pooled(rounds), sum(len(each) > 0 for each in rounds))
+    """The total of tokens divided by the total of rounds."""
+    return share([(sum(each), len(each)) for each in rounds])
 
 
 def gain(rounds: Rounds, baseline: Rounds) -> Estimate:
-    """The share by which tokens per round exceed the baseline's, drawing prompts for both alike."""
+    """The relative gain in tokens per round over the baseline, by a paired bootstrap."""
     if len(rounds) != len(baseline):
         raise ValueError("A paired comparison needs the same prompts on both sides.")
-    return estimate(_pooled(rounds) / _pooled(baseline) - 1, sum(len(each) > 0 for each in rounds))
+    ours, theirs = (_ratios([(sum(r), len(r)) for r in side]) for side in (rounds, baseline))
+    return estimate(ours / theirs - 1, sum(len(each) > 0 for each in rounds))
 
 
 def share(counts: Sequence[tuple[int, int]]) -> Estimate:
-    """All the first numbers over all the second."""
+    """The sum of the parts divided by the sum of the wholes, from pairs of part and whole."""
     return estimate(_ratios(counts), sum(whole > 0 for _, whole in counts))
 
 
 def proportion(count: int, trials: int) -> Estimate:
-    """With Wilson's interval. A bootstrap would claim certainty whenever all trials agree."""
+    """Uses Wilson's interval, since a bootstrap claims certainty whenever all trials agree."""
+    from scipy import stats  # The import takes a second, which other commands should not pay.
+
     if not trials:
         return Estimate(None, None)
-    square = _NORMAL_QUANTILE**2
-    margin = _NORMAL_QUANTILE * math.sqrt(count * (trials - count) / trials + square / 4)
-    low, high = ((count + square / 2 + side * margin) / (trials + square) for side in (-1, 1))
-    return Estimate(count / trials, (low if count else 0.0, high if count < trials else 1.0))
+    low, high = stats.binomtest(count, trials).proportion_ci(method="wilson")
+    return Estimate(count / trials, (float(low), float(high)))
 
 
 def resampled_sums(
     totals: Float[np.ndarray, "prompts columns"], seed: int = 0
 ) -> Float[np.ndarray, "columns draws"]:
-    """Each column's sum as it is, and then in each resample. All columns draw the same prompts."""
-    random, count = np.random.default_rng(seed), len(totals)
-    sums = [totals.sum(0)]
-    for _ in range(_RESAMPLES // _BLOCK):
-        picks = random.integers(count or 1, size=(_BLOCK, count))
-        picks += count * np.arange(_BLOCK)[:, None]
-        times = np.bincount(picks.ravel(), minlength=picks.size).reshape(picks.shape)
-        sums.append(np.einsum("dp,pc->dc", times.astype(float), totals))
-    return np.vstack(sums).T
+    """Each column's measured sum, then its sum in each resample. Columns draw the same prompts."""
+    from scipy import stats
+
+    measured = totals.sum(0)[:, None]
+    if len(totals) < 2:
+        return np.repeat(measured, 1 + _RESAMPLES, axis=1)
+    found = stats.bootstrap(
+        (totals,),
+        np.sum,
+        n_resamples=_RESAMPLES,
+        batch=max(_MOST_VALUES // totals.size, 1),
+        method="percentile",
+        rng=np.random.default_rng(seed),
+    )
+    return np.hstack([measured, found.bootstrap_distribution])
 
 
 def ratio(top: Draws, bottom: Draws) -> Draws:
@@ -80,10 +85,6 @@ def estimate(draws: Draws, prompts: int) -> Estimate:
         return Estimate(float(draws[0]), None)
     low, high = np.nanquantile(draws[1:], [0.025, 0.975]).tolist()
     return Estimate(float(draws[0]), (low, high))
-
-
-def _pooled(rounds: Rounds) -> Draws:
-    return _ratios([(sum(each), len(each)) for each in rounds])
 
 
 def _ratios(pairs: Sequence[tuple[int, int]]) -> Draws:

@@ -18,7 +18,6 @@ from specjax.evaluation.plan import EvalPlan
 from specjax.evaluation.prompt_sets import choose, later_turn, open_set
 from specjax.evaluation.publish import FORMAT, MEASUREMENTS, check_folder
 from specjax.evaluation.rows import check_template_mode, for_token_ids
-from specjax.evaluation.sharing import sharing_weights
 from specjax.evaluation.sweep import Sweep
 from specjax.evaluation.widths import memory_by_width
 from specjax.machine import device_name
@@ -104,25 +103,34 @@ def _open_engines(plan: EvalPlan) -> tuple[list[Engine], dict[str, Any]]:
     return engines, options
 
 
+def sharing_weights(engine: Engine, earlier: Engine) -> Engine:
+    """Reuse the equal arrays of an earlier drafter, so that its budgets hold one copy of them."""
+    (own, structure), theirs = jax.tree.flatten(engine.drafter), jax.tree.leaves(earlier.drafter)
+    if not own or len(own) != len(theirs):
+        return engine
+    leaves = [
+        old if jax.typeof(old) == jax.typeof(new) and (old == new).all() else new
+        for old, new in zip(theirs, own, strict=True)
+    ]
+    return Engine(engine.model, jax.tree.unflatten(structure, leaves), engine.origin)
+
+
 def _setup(plan: EvalPlan, plain: Engine, options: Mapping[str, Any]) -> dict[str, Any]:
     resolved, varied = plain.resolve(options), ["temperature"] * (len(plan.temperatures) > 1)
     # A checkpoint's own filters change a sampled result, so they are reported like given ones.
     filters = ("top_k", "top_p", "min_p") * any(plan.temperatures)
     options = {name: getattr(resolved, name) for name in filters} | dict(options)
+    mesh = plain.mesh and ",".join(f"{axis}={size}" for axis, size in plain.mesh.shape.items())
     return {
         "format": FORMAT,
         "target": plan.shared.get("target", DEFAULT_TARGET),
         "dtype": plain.dtype,
         "kernels": plain.kernels,
         "device": device_name(),
-        **({"mesh": _spelled(plain.mesh.shape)} if plain.mesh else {}),
+        **({"mesh": mesh} if mesh else {}),
         "thinking": plain.model.tokenizer.thinks(resolved.chat_template_kwargs),
         "options": {name: value for name, value in options.items() if name not in varied},
         "shuffle": plan.shuffle,
         "average": plan.average,
         "versions": {"specjax": importlib.metadata.version("specjax"), "jax": jax.__version__},
     }
-
-
-def _spelled(sizes: Mapping[str, int]) -> str:
-    return ",".join(f"{axis}={size}" for axis, size in sizes.items())

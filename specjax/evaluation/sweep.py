@@ -28,7 +28,7 @@ _BATCHES_TIMED = 4
 _WARM_UP_TOKENS = 3
 
 
-class Turn(NamedTuple):
+class Question(NamedTuple):
     """A turn of the set's prompt `number`. Turns count from 1."""
 
     number: int
@@ -37,7 +37,7 @@ class Turn(NamedTuple):
     ids: list[int]
 
 
-Measured = list[tuple[Turn, Outcome]]
+Measured = list[tuple[Question, Outcome]]
 Encode = Callable[[Row], list[int] | None]
 """A later turn's ids, or None if it cannot be asked."""
 
@@ -77,7 +77,7 @@ class Sweep:
         found: list[Measured] = [[] for _ in self._engines]
         parts = len(prompts) if batch == 1 else max(len(prompts) // (_BATCHES_TIMED * batch), 1)
         for part, numbers in enumerate(np.array_split(np.arange(len(prompts)), parts)):
-            requests = [Turn(number, 1, *prompts[number]) for number in numbers.tolist()]
+            requests = [Question(number, 1, *prompts[number]) for number in numbers.tolist()]
             while requests:
                 outcomes = self._outcomes(requests, options, batch, part, len(prompts))
                 for measured, own in zip(found, outcomes, strict=True):
@@ -90,7 +90,7 @@ class Sweep:
 
     def _outcomes(
         self,
-        requests: Sequence[Turn],
+        requests: Sequence[Question],
         options: Mapping[str, Any],
         batch: int,
         part: int,
@@ -124,7 +124,7 @@ class Sweep:
     def _measure(
         self,
         engines: Sequence[Engine],
-        requests: Sequence[Turn],
+        requests: Sequence[Question],
         options: Mapping[str, Any],
         batch: int,
         part: int,
@@ -134,7 +134,7 @@ class Sweep:
         )
         unseeded = {name: value for name, value in options.items() if name != "seed"}
 
-        def outcome(engine: Engine, request: Turn, reply: Reply, twin: Reply) -> Outcome:
+        def outcome(engine: Engine, request: Question, reply: Reply, twin: Reply) -> Outcome:
             found = Outcome.of(reply, twin)._replace(text=twin.text * bool(request.row.follow_ups))
             if not self._counts_chimeras:
                 return found
@@ -147,7 +147,7 @@ class Sweep:
         ]
 
     def _answer(
-        self, engine: Engine, requests: Sequence[Turn], options: Mapping[str, Any], batch: int
+        self, engine: Engine, requests: Sequence[Question], options: Mapping[str, Any], batch: int
     ) -> list[Reply]:
         rows, compiling = min(batch, len(requests)), 0.0
         if (engine, rows) not in self._warm:  # A program's first run is slow.
@@ -198,7 +198,7 @@ def timed(
     ]
 
 
-def _next_turn(request: Turn, outcome: Outcome, encode: Encode) -> Turn | None:
+def _next_turn(request: Question, outcome: Outcome, encode: Encode) -> Question | None:
     """Every arm goes on from plain decoding's answer, so that all are asked the same."""
     row = request.row
     if not row.follow_ups:
@@ -207,7 +207,7 @@ def _next_turn(request: Turn, outcome: Outcome, encode: Encode) -> Turn | None:
     answer = {"role": "assistant", "content": outcome.text}
     question = {"role": "user", "content": row.follow_ups[0]}
     row = row._replace(prompt=[*chat, answer, question], follow_ups=row.follow_ups[1:])
-    return Turn(request.number, request.turn + 1, row, ids) if (ids := encode(row)) else None
+    return Question(request.number, request.turn + 1, row, ids) if (ids := encode(row)) else None
 
 
 def _parsed(stored: Any, count: int) -> dict[str, list[Outcome]]:

@@ -75,11 +75,9 @@ class Renderer:
         answer = json.loads(line) if line else {"limit": f"ran for over {MOST_SECONDS} seconds"}
         if "text" in answer:
             return answer["text"]
-        raise (
-            TemplateLimit(answer["limit"])
-            if "limit" in answer
-            else TemplateFailure(answer["error"])
-        )
+        if "limit" in answer:
+            raise TemplateLimit(answer["limit"])
+        raise TemplateFailure(answer["error"])
 
     def _forget(self) -> None:
         self._lock = threading.RLock()

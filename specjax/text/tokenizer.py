@@ -75,7 +75,6 @@ class Tokenizer:
         vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model")
         self.present = any((folder / filename).is_file() for filename in vocabularies)
         self._backend: Any = None
-        self._longest = 0
         if self.present:
             _RENDERER.start()
             self._backend = _load(name, folder, class_name)
@@ -168,11 +167,10 @@ class Tokenizer:
         found = self.special_ids([str(end) for end in ends if end])
         return {token for token in found if token < self._vocab_size}
 
-    @property
+    @functools.cached_property
     def longest_token(self) -> int:
-        """No token stands for more characters than this."""
-        self._longest = self._longest or max(map(len, self._backend.get_vocab()))
-        return self._longest
+        """The most characters that one token stands for."""
+        return max(map(len, self._backend.get_vocab()))
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether it has more than `limit` tokens. Tokenizing megabytes would take long."""

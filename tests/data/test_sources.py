@@ -57,6 +57,15 @@ def test_what_specjax_wrote_is_not_data(tmp_path):
         (None, ["set.py", "README.md", "dataset_infos.json", "all.json"], "", ["all.json"]),
         (None, ["data/train.jsonl", "data/test.jsonl"], "", ["data/train.jsonl"]),
         (None, ["a_train.jsonl", "a_dev.jsonl"], ":validation", ["a_dev.jsonl"]),
+        (None, ["Train.CSV.json", "Test.json"], "", ["Train.CSV.json"]),
+        (None, ["all.json", "test.json"], "", ["all.json"]),
+        (
+            None,
+            ["data/sft-00000-of-00001.json", "a.json"],
+            ":sft",
+            ["data/sft-00000-of-00001.json"],
+        ),
+        ([{"data_dir": "./A", "data_files": "./*"}], ["A/b.json", "c.json"], "", ["A/b.json"]),
         (None, ["test.jsonl"], "", ["test.jsonl"]),
         (None, ["en/train/0.json", "fr/train/0.json"], ":fr", ["fr/train/0.json"]),
     ],
@@ -76,6 +85,8 @@ def test_a_hub_data_set_gives_the_files_of_one_split(hub, tmp_path, card, files,
         (None, ["en/train.json", "fr/train.json"], "owner/set", "needs a config.*en, fr"),
         (None, ["set.py"], "owner/set", "script is never run"),
         (["main"], SHARDS, "owner/set", "lists its files wrongly"),
+        ([{"data_files": "gone/*"}], SHARDS, "owner/set", "has no data files"),
+        ([{"data_dir": "gone"}], SHARDS, "owner/set", "has no data files"),
         (None, [], "owner/other", "did not serve it .404"),
     ],
 )
@@ -83,6 +94,16 @@ def test_a_wrong_hub_name_says_what_there_is(hub, card, files, name, cause):
     hub.card, hub.files = card, files
     with pytest.raises(SpecjaxError, match=cause):
         data_files(name)
+
+
+@pytest.mark.parametrize("key", ["data_files", "data_dir"])
+@pytest.mark.parametrize("path", ["{}", "file://{}", "main/../../mine"])
+def test_a_card_cannot_name_files_outside_its_repository(hub, tmp_path, key, path):
+    fill(tmp_path, ["mine/a.json"])
+    hub.card, hub.files = [{key: path.format(tmp_path / "mine")}], SHARDS
+    with pytest.raises(SpecjaxError, match="lists its files wrongly"):
+        data_files("owner/set")
+    assert not hub.fetched
 
 
 @pytest.mark.parametrize("name", ["absent", "data/absent.JSONL", "./a/b", "here/absent", "", "a\0"])

@@ -15,8 +15,8 @@ from specjax import Engine, Reply, cli
 from specjax.cli import evaluate
 from specjax.cli.recipes import read_recipe
 from specjax.evaluation import measure, provenance, sweep
+from specjax.evaluation.measure import sharing_weights
 from specjax.evaluation.plan import read_plan
-from specjax.evaluation.sharing import sharing_weights
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 
 CONFIGS = Path(__file__).parents[2] / "configs"

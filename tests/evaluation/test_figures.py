@@ -72,7 +72,9 @@ def test_sets_weigh_the_same_and_are_resampled_apart():
 
 @pytest.mark.parametrize("count", [0, 7, 20])
 def test_a_share_has_wilsons_interval(count):
-    expected = stats.binomtest(count, 20).proportion_ci(method="wilson")
+    z = 1.959964
+    margin = z * (count * (20 - count) / 20 + z**2 / 4) ** 0.5
+    expected = [(count + z**2 / 2 + side * margin) / (20 + z**2) for side in (-1, 1)]
     assert intervals.proportion(count, 20).interval == pytest.approx(tuple(expected), abs=1e-6)
 
 
