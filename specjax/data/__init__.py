@@ -1,4 +1,4 @@
-"""The one reader of prompts and chats: sources to files, files to rows, and rows to token ids."""
+"""Reads prompts and chats: finds a source's files, parses their rows, and tokenizes them."""
 
 from specjax.data.reader import read_prompts
 from specjax.data.reading import Reading

@@ -20,7 +20,7 @@ from specjax.data.tally import BadRow, Tally
 from specjax.errors import SpecjaxError, suggestion
 
 Wording = Callable[[str, Mapping[str, Any]], str]
-"""From a row's question and all its fields to the user's turn."""
+"""Builds the user's message from a row's question and its fields."""
 
 _CHOICES = tuple(f"choice_{letter}" for letter in "abcd")
 
@@ -146,13 +146,13 @@ _ALIASES = {"aime": "aime25", "aime2024": "aime24", "aime2025": "aime25", "lcb":
 
 
 def known_name(name: str) -> str | None:
-    """The benchmark's own name, whatever the letter case and the hyphens."""
+    """Return a benchmark's canonical name, ignoring case and hyphens. None if it is unknown."""
     names = {known.replace("-", ""): known for known in BENCHMARKS} | _ALIASES
     return names.get(re.sub(r"[-_ ]", "", name.lower()))
 
 
 def parse_benchmark(text: str) -> tuple[str, str | None]:
-    """`NAME` or `NAME=SOURCE`."""
+    """Parse `NAME` or `NAME=SOURCE`."""
     given, has_source, source = text.partition("=")
     if (name := known_name(given)) is None:
         hint = suggestion(given.lower(), BENCHMARKS)
@@ -164,7 +164,7 @@ def parse_benchmark(text: str) -> tuple[str, str | None]:
 
 
 def read_benchmark(name: str, source: str | None, tally: Tally | None = None) -> Iterator[Row]:
-    """As `read_prompts`. Without a `source`, the files come from the benchmark's repository."""
+    """Like `read_prompts`. Without a `source`, it downloads the benchmark's files."""
     benchmark = BENCHMARKS[name]
     rows = read_files(_files(benchmark, source), tally, benchmark.layout())
     return at_least_one(rows, name if source is None else source, tally)

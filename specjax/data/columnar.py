@@ -15,7 +15,7 @@ _BATCH_ROWS = 256
 
 
 def columnar_records(path: Path, start: bytes, layout: Layout) -> Iterator[tuple[str, Any]]:
-    import pyarrow  # Takes a while, so only when it is needed.
+    import pyarrow  # The import is slow.
 
     count = 0
     try:
@@ -33,7 +33,7 @@ def columnar_records(path: Path, start: bytes, layout: Layout) -> Iterator[tuple
 
 
 def _batches(path: Path, start: bytes, layout: Layout) -> Iterator[tuple[list[str], Any]]:
-    """The names of all columns, and batches of those that matter: others may be very large."""
+    """Yield all column names with each batch. Only known columns are read, to save memory."""
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -66,7 +66,7 @@ def _columns(names: list[str], path: Path, layout: Layout) -> list[str]:
 
 
 def _plain(value: Any, kind: Any) -> Any:
-    """A value of this Arrow type, as a JSON file would hold it."""
+    """Convert a value of this Arrow type to what a JSON file would hold."""
     if getattr(kind, "extension_name", None) == "arrow.json" and value is not None:
         return json.loads(value)
     if isinstance(value, dict) and hasattr(kind, "fields"):

@@ -9,7 +9,7 @@ from typing import Any
 from specjax.data.messages import Message, is_chat, message_of, parsed
 from specjax.data.tally import BadRow
 
-# Of two that say the same, the first counts. The spares count only where there is no other.
+# If two columns hold the same prompt, the first listed wins. Spare keys are the last resort.
 _MAIN_KEYS = (
     *("messages", "conversations", "prompt", "question", "problem", "instruction", "turns"),
     *("text", "input_ids", "conversation"),
@@ -48,9 +48,9 @@ _NUMBER = re.compile(r"\s*#?\d+(\.\d*)?\s*")
 def assemble(
     fields: dict[str, Any], columns: Sequence[str], named: Sequence[str]
 ) -> tuple[Any, list[str]]:
-    """The prompt, which may end with its answer, and the columns that it is made of.
+    """Return the prompt, which may end with its answer, and the columns that it is made of.
 
-    `fields` lacks those of the `columns` that are null. The user may have `named` the prompt's own.
+    `fields` holds the `columns` that are not null. `named` holds those given as --prompt-column.
     """
     fields = {key: value for key, value in fields.items() if not _is_empty(value)}
     if media := [key for key in _MEDIA_KEYS if fields.get(key) and not named]:
@@ -98,7 +98,7 @@ def _is_passage(prompt: Any, key: str, value: Any) -> bool:
 
 
 def _prompt_keys(fields: dict[str, Any], columns: Sequence[str]) -> list[str]:
-    """One column, or an instruction and what it is about."""
+    """Choose the prompt's columns: a single one, or an instruction and its subject."""
     if not set(columns) & set(_MAIN_KEYS):
         # Beside an instruction that is null, the input is still only its passage.
         chats = [key for key in _CHAT_KEYS if is_chat(fields.get(key))]
@@ -137,7 +137,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _says_the_same(prompt: Any, key: str, other: Any) -> bool:
-    """Whether the other is a part of the prompt, or the prompt written out with its answer."""
+    """Whether `other` is a part of the prompt, or the prompt written out with its answer."""
     other = _value_under(key, other)
     if _is_number(other) or _is_number(prompt):
         return False
@@ -221,7 +221,7 @@ def _lists(prompt: Any, choice: str) -> bool:
 
 
 def _followed_by(prompt: Any, key: str, part: Any) -> Any:
-    """In a chat, it is the last question that goes on."""
+    """Append a part to the prompt, or to the last user message of a chat."""
     turns = list(map(message_of, prompt)) if is_chat(prompt) else []
     if asked := [turn for turn in turns if turn["role"] == "user"]:
         asked[-1]["content"] = _followed_by(asked[-1]["content"], key, part)
@@ -249,7 +249,7 @@ def _preceded_by(prompt: Any, key: str, part: Any) -> list[Message]:
 
 
 def _earlier_turns(history: Any) -> list[Message] | None:
-    """From messages, or from questions and their answers, in pairs or in turn."""
+    """Parse a history given as messages, as pairs of question and answer, or as a flat list."""
     if is_chat(history):
         return history
     if not isinstance(history, list):

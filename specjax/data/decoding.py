@@ -35,11 +35,11 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Text:
-    """Lines end in LF, whatever ended them in the file. U+2028 and its kin end none.
+    """A decoded file. CR and CRLF become LF, and Unicode separators such as U+2028 end no line.
 
     Attributes:
-        encoding: The one that was given, or else the likeliest.
-        damage: Why the text ended early, once it has.
+        encoding: The encoding that the user gave, or else the detected one.
+        damage: The error that ended the text early, if one has.
         longest: The most characters in a row.
     """
 
@@ -63,12 +63,12 @@ class Text:
         self._ahead: list[str] = []
 
     def top(self, count: int) -> list[str]:
-        """The first lines, perhaps cut, which are then still to be read."""
+        """Peek at the first lines without consuming them. Long lines come in pieces."""
         self._ahead = [*itertools.islice(iter(lambda: self._read(2**16), ""), count)][::-1]
         return [line.lstrip("\ufeff") for line in reversed(self._ahead)]
 
     def piece(self, most: int) -> str:
-        """The rest of the line, or about that many characters of it. Empty at the end."""
+        """Read the rest of the line, up to about `most` characters. Empty at the file's end."""
         piece = ""
         while self._ahead and len(piece) < most and not piece.endswith("\n"):
             piece += self._ahead.pop()
@@ -124,7 +124,7 @@ def undecoded(text: str) -> BadRow | None:
 
 
 def _likeliest_encoding(file: Any) -> str:
-    """Lines of plain ASCII say nothing of the encoding, and would drown those that do."""
+    """Detect the encoding from non-ASCII lines only, which ASCII lines would outweigh."""
     sample = []
     with contextlib.suppress(*_DAMAGE):
         while len(sample) < _SAMPLED_LINES and file.tell() < _SEARCHED_BYTES:

@@ -1,4 +1,4 @@
-"""The records of a text file, whose content may belie its name."""
+"""Detects a text file's format from its content, and parses its records."""
 
 import csv
 import json
@@ -16,7 +16,7 @@ _OPENS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:|\s*\[\s*\n\s*"')
 
 
 def format_of(text: Text, suffix: str | None, layout: Layout) -> str:
-    """One of `reading.FORMATS`."""
+    """Return one of `reading.FORMATS`."""
     if layout.reading.data_format:
         return layout.reading.data_format
     if suffix not in ("txt", "csv", "tsv"):
@@ -39,7 +39,7 @@ def text_records(text: Text, form: str, layout: Layout) -> Iterator[tuple[str, A
 
 
 def _is_table(top: Sequence[str], name: str, layout: Layout) -> bool:
-    """Excel saves tables as .txt too. But a prompt may also begin "Question, please"."""
+    """Whether a .txt file is a table, as Excel saves, or prompts such as "Question, please"."""
     header = find_header(top, layout)
     if header is None or not all(map(is_name, header.names)):
         return False
@@ -64,7 +64,7 @@ def _is_table(top: Sequence[str], name: str, layout: Layout) -> bool:
 
 
 def _is_json_prompt(line: str) -> bool:
-    """A quoted string, or token ids."""
+    """Whether the line is a JSON string or a list, such as token ids."""
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):

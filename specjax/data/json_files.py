@@ -31,7 +31,7 @@ class _Scanner:
         self._text, self._window, self._at, self.line = text, "", 0, 1
 
     def peek(self) -> str:
-        """Pass white space, and return the next character, or nothing at the end."""
+        """Skip white space, and return the next character, or "" at the end."""
         while True:
             self._move(self._past_space(self._at))
             if self._at < len(self._window) or not self._fill():
@@ -47,7 +47,7 @@ class _Scanner:
         return fault or value
 
     def first_item(self) -> Any:
-        """Of the array that starts here, without moving. None if it has none that can be read."""
+        """Peek at the first item of the array that starts here. None if there is no valid one."""
         try:
             return self._decode(1)[0]
         except _NotJsonError:

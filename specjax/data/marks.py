@@ -1,4 +1,4 @@
-"""The marks that a chat template puts around turns, found by rendering a made-up chat."""
+"""The delimiters that a chat template puts around turns, found by rendering a dummy chat."""
 
 import functools
 import itertools
@@ -15,15 +15,15 @@ ASKED, ANSWERED = "SpecjaxAsked", "SpecjaxAnswered"
 
 class Marks(NamedTuple):
     handover: str = ""
-    """What stands between a user's words and the reply, in every turn."""
+    """The text between a user's message and the reply, in every turn."""
     cue: str = ""
-    """What follows that in a prompt only, such as an empty block of thinking."""
+    """The text that only a generation prompt adds to `handover`, such as an empty think block."""
     end_of_turn: str = ""
     """The tag that closes a reply, if one does."""
     start: str = ""
     """The BOS, if a chat begins with one."""
     opening: str = ""
-    """What a chat begins with after that."""
+    """The text that opens a chat, after the BOS."""
     reasoning: Reasoning = THINK
 
 

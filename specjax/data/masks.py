@@ -1,4 +1,4 @@
-"""Rows that are already token ids, and the marks that say which of them are replies."""
+"""Pre-tokenized rows, and the loss masks that say which of their tokens are replies."""
 
 import itertools
 import reprlib
@@ -13,7 +13,7 @@ _IGNORED = -100
 
 
 def tokens_and_mask(ids: list[Any], fields: dict[str, Any]) -> tuple[list[int], list[bool] | None]:
-    """Without padding, and with each mark on the token that it is about."""
+    """Return the ids without padding, and the reply mask aligned with them, if there is one."""
     if not all(type(token) is int for token in ids):
         raise BadRow(
             "has a list that is neither messages nor token ids", f"namely {reprlib.repr(ids)}."
@@ -32,13 +32,13 @@ def tokens_and_mask(ids: list[Any], fields: dict[str, Any]) -> tuple[list[int], 
 
 
 def spans(mask: list[bool]) -> list[tuple[int, int]]:
-    """The start and the end of each run of marks."""
+    """The start and the end of each run of true values."""
     edges = [i for i, (a, b) in enumerate(itertools.pairwise([False, *mask, False])) if a != b]
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
 def _marks(values: Any, key: str, length: int) -> list[bool]:
-    # One mark fewer means that each is about the next token.
+    # A mask that is one shorter than the ids has been shifted for next-token prediction.
     lengths = (length,) if key == "attention_mask" else (length, length - 1)
     if not (
         isinstance(values, list) and len(values) in lengths and all(v in (0, 1) for v in values)

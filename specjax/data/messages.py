@@ -36,7 +36,7 @@ def is_chat(value: Any) -> bool:
 
 
 def parsed(value: Any) -> Any:
-    """What a string spells in JSON, or in Python as pandas writes lists. Otherwise, itself."""
+    """Parse a string as JSON, or as a Python literal from pandas. Other values pass through."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     try:
@@ -123,7 +123,7 @@ def _call(value: Any) -> dict[str, Any]:
 
 
 def _without_page_markup(content: str) -> str:
-    """Scraped answers sit in the chat page's own element. Any other HTML may be the answer."""
+    """Strip the HTML of an answer scraped from a chat page. Other HTML may be content."""
     if not content.startswith('<div class="markdown'):
         return content
     content = re.sub(r"</(p|pre|h\d|ol|ul)>", "\n\n", content)

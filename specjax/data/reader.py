@@ -52,7 +52,7 @@ def at_least_one(rows: Iterable[Row], source: str, tally: Tally | None) -> Itera
 
 
 def read_files(paths: Iterable[Path], tally: Tally | None, layout: Layout) -> Iterator[Row]:
-    """Says how it reads the first file, and each later one that it reads otherwise."""
+    """Yield the files' rows. Logs how the first file is read, and any that is read differently."""
     said = set()
     for path in paths:
         found, first_error = False, None
@@ -86,7 +86,7 @@ def _describe(form: str, record: Any, row: Row) -> str:
 
 
 def _records(path: Path, layout: Layout) -> Iterator[tuple[str, str, Any]]:
-    """Each with the file's format, and its place in the file."""
+    """Yield the file's format, the place in the file and the value of each record."""
     suffix = suffix_of(path.name)
     try:
         with _opened(path) as file:
@@ -113,7 +113,7 @@ def _records(path: Path, layout: Layout) -> Iterator[tuple[str, str, Any]]:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    """In binary, and able to seek."""
+    """Open a file as seekable bytes. A pipe is copied to a temporary file."""
     with path.open("rb") as file:
         if file.seekable():
             yield file

@@ -1,4 +1,4 @@
-"""What a user can say about a file that has more than one plausible reading."""
+"""The options with which a user says how to read an ambiguous file."""
 
 import codecs
 import dataclasses
@@ -13,7 +13,7 @@ FORMATS = ("lines", "json", "csv")
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """What is left out follows from the file."""
+    """Options that are not set are detected from the file."""
 
     prompt_column: tuple[str, ...] = ()
     encoding: str | None = None
@@ -21,7 +21,7 @@ class Reading:
 
     @staticmethod
     def of(settings: Mapping[str, Any]) -> "Reading":
-        """From those of a command's settings that have the names of the fields."""
+        """Take the reading options from a command's settings, and check them."""
         columns, encoding, form = (settings.get(name) for name in SETTINGS)
         columns = [columns] if isinstance(columns, str) else columns or ()
         if not isinstance(columns, list | tuple) or not all(

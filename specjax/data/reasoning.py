@@ -1,4 +1,4 @@
-"""The marks around a model's thoughts. Data may use any, and a reply gets its own model's."""
+"""The tags around reasoning. Data may use any model's tags, and replies get the target's."""
 
 import re
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Reasoning(NamedTuple):
         return self.switch not in prompt or bool(re.search(empty, prompt))
 
     def continuation(self, prompt: str, thought: str, answer: str) -> tuple[str, BadRow | None]:
-        """The reply after this prompt, which may have opened its reasoning or ruled it out."""
+        """Format the reply to a prompt, which may have opened the reasoning or turned it off."""
         if self.is_off(prompt):
             loss = BadRow("has reasoning", "which is left out because thinking is off.")
             return answer, loss if thought else None

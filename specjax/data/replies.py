@@ -28,7 +28,7 @@ class Replies:
         self._ends = [*(own if len(own) == 1 else []), *end_tokens]
 
     def turns(self, row: Row) -> Iterator[Turn | BadRow]:
-        """Yields the fault of a single reply, and raises one that all later turns would share."""
+        """Yield a `BadRow` for a bad reply, and raise it if it would spoil all later turns."""
         if self._template.is_tokenised(row):
             return self._from_ids(row)
         if (pieces := self._template.rendered_turns(row)) is None:
@@ -125,7 +125,7 @@ class Replies:
         return self._encoded(prompt, *marks.continuation(prompt, thought, answer), close=True)
 
     def _unfinished(self, prompt: str, thought: str) -> Turn | BadRow:
-        """No end token follows: the model would have gone on."""
+        """Encode a reply that stops within its reasoning, without an end token."""
         fault = BadRow("has a reply that ends within its reasoning")
         marks = self._marks.reasoning
         if marks.is_off(prompt):

@@ -1,4 +1,4 @@
-"""The shapes that a row comes in, brought to one."""
+"""Converts records of any supported shape to `Row`."""
 
 import functools
 import reprlib
@@ -31,7 +31,7 @@ class Row(NamedTuple):
     prompt: Any
     """A string, token ids, or messages without the last answer."""
     place: str
-    """The file and the line, for messages."""
+    """The file and the line, for error messages."""
     answers: list[Message]
     """The assistant's turns that follow the prompt."""
     tools: list[dict[str, Any]]
@@ -41,7 +41,7 @@ class Row(NamedTuple):
     follow_ups: tuple[str, ...] = ()
     """The user's later turns, in a benchmark that has them."""
     columns: tuple[str, ...] = ()
-    """Those that the prompt is made of."""
+    """The columns that the prompt is made of."""
 
 
 class Layout(NamedTuple):
@@ -52,12 +52,12 @@ class Layout(NamedTuple):
     known_keys: tuple[str, ...] = KNOWN_KEYS
     """The columns that are read."""
     longest_row: int | None = None
-    """In characters, if it differs from the usual limit."""
+    """The most characters in a row, if that differs from the default."""
     reading: Reading = Reading()
 
     @staticmethod
     def of(reading: Reading) -> "Layout":
-        """That of users' own files."""
+        """The layout of a user's own files, as opposed to a benchmark's."""
         named = reading.prompt_column
         rows = functools.partial(row_of, named=named)
         return Layout(rows, named or PROMPT_KEYS, (*KNOWN_KEYS, *named), reading=reading)
@@ -73,7 +73,7 @@ def key_of(column: str) -> str:
 
 
 def with_chat_parsed(record: dict[str, Any]) -> dict[str, Any]:
-    """A table's cell of prompts may spell a chat, which a JSON file would have nested."""
+    """Parse the cells of a table's row that hold a chat as a string."""
     for key, value in record.items():
         if key_of(key) in NESTED_KEYS and is_chat(chat := parsed(value)):
             record[key] = chat
@@ -103,18 +103,18 @@ def row_of(record: Any, place: str, named: Sequence[str] = ()) -> Row:
 
 
 def unread_columns(record: Any, row: Row) -> list[str]:
-    """Those that give neither the prompt nor anything else that a row has."""
+    """The record's columns that the row does not use."""
     keys = map(key_of, map(str, record)) if isinstance(record, dict) and row.columns else ()
     return [key for key in keys if key not in (*row.columns, *_OTHER_KEYS)]
 
 
 def category_of(cell: Any) -> str:
-    """Empty unless it is a text or a whole number."""
+    """Normalize a category. It is empty unless the cell is a string or an integer."""
     return unicodedata.normalize("NFKC", str(cell)).strip() if type(cell) in (str, int) else ""
 
 
 def _answers(fields: dict[str, Any]) -> list[Message]:
-    """An answer of an odd kind is no fault, since most uses of a row do not read it."""
+    """Find the row's answer. A malformed one is skipped, since most commands need no answer."""
     for answer in (fields[key] for key in _ANSWER_KEYS if key in fields):
         if is_chat(answer) or is_message(answer):
             try:

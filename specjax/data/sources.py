@@ -35,7 +35,7 @@ def data_files(source: str | os.PathLike[str]) -> list[Path]:
 
 
 def check_apart(source: str | os.PathLike[str], written: Mapping[str, Path]) -> None:
-    """Refuse to write, under any of these settings, into a folder that is read as data."""
+    """Refuse output paths, given by their option's name, that lie in a folder read as data."""
     folder = Path(os.path.expanduser(source))
     for name, path in written.items():
         if os.path.isdir(folder) and Path(os.path.realpath(path)).is_relative_to(folder.resolve()):
@@ -76,7 +76,7 @@ def _folder_files(folder: Path) -> list[Path]:
 
 
 def _own_outputs(folder: Path, entries: list[str]) -> list[str]:
-    """Those that specjax wrote: all of a run or a store, and an evaluation's results."""
+    """The entries that specjax wrote: all of a run or a store, and an evaluation's results."""
     markers = {"run.json", "metrics.jsonl"}, {"store.json", "examples.index"}
     if any(names.issubset(entries) for names in markers):
         return entries

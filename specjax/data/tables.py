@@ -38,12 +38,12 @@ def find_header(top: Sequence[str], layout: Layout) -> Header | None:
         if found and header and _is_title(found, header):
             found = header
         elif found and line.strip(f"{_SEPARATORS} \n"):
-            # Only a title is padded with empty cells, and a subtitle may follow it.
+            # A line padded with empty cells may be a title, so the search goes on past a subtitle.
             filled = sum(map(bool, _cells(line, found.separator)))
             if len(found.names) == len(found.columns) or filled > 1:
                 break
         elif header and not found:
-            # Under a row that is as wide, it is a row of data that happens to say "text".
+            # Below a row that is as wide, this line is data that happens to say "text".
             titles = [_cells(title, header.separator) for n, title in lines if n < number]
             if any(sum(map(bool, title)) >= max(len(header.columns), 2) for title in titles):
                 return None

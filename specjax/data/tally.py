@@ -1,4 +1,4 @@
-"""What became of the rows of a data set."""
+"""Counts the rows that were kept, cut and dropped, with the reasons."""
 
 import dataclasses
 
@@ -31,7 +31,7 @@ class _Group:
 
 
 class Tally:
-    """Counts of rows. One that was cut is among those kept."""
+    """Counts of rows. A row that was cut also counts as kept."""
 
     def __init__(self) -> None:
         self.kept = self.dropped = self.cut = 0

@@ -1,4 +1,4 @@
-"""Prompts as token ids. Those from Python, from files and from the command line all come here."""
+"""Applies the chat template and tokenizes prompts, from Python, files and the command line."""
 
 import functools
 import re
@@ -46,7 +46,7 @@ class Template:
         return self
 
     def ids_of(self, prompt: Any) -> list[int]:
-        """A prompt of any kind, whole: unlike a row, it has no answer to set aside."""
+        """Tokenize a string, messages or ids. Unlike in a row, a final answer is kept."""
         if isinstance(prompt, np.ndarray | jax.Array):
             prompt = prompt.tolist()
         if isinstance(prompt, bytes | bytearray) or not isinstance(prompt, Sequence):
@@ -66,7 +66,7 @@ class Template:
             raise SpecjaxError(f"The request {fault}{remedy}") from None
 
     def prompt_ids(self, row: Row) -> list[int]:
-        """A row's conversation up to its answer."""
+        """Tokenize a row's conversation up to its answer."""
         if self.is_tokenised(row):
             marked = self.spans(row) if row.mask else []
             return self.checked(row.prompt[: marked[-1][0]] if marked else row.prompt, given=True)
@@ -129,7 +129,7 @@ class Template:
             raise BadRow("cannot be tokenised", f"as follows. {error}") from None
 
     def checked(self, ids: Sequence[int], *, given: bool = False) -> list[int]:
-        """`given` ids come from the file, so the template's arguments cannot reach them."""
+        """Check the length and the ids. `given` ids are pre-tokenized, and take no template."""
         if len(ids) > self._limit:
             raise self._too_long(f"{len(ids)} tokens")
         return self.check_vocabulary(ids, self._kwargs if given else {})
@@ -141,7 +141,7 @@ class Template:
             raise BadRow("has token ids that cannot be used", f"as follows. {error}") from None
 
     def rendered_turns(self, row: Row) -> list[str] | None:
-        """Text that has been through the template, split where each reply starts; else None.
+        """Split already templated text where each reply starts. None for any other prompt.
 
         The last piece is the last reply, which is empty if the text ends with a question.
         """

@@ -18,7 +18,7 @@ Key = Callable[[Question, Outcome], Any]
 def break_down(
     sets: Mapping[str, Measured], lengths: Sequence[int] = DOUBLINGS, *, chimeras: bool = False
 ) -> dict[str, Any]:
-    """`lengths` are the rising upper ends of the groups of prompts, in tokens."""
+    """`lengths` are the upper bounds of the buckets of prompt lengths, in rising order."""
 
     def grouped(some: Sequence[Measured], key: Key) -> dict[Any, dict[str, Any]]:
         groups = _dialogues(some, key)
@@ -52,7 +52,7 @@ def break_down(
 
 
 def _dialogues(sets: Sequence[Measured], key: Key | None = None) -> dict[Any, Dialogues]:
-    """In each group, the turns of one prompt stay together."""
+    """Group outcomes by `key`, or all under None. The turns of one prompt stay together."""
     groups: dict[Any, Any] = collections.defaultdict(lambda: collections.defaultdict(list))
     for index, measured in enumerate(sets):
         for request, outcome in measured:
@@ -61,7 +61,7 @@ def _dialogues(sets: Sequence[Measured], key: Key | None = None) -> dict[Any, Di
 
 
 def _span(ends: Sequence[int], index: int) -> str:
-    """In words, since a spreadsheet would read 1-12 as a date."""
+    """Name a bucket in words, since a spreadsheet would read 1-12 as a date."""
     if index == len(ends):
         return f"over {ends[-1]}"
     return f"{ends[index - 1] + 1} to {ends[index]}" if index else f"up to {ends[0]}"

@@ -98,13 +98,13 @@ def memory(report: Report, path: Path) -> None:
 
 
 def _bounds(values: np.ndarray, intervals: Sequence[Sequence[float] | None]) -> np.ndarray:
-    """The lower ends and the upper. A value without an interval is both."""
+    """The intervals' lower and upper ends. A value without an interval serves as both."""
     pairs = [each or (value, value) for value, each in zip(values, intervals, strict=True)]
     return np.array(pairs, float).reshape(-1, 2).T
 
 
 def _over_nodes(axes: "Axes", nodes: Iterable[int]) -> None:
-    """A tick at each count, unless it would overlap the next."""
+    """Put nodes on the x axis, with a tick at each count that does not overlap the next."""
     counts = sorted(set(nodes))
     apart = (counts[-1] / counts[0]) ** (1 / 12)
     ticks = [a for a, b in zip(counts, [*counts[1:], np.inf], strict=True) if b >= a * apart]
@@ -115,13 +115,13 @@ def _over_nodes(axes: "Axes", nodes: Iterable[int]) -> None:
 
 
 def _legend_below(axes: "Axes", columns: int) -> None:
-    """Under all `columns` of panels, where it covers no line."""
+    """Put the legend under all `columns` of panels, where it covers no line."""
     handles, names = axes.get_legend_handles_labels()
     across = columns * _LEGEND_LETTERS // (max(map(len, names)) + 10)
     axes.figure.legend(handles, names, loc="outside lower center", ncols=max(across, 1))
 
 
 def _short(name: str) -> str:
-    """A path's end tells drafters apart."""
+    """Shorten a name from the left, since the end of a path tells drafters apart."""
     name = visible(name)
     return label(name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :])

@@ -26,7 +26,7 @@ _SMALLEST_PASS = 64
 
 
 class Count(NamedTuple):
-    """Chimeras among draft nodes, of which the anchor is not one."""
+    """The numbers of chimeras and of draft nodes. The anchor is not counted."""
 
     chimeras: int = 0
     nodes: int = 0
@@ -57,7 +57,7 @@ def detect(
 def in_answer(
     engine: Engine, prompt: Sequence[int], answer: Sequence[int], seed: int, **options: Any
 ) -> Count:
-    """Over every round in which the engine gave this answer, with this seed and these options."""
+    """Count chimeras over all rounds of an answer that this seed and these options gave."""
     recording = record(engine, [prompt], engine.drafter.taps, seed, answers=[answer], **options)
     verifier = _Verifier(engine, engine.nodes, [*prompt, *answer])
     drafts = Replayer(engine, recording).drafts(0)
@@ -67,7 +67,7 @@ def in_answer(
 def at_anchors(
     engines: Sequence[Engine], recording: Recording, anchors: Sequence[tuple[int, int]]
 ) -> list[list[Count]]:
-    """For each engine of one target, its tree at each of these texts and positions, in order.
+    """Count chimeras in each engine's tree at each anchor, a pair of text and position.
 
     The engines share the target's cache of each text, and one compiled verification.
     """

@@ -29,17 +29,17 @@ class Grid:
     nodes: tuple[int, ...] = (15, 63)
     """The tree sizes."""
     temperatures: tuple[float, ...] = (0.0, 1.0)
-    """Without top-k or top-p."""
+    """The temperatures, which sample without top-k or top-p."""
     limit: int = 20
-    """The first prompts of each file."""
+    """How many prompts to take from the start of each file."""
     max_new_tokens: int = 128
-    """Of each answer."""
+    """The most tokens in each answer."""
     seed: int = 0
-    """Of the first prompt's answer."""
+    """The seed of the first prompt's answer."""
     anchors: int = 100
     """The positions at which every row's tree is searched for chimeras."""
     seconds: float = 2.0
-    """Of timed rounds in each cell."""
+    """The seconds for which each cell's rounds are timed."""
 
     def check(self) -> None:
         for name, values in (("nodes", self.nodes), ("temperatures", self.temperatures)):
@@ -59,7 +59,7 @@ class Grid:
 
 
 class Cell(NamedTuple):
-    """`key` is the digest of everything that decides its trees."""
+    """One method at one budget and temperature. `key` hashes all that decides its trees."""
 
     row: Method
     nodes: int
@@ -71,7 +71,7 @@ class Cell(NamedTuple):
 
 
 class MethodStudy:
-    """Making one replays every cell. Its `count_chimeras` and `time` add the slower figures."""
+    """The constructor replays every cell. `count_chimeras` and `time` add the slower figures."""
 
     def __init__(
         self, experiment: Experiment, grid: Grid, plain: Engine, prompts: Sequence[list[int]]

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 SECTIONS = ("train", "drafters", "rows")
 LOOKUP = "lookup"
-# What all rows must share to be measured on the same text.
+# The settings that all rows must share to be measured on the same text.
 _COMMON = ("target", "dtype", "chat_template_kwargs")
 # Trainings that agree on these read the same answers and features.
 _OF_ANSWERS = (
@@ -57,11 +57,11 @@ class Experiment:
             raise SpecjaxError(f"Row {row.name}: {error}") from None
 
     def train(self, train: Callable[..., dict[str, Any]]) -> dict[str, dict[str, Any]]:
-        """Each drafter's `training.json`. No budget of minutes goes into writing answers."""
+        """Train the drafters, and return their `training.json`. Answers are written untimed."""
         answered = []
         for name, settings in self.trainings.items():
             answers = [settings.get(key) for key in _OF_ANSWERS]
-            if "temperature" not in settings:  # The kind then has a say in it.
+            if "temperature" not in settings:  # The default temperature depends on the kind.
                 answers.append(settings.get("kind"))
             if "minutes" in settings and answers not in answered and not _is_finished(settings):
                 logger.info("Writing the answers for %s", name)

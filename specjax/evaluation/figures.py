@@ -42,7 +42,7 @@ def figures(dialogues: Dialogues, *, chimeras: bool = False) -> dict[str, Any]:
 
 
 def mean_of_sets(sets: Sequence[Dialogues]) -> dict[str, Any]:
-    """A paper's last column, in which each set weighs the same. Each is resampled by itself."""
+    """The unweighted mean over the sets, as papers give it. Each set is resampled separately."""
     draws, counts = zip(*(_draws(each, seed) for seed, each in enumerate(sets)), strict=True)
     names = [name for name in draws[0] if isinstance(name, str) and name != "chimera_rate"]
     means = {name: np.mean([each[name] for each in draws], axis=0) for name in names}
@@ -50,7 +50,7 @@ def mean_of_sets(sets: Sequence[Dialogues]) -> dict[str, Any]:
 
 
 def _draws(dialogues: Dialogues, seed: int = 0) -> tuple[dict[Any, Draws], dict[Any, int]]:
-    """Each figure's draws, and how many prompts have a say in it. A number names a position."""
+    """Each figure's draws, and how many prompts contribute. Integer keys are draft positions."""
     depth = max((len(o.drafted.rounds) - 2 for turns in dialogues for o in turns), default=0)
     blank = Pace([], 0, 0, 0)
     names = list(_terms(Outcome(blank, blank, False, False, False), depth))

@@ -78,7 +78,7 @@ def ratio(top: Draws, bottom: Draws) -> Draws:
 
 
 def estimate(draws: Draws, prompts: int) -> Estimate:
-    """`prompts` counts those that have a say in the figure."""
+    """The value and percentile interval. `prompts` counts the prompts that contribute."""
     if np.isnan(draws[0]):
         return Estimate(None, None)
     if prompts < 2:

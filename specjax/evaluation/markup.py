@@ -9,7 +9,7 @@ from typing import Any
 from specjax.pictures.glyphs import code_span, visible
 
 Cells = Sequence[Sequence[str]]
-"""A row of titles, and then the others."""
+"""A header row, and then the rows of values."""
 
 _MARKUP = re.compile(r"[\\`*_<>&$~|#!@:^{]|\][(\[]|www\.", re.IGNORECASE)
 # Where the comma is the decimal mark, a spreadsheet starts a cell after a semicolon too.
@@ -39,7 +39,7 @@ def markdown_table(cells: Cells) -> str:
 
 
 def literal(text: str) -> str:
-    """As code if it could be read as markup. Escapes would not stop links, mentions or maths."""
+    """Quote text as code if it looks like markup. Escapes would not stop links or maths."""
     return code_span(text) if _MARKUP.search(visible(text)) else visible(text)
 
 

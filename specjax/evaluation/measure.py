@@ -1,4 +1,4 @@
-"""From the plan of `specjax eval` to its report: the engines, the prompts and every cell."""
+"""Runs the plan of `specjax eval`: loads the engines and prompts, and measures every cell."""
 
 import functools
 import importlib.metadata

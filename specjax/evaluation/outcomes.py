@@ -1,4 +1,4 @@
-"""What is kept of a reply and of plain decoding's beside it. Every figure follows from this."""
+"""The stored measurements of a speculative and a plain reply, from which all figures come."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     chimeras: tuple[int, int] = (0, 0)
     """Chimeras and draft nodes, if they were counted."""
     text: str = ""
-    """Plain decoding's, if a later turn needs it."""
+    """The plain reply's text, if a later turn needs it."""
 
     @staticmethod
     def of(drafted: Reply, plain: Reply) -> "Outcome":

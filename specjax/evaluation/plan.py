@@ -1,4 +1,4 @@
-"""From a recipe and the flags of `specjax eval` to a checked plan, before anything loads."""
+"""Checks the recipe and the flags of `specjax eval`, and makes a plan before anything loads."""
 
 import dataclasses
 import inspect
@@ -74,7 +74,7 @@ class EvalPlan:
 
 
 def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> EvalPlan:
-    """A flag overrides the recipe, in either number: `--nodes` replaces its `budgets`."""
+    """A flag overrides the recipe's key and its plural: `--nodes` replaces `budgets`."""
     recipe, given = _in_plural(recipe), _in_plural(given)
     if given.keys() & {"prompts", "benchmarks"}:
         recipe = {k: v for k, v in recipe.items() if k not in ("prompts", "benchmarks")}
@@ -115,7 +115,7 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> EvalPlan:
 
 
 def _in_plural(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Except for `drafter`, which methods may inherit and `drafters` may not."""
+    """Turn singular keys into their plural lists. `drafter` stays, as methods may inherit it."""
     plural = dict(settings)
     for one, many in _PLURALS.items():
         if one in plural and many in plural:

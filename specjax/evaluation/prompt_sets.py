@@ -68,7 +68,7 @@ def first_prompts(
 
 
 def later_turn(engine: Engine, options: Mapping[str, Any], row: Row) -> list[int] | None:
-    """None, with a warning, if the answers so far leave no room for it."""
+    """Tokenize a later turn. Warns and returns None if the answers so far leave it no room."""
     ids = next(encode_rows(engine, [row], options, tally := Tally()), None)
     if ids is None:
         logger.warning("A later turn is left out.%s", tally.lines()[1].partition(":")[2])
@@ -76,6 +76,6 @@ def later_turn(engine: Engine, options: Mapping[str, Any], row: Row) -> list[int
 
 
 def _shuffled(rows: Iterable[Row]) -> list[Row]:
-    """In the order of `datasets`' `shuffle(seed=0)`, from which the papers take their subsets."""
+    """Shuffle as `datasets` does with seed 0, from which the papers take their subsets."""
     rows = list(rows)
     return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]

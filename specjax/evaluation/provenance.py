@@ -1,4 +1,4 @@
-"""Everything besides the request that decides a measurement, so that no stale one is reused."""
+"""Fingerprints of the machine, the code and the weights, so that no stale result is reused."""
 
 import hashlib
 import importlib.metadata
@@ -32,7 +32,7 @@ def of_machine() -> list[Any]:
 
 
 def of_module(module: Any) -> list[Any]:
-    """Its settings and all its weights. A merged adapter, say, leaves most tensors as they were."""
+    """A module's settings and checksums. All tensors count, as an adapter may change only a few."""
     leaves, structure = jax.tree.flatten(module)
     settings = re.sub(r" at 0x[0-9a-f]+", "", repr(structure))
     checksums = jax.device_get([_checksum(leaf) for leaf in leaves])
@@ -41,7 +41,7 @@ def of_module(module: Any) -> list[Any]:
 
 @jax.jit
 def _checksum(array: Array) -> UInt[Array, ""]:
-    """On the device, since a large model would take minutes to copy and hash."""
+    """Hash an array on the device, since a large model would take minutes to copy."""
     array = array.astype(jnp.uint8) if array.dtype == bool else array
     bits = lax.bitcast_convert_type(array, f"uint{min(8 * array.dtype.itemsize, 32)}")
     mixed = bits.astype(jnp.uint32)

@@ -38,7 +38,7 @@ def check_folder(folder: Path, plots: str) -> dict[str, list[str]]:
 
 
 def publish(report: sheets.Report, folder: Path, plots: str) -> None:
-    """`plots` is their extension."""
+    """Write the report's pages and plots. `plots` is the plots' file extension."""
     try:
         with tempfile.TemporaryDirectory(prefix=".report-", dir=folder) as scratch:
             for name, content in _pages(report, plots).items():
@@ -79,7 +79,7 @@ def _draw(report: sheets.Report, folder: Path, plots: str) -> None:
 
 
 def _written_without_a_list(folder: Path) -> dict[str, list[str]]:
-    """The pages that follow from the folder's `report.json`, and the plots that they show."""
+    """Recognize our files in a folder without `written.json`, by rendering its report again."""
     report, written = store.read(folder / "report.json"), {}
     with contextlib.suppress(AttributeError, KeyError, TypeError, IndexError, OSError):
         if "specjax" in report["versions"]:

@@ -46,7 +46,7 @@ def replay(engine: Engine, recording: Recording) -> list[list[int]]:
 
 
 class Replayer:
-    """One compiled program serves every method and text."""
+    """Replays one engine's drafter on a recording, with one compiled program for all texts."""
 
     def __init__(self, engine: Engine, recording: Recording) -> None:
         recorded, taps = recording.taps.tolist(), engine.drafter.taps
@@ -68,7 +68,7 @@ class Replayer:
         return self._run(index)[0].tolist()
 
     def rounds_and_passes(self, index: int) -> tuple[list[int], list[int]]:
-        """With the passes that each round takes a token-by-token drafter; 1 for any other."""
+        """Also return each round's drafter passes, which are 1 unless the drafter is stepwise."""
         rounds, (*_, passes) = self._run(index)
         return rounds.tolist(), passes[:, 0].tolist()
 

@@ -37,7 +37,7 @@ def with_ids(
 
 
 def check_template_mode(engine: Engine, options: Mapping[str, Any]) -> None:
-    """Warn if the drafter was trained in another. The engine cannot tell that from token ids."""
+    """Warn if the drafter was trained in another template mode, which token ids do not show."""
     if engine.origin:
         engine.origin.check_mode(options.get("chat_template_kwargs", {}))
 

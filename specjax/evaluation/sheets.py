@@ -32,7 +32,7 @@ _LENGTHS = {"prompt_lengths": "prompt tokens", "reply_lengths": "reply tokens"}
 
 
 class Table(NamedTuple):
-    """The title holds nothing that a user wrote. The first `labels` columns are not figures."""
+    """A report's table. Its first `labels` columns hold names. The title is not escaped."""
 
     title: str
     cells: Cells
@@ -98,7 +98,7 @@ def by_setting(cells: Iterable[Figures], *names: str) -> dict[tuple[Any, ...], l
 
 
 def is_upper_bound(cell: Figures) -> bool:
-    """Whether its rounds may verify fewer than its nodes."""
+    """Whether the cell's budget is automatic, so that rounds may verify fewer nodes."""
     return cell["budget"] == "auto" and cell["nodes"] > 0
 
 
@@ -220,7 +220,7 @@ def _papers_table(report: Report, cells: Sequence[Figures]) -> Table:
 
 
 def _groups(report: Report, cell: Figures) -> Iterator[Group]:
-    """The set is empty where all sets are pooled."""
+    """Yield a cell's groups. `set` is empty in those that pool all sets."""
     for key, name in _set_names(report).items():
         yield Group(name, "", "", cell["files"][key])
         for part, by in _PARTS.items():
@@ -231,14 +231,14 @@ def _groups(report: Report, cell: Figures) -> Iterator[Group]:
 
 
 def _set_names(report: Report) -> dict[str, str]:
-    """Without their folders, unless only those tell them apart."""
+    """Name the sets without their folders, unless only the folders tell them apart."""
     short = [Path(key).name or key for key in report["sets"]]
     pairs = zip(report["sets"], short, strict=True)
     return {key: name if short.count(name) == 1 else key for key, name in pairs}
 
 
 def _flat(figures: Figures, depth: int) -> dict[str, Any]:
-    """A position that no round reached has the share 0: a spreadsheet's mean skips empty cells."""
+    """Flatten figures to columns. An unreached position is 0, since a mean skips empty cells."""
     positions = []
     if "acceptance_by_position" in figures and figures["tokens_per_round"]:
         both = figures["acceptance_by_position"], figures["acceptance_by_position_interval"]

@@ -37,9 +37,9 @@ class Summary:
     tokens_per_second: float | None
     plain_tokens_per_second: float | None
     speedup: float | None
-    """Of decoding alone."""
+    """The speed-up of decoding alone."""
     end_to_end_speedup: float | None
-    """With prefill, and without compilation."""
+    """The speed-up with prefill, and without compilation."""
     same_as_plain: int
     """The prompts on which both gave the same tokens."""
     compile_seconds: float
@@ -61,7 +61,7 @@ class Timing(NamedTuple):
 def in_turn(
     engines: Sequence[Engine], turn: int, work: Callable[[Engine], _Result]
 ) -> list[_Result]:
-    """Each engine's result. Who goes first changes with the turn, so a drifting machine is fair."""
+    """Run `work` on each engine. The order rotates with `turn`, to cancel drift in speed."""
     order = np.roll(range(len(engines)), -turn).tolist()
     results = {index: work(engines[index]) for index in order}
     return [results[index] for index in range(len(engines))]

@@ -29,7 +29,7 @@ def make_folder(folder: Path) -> None:
 
 
 def read(path: Path) -> Any:
-    """None if the result is missing or damaged, and has to be made again."""
+    """Read a stored result. None if it is missing or damaged, and has to be made again."""
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):

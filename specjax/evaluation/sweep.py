@@ -43,7 +43,7 @@ Encode = Callable[[Row], list[int] | None]
 
 
 class Sweep:
-    """With a `folder`, it measures only what is not there yet. Only the first host uses it."""
+    """Measures the arms. Results in `folder`, which only the first host uses, are reused."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Sweep:
         part: int,
         prompts: int,
     ) -> list[list[Outcome]]:
-        """For each arm, from the store if they are there."""
+        """Return each arm's outcomes, measuring only those that are not stored."""
         path, kept, mesh = None, {}, self._plain.mesh
         if self._folder:
             asked = [(r.number, r.ids, bool(r.row.follow_ups)) for r in requests]
@@ -199,7 +199,7 @@ def timed(
 
 
 def _next_turn(request: Question, outcome: Outcome, encode: Encode) -> Question | None:
-    """Every arm goes on from plain decoding's answer, so that all are asked the same."""
+    """Build the next turn on plain decoding's answer, so that all arms get the same prompt."""
     row = request.row
     if not row.follow_ups:
         return None
@@ -211,7 +211,7 @@ def _next_turn(request: Question, outcome: Outcome, encode: Encode) -> Question 
 
 
 def _parsed(stored: Any, count: int) -> dict[str, list[Outcome]]:
-    """Nothing, if the file is missing or damaged."""
+    """Parse stored outcomes. A missing or damaged file gives none."""
     try:
         kept = {key: list(map(Outcome.from_json, own)) for key, own in stored.items()}
     except (AttributeError, KeyError, TypeError):

@@ -1,4 +1,4 @@
-"""What one request's verification holds on a device, as its tree gets wider."""
+"""The device memory that verifying one request takes, by the size of its tree."""
 
 from collections.abc import Iterable
 
@@ -11,7 +11,7 @@ _USUAL_NODES = (4, 16, 64, 256)
 
 
 def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, int | None]]:
-    """From shapes alone, at the measured budgets, and at usual ones where those leave a gap.
+    """Compute memory from shapes, at the measured budgets and at typical ones between them.
 
     `snapshot_bytes` adds the recurrent state at every node, which TreeWY does without. It is None
     for a target that has no such state.

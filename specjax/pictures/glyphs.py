@@ -1,4 +1,4 @@
-"""Text that shows what it holds, and cannot act on the page or the terminal that shows it."""
+"""Escapes text so that it cannot act on the page or the terminal that shows it."""
 
 import re
 import unicodedata
@@ -29,7 +29,7 @@ def inert(markup: str) -> str:
 
 
 def code_span(text: str) -> str:
-    """Markdown in which the text cannot turn into markup."""
+    """Quote text as Markdown code, so that it cannot turn into markup."""
     text = visible(text)
     fence = "`" * (1 + max(map(len, re.findall("`*", text))))
     margin = " " if "`" in text or text != text.strip(" ") else ""

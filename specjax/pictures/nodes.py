@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
 
 def depth_first(nodes: Sequence[Node]) -> Iterator[Place]:
-    """Siblings keep the drafter's order."""
+    """Walk the tree depth first. Siblings keep the drafter's order."""
     children = collections.defaultdict(list)
     for number, node in enumerate(nodes):
         children[node.parent].append(number)
@@ -46,13 +46,13 @@ def depth_first(nodes: Sequence[Node]) -> Iterator[Place]:
 
 
 def label(node: Node) -> str:
-    """Spaces show, and so does a token that would take no room by itself."""
+    """A token's text, with its spaces and zero-width characters made visible."""
     text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in visible(node.text))
     return (text if cell_len(text) else ascii(text)[1:-1]).replace(" ", "␣") or f"#{node.token}"
 
 
 def percent(probability: float | None) -> str:
-    """Only certainty reads as 100%."""
+    """Format a probability. Only exactly 1 shows as 100%."""
     if probability is None:
         return ""
     if 0.995 <= probability < 1:

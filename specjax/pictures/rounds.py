@@ -10,7 +10,7 @@ from specjax.pictures.glyphs import inert, visible
 from specjax.pictures.plots import COLOURS
 
 _PAGE_COLOURS = COLOURS[:4]
-# Of the terminal's own palette, so that they suit its background.
+# These come from the terminal's own palette, so that they suit its background.
 _TERMINAL_COLOURS = ("blue", "red", "green", "magenta")
 
 

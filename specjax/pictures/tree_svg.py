@@ -26,7 +26,7 @@ _THEME = (
 
 
 def is_tree_file(content: bytes) -> bool:
-    """Whether `tree_svg` made this. An editor would have written it otherwise."""
+    """Whether `tree_svg` wrote this file. An SVG editor would have reformatted it."""
     return content.startswith(b"<svg ") and _THEME.encode() in content
 
 

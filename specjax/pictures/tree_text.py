@@ -12,7 +12,7 @@ _ASCII = str.maketrans("│├└─✓␣…", "||`-*_~")
 
 
 def tree_text(nodes: Sequence[Node], context: str, caption: str, *, ascii_only: bool) -> Text:
-    """The numbers come first, so that no token's width or direction can move them."""
+    """Draw the tree. Numbers come first, so that no token's width or direction moves them."""
 
     def drawn(text: str) -> str:
         return text.translate(_ASCII) if ascii_only else text

@@ -1,4 +1,4 @@
-"""Between text and tokens."""
+"""Tokenization, chat templates and incremental detokenization."""
 
 from specjax.text.stream import TextStream
 from specjax.text.tokenizer import Prompt, TemplateRefusal, Tokenizer

@@ -19,7 +19,7 @@ from typing import Any
 
 MOST_SECONDS = 3
 MOST_BYTES = 2**28
-"""Beside the copies that a template makes of its messages."""
+"""The memory that a template may use beyond the copies that it makes of its messages."""
 _COPIES = 32
 
 

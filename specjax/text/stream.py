@@ -1,4 +1,4 @@
-"""Tokens to pieces of text that never have to be taken back."""
+"""Incremental detokenization: text is released only once it can no longer change."""
 
 from collections.abc import Callable, Sequence
 

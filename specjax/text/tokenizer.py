@@ -63,7 +63,7 @@ class TemplateRefusal(SpecjaxError):
 
 
 class Tokenizer:
-    """A checkpoint without tokenizer files gets one that handles token ids only.
+    """A checkpoint's tokenizer. Without tokenizer files, it handles token ids only.
 
     A `class_name` from transformers overrules the one that the files declare.
     """
@@ -114,7 +114,7 @@ class Tokenizer:
         return [int(token) for token in ids]
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = True) -> str:
-        """Marks of tools and thoughts always stay. Ids that the tokenizer lacks are left out."""
+        """Decode ids. Tool and reasoning tags always stay, and unknown ids are skipped."""
         if not self.present:
             return ""
         return self.spell([token for token in ids if not skip_special or token not in self._hidden])
@@ -125,7 +125,7 @@ class Tokenizer:
         return {id_ for id_, token in added if token.special and not _SHOWN.search(token.content)}
 
     def spell(self, ids: Sequence[int]) -> str:
-        """With special tokens. Without a tokenizer, the ids themselves."""
+        """Decode ids with their special tokens. Without a tokenizer, list the ids."""
         if not self.present:
             return " ".join(map(str, ids))
         return self._backend.decode(list(ids), clean_up_tokenization_spaces=False)
@@ -157,7 +157,7 @@ class Tokenizer:
 
     @property
     def bos(self) -> str:
-        """How the token that begins a text is spelled. Empty if there is none."""
+        """The text of the BOS token. Empty if there is none."""
         return str(self._backend.bos_token or "") if self.present else ""
 
     @property
@@ -263,13 +263,13 @@ class Tokenizer:
 
 
 def is_token_ids(prompt: Any) -> bool:
-    """Of a prompt that has been accepted."""
+    """Whether a valid prompt is token ids, and not text or messages."""
     return not isinstance(prompt, str) and not isinstance(prompt[0], Mapping)
 
 
 @functools.lru_cache(maxsize=8)
 def _names_in(template: str) -> frozenset[str]:
-    """Of its variables and their attributes, as against the words of its text."""
+    """The names of a template's variables and attributes, without the words of its text."""
     import jinja2
 
     try:
@@ -301,7 +301,7 @@ def _load(name: str, folder: Path, class_name: str | None) -> Any:
 
     logging.getLogger("transformers").addFilter(not_about_pytorch)
     try:
-        import transformers  # Takes a second, so only when it is needed.
+        import transformers  # The import takes a second.
     finally:
         logging.getLogger("transformers").removeFilter(not_about_pytorch)
     try:
