@@ -20,22 +20,22 @@ from specjax.data.tally import BadRow, Tally
 from specjax.errors import SpecjaxError, suggestion
 
 Wording = Callable[[str, Mapping[str, Any]], str]
-"""From a row's question and all its fields to the user's turn."""
+"""Builds the user's message from a row's question and its fields."""
 
 _CHOICES = tuple(f"choice_{letter}" for letter in "abcd")
 
 
-def _bare(question: str, fields: Mapping[str, Any]) -> str:
-    return question
+def _between(before: str = "", after: str = "") -> Wording:
+    return lambda question, fields: f"{before}{question}{after}"
 
 
-def _maths(question: str, fields: Mapping[str, Any]) -> str:
-    return f"{question}\nPlease reason step by step, and put your final answer within \\boxed{{}}."
-
-
-def _completion(code: str, fields: Mapping[str, Any]) -> str:
-    request = "Write a solution to the following problem and make sure that it passes the tests:"
-    return f"{request}\n```python\n{code}\n```"
+_maths = _between(after="\nPlease reason step by step, and put your final answer within \\boxed{}.")
+_completion = _between(
+    "Write a solution to the following problem and make sure that it passes the tests:\n"
+    "```python\n",
+    "\n```",
+)
+_issue = _between("Problem Statement:\n", "\nPlease fix the issue described above.")
 
 
 def _contest(question: str, fields: Mapping[str, Any]) -> str:
@@ -51,10 +51,6 @@ def _contest(question: str, fields: Mapping[str, Any]) -> str:
         f"### Format: {form}:\n```python\n{starter or '# YOUR CODE HERE'}\n```\n\n"
         "### Answer: (use the provided format with backticks)"
     )
-
-
-def _issue(statement: str, fields: Mapping[str, Any]) -> str:
-    return f"Problem Statement:\n{statement}\nPlease fix the issue described above."
 
 
 def _instruction(instruction: str, fields: Mapping[str, Any]) -> str:
@@ -78,7 +74,7 @@ class Benchmark(NamedTuple):
     """Patterns of the paths in the repository."""
     questions: tuple[str, ...]
     """The columns that may hold the question. `prompt` always may."""
-    wording: Wording = _bare
+    wording: Wording = _between()
     category: str = "category"
     others: tuple[str, ...] = ()
     """The other columns that the wording reads."""
@@ -150,13 +146,13 @@ _ALIASES = {"aime": "aime25", "aime2024": "aime24", "aime2025": "aime25", "lcb":
 
 
 def known_name(name: str) -> str | None:
-    """The benchmark's own name, whatever the letter case and the hyphens."""
+    """Return a benchmark's canonical name, ignoring case and hyphens. None if it is unknown."""
     names = {known.replace("-", ""): known for known in BENCHMARKS} | _ALIASES
     return names.get(re.sub(r"[-_ ]", "", name.lower()))
 
 
 def parse_benchmark(text: str) -> tuple[str, str | None]:
-    """`NAME` or `NAME=SOURCE`."""
+    """Parse `NAME` or `NAME=SOURCE`."""
     given, has_source, source = text.partition("=")
     if (name := known_name(given)) is None:
         hint = suggestion(given.lower(), BENCHMARKS)
@@ -168,7 +164,7 @@ def parse_benchmark(text: str) -> tuple[str, str | None]:
 
 
 def read_benchmark(name: str, source: str | None, tally: Tally | None = None) -> Iterator[Row]:
-    """As `read_prompts`. Without a `source`, the files come from the benchmark's repository."""
+    """Like `read_prompts`. Without a `source`, it downloads the benchmark's files."""
     benchmark = BENCHMARKS[name]
     rows = read_files(_files(benchmark, source), tally, benchmark.layout())
     return at_least_one(rows, name if source is None else source, tally)

@@ -28,7 +28,7 @@ _BATCHES_TIMED = 4
 _WARM_UP_TOKENS = 3
 
 
-class Turn(NamedTuple):
+class Question(NamedTuple):
     """A turn of the set's prompt `number`. Turns count from 1."""
 
     number: int
@@ -37,13 +37,13 @@ class Turn(NamedTuple):
     ids: list[int]
 
 
-Measured = list[tuple[Turn, Outcome]]
+Measured = list[tuple[Question, Outcome]]
 Encode = Callable[[Row], list[int] | None]
 """A later turn's ids, or None if it cannot be asked."""
 
 
 class Sweep:
-    """With a `folder`, it measures only what is not there yet. Only the first host uses it."""
+    """Measures the arms. Results in `folder`, which only the first host uses, are reused."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Sweep:
         found: list[Measured] = [[] for _ in self._engines]
         parts = len(prompts) if batch == 1 else max(len(prompts) // (_BATCHES_TIMED * batch), 1)
         for part, numbers in enumerate(np.array_split(np.arange(len(prompts)), parts)):
-            requests = [Turn(number, 1, *prompts[number]) for number in numbers.tolist()]
+            requests = [Question(number, 1, *prompts[number]) for number in numbers.tolist()]
             while requests:
                 outcomes = self._outcomes(requests, options, batch, part, len(prompts))
                 for measured, own in zip(found, outcomes, strict=True):
@@ -90,13 +90,13 @@ class Sweep:
 
     def _outcomes(
         self,
-        requests: Sequence[Turn],
+        requests: Sequence[Question],
         options: Mapping[str, Any],
         batch: int,
         part: int,
         prompts: int,
     ) -> list[list[Outcome]]:
-        """For each arm, from the store if they are there."""
+        """Return each arm's outcomes, measuring only those that are not stored."""
         path, kept, mesh = None, {}, self._plain.mesh
         if self._folder:
             asked = [(r.number, r.ids, bool(r.row.follow_ups)) for r in requests]
@@ -124,7 +124,7 @@ class Sweep:
     def _measure(
         self,
         engines: Sequence[Engine],
-        requests: Sequence[Turn],
+        requests: Sequence[Question],
         options: Mapping[str, Any],
         batch: int,
         part: int,
@@ -134,7 +134,7 @@ class Sweep:
         )
         unseeded = {name: value for name, value in options.items() if name != "seed"}
 
-        def outcome(engine: Engine, request: Turn, reply: Reply, twin: Reply) -> Outcome:
+        def outcome(engine: Engine, request: Question, reply: Reply, twin: Reply) -> Outcome:
             found = Outcome.of(reply, twin)._replace(text=twin.text * bool(request.row.follow_ups))
             if not self._counts_chimeras:
                 return found
@@ -147,7 +147,7 @@ class Sweep:
         ]
 
     def _answer(
-        self, engine: Engine, requests: Sequence[Turn], options: Mapping[str, Any], batch: int
+        self, engine: Engine, requests: Sequence[Question], options: Mapping[str, Any], batch: int
     ) -> list[Reply]:
         rows, compiling = min(batch, len(requests)), 0.0
         if (engine, rows) not in self._warm:  # A program's first run is slow.
@@ -198,8 +198,8 @@ def timed(
     ]
 
 
-def _next_turn(request: Turn, outcome: Outcome, encode: Encode) -> Turn | None:
-    """Every arm goes on from plain decoding's answer, so that all are asked the same."""
+def _next_turn(request: Question, outcome: Outcome, encode: Encode) -> Question | None:
+    """Build the next turn on plain decoding's answer, so that all arms get the same prompt."""
     row = request.row
     if not row.follow_ups:
         return None
@@ -207,11 +207,11 @@ def _next_turn(request: Turn, outcome: Outcome, encode: Encode) -> Turn | None:
     answer = {"role": "assistant", "content": outcome.text}
     question = {"role": "user", "content": row.follow_ups[0]}
     row = row._replace(prompt=[*chat, answer, question], follow_ups=row.follow_ups[1:])
-    return Turn(request.number, request.turn + 1, row, ids) if (ids := encode(row)) else None
+    return Question(request.number, request.turn + 1, row, ids) if (ids := encode(row)) else None
 
 
 def _parsed(stored: Any, count: int) -> dict[str, list[Outcome]]:
-    """Nothing, if the file is missing or damaged."""
+    """Parse stored outcomes. A missing or damaged file gives none."""
     try:
         kept = {key: list(map(Outcome.from_json, own)) for key, own in stored.items()}
     except (AttributeError, KeyError, TypeError):
