@@ -19,7 +19,7 @@ _TREE_TOKENS = 512
 
 
 def trace(
-    runner: Programs,
+    programs: Programs,
     nodes: int,
     prompt: Int[np.ndarray, " prompt"],
     reply: Int[np.ndarray, " reply"],
@@ -29,7 +29,7 @@ def trace(
     text = fed_text(prompt, reply)
     probed, wanted = set(probes(len(text))), set(wanted_logits(prompt, reply))
     streams, logits = [], {}
-    for position, (stream, row) in enumerate(walk(runner, nodes, text, random)):
+    for position, (stream, row) in enumerate(walk(programs, nodes, text, random)):
         if position in probed:
             streams.append(stream.copy())
         if position in wanted:
@@ -38,18 +38,17 @@ def trace(
 
 
 def walk(
-    runner: Programs,
+    programs: Programs,
     nodes: int,
     text: Int[np.ndarray, " length"],
     random: np.random.Generator | None = None,
 ) -> Iterator[tuple[Float[np.ndarray, "depth hidden"], Float[np.ndarray, " vocabulary"]]]:
     """The streams and the logits at each position in turn."""
     width, done = max(_LEAST_NODES, nodes + 1), 0
-    models = FlatModules.of(
-        (runner.target,)
-    )  # Without the drafter, a target's engines share a program.
-    with runner.lock:
-        cache = empty_cache(models, runner.bucket(len(text)))
+    # Without the drafter, a target's engines share a program.
+    models = FlatModules.of((programs.target,))
+    with programs.lock:
+        cache = empty_cache(models, programs.bucket(len(text)))
     while done < len(text):
         rest = text[done : done + width]
         if random is None or len(text) - done > _TREE_TOKENS:
@@ -57,10 +56,10 @@ def walk(
         else:
             tokens, parents, path = hide_in_tree(rest, width, text, random)
         (tokens, size), (parents, _) = (padded([row], 1, width) for row in (tokens, parents))
-        with runner.lock:
-            inputs = runner.put((tokens, parents, size, *padded([path], 1, width)))
+        with programs.lock:
+            inputs = programs.put((tokens, parents, size, *padded([path], 1, width)))
             *found, cache = _pass_program(models, cache, *inputs)
-            streams, logits = (runner.get(array)[0] for array in found)
+            streams, logits = (programs.get(array)[0] for array in found)
         yield from ((streams[node], logits[node]) for node in path)
         done += len(path)
 

@@ -48,14 +48,17 @@ def answered(monkeypatch):
     """The nodes and the prompt of each request, but for warm-ups. Drafts double the speed."""
     seen = []
 
-    def answer(self, jobs, *_):
+    def answer(scheduler, jobs, *_, **__):
         for job in jobs:
-            seen.extend([(self.nodes, job.prompt)] * (job.prompt != [0]))
-            rounds = [2] * 20 if self.nodes else [1] * 40
+            seen.extend([(scheduler.programs.nodes, job.prompt)] * (job.prompt != [0]))
+            rounds = [2] * 20 if scheduler.programs.nodes else [1] * 40
             seconds = 0.0, 1.0, len(rounds) / 10
             yield Reply([7] * 41, "A", "length", None, rounds, 0.0, 0.0, 1, 0, *seconds)
 
-    monkeypatch.setattr(Engine, "_answer", answer)
+    monkeypatch.setattr(detokenize, "replies", answer)
+    monkeypatch.setattr(
+        Engine, "generate", lambda self, prompt, **x: self.generate_many([prompt], **x)[0]
+    )
     monkeypatch.setattr(evaluate, "publish", lambda *_: None)
     monkeypatch.setattr(measure, "memory_by_width", lambda *_: [])
     return seen
@@ -128,16 +131,16 @@ def test_an_interrupted_run_measures_only_what_is_missing(run, answered, monkeyp
     flags = "--benchmarks", "mt-bench=chat.jsonl", "--out", "out", "--json", "--budgets", 3, 7
     whole = run(*flags, "--out", "whole")[1]
     assert [nodes for nodes, _ in answered[::2]] == [3, 0, 7, 7, 3, 0, 0, 7, 3]  # They rotate.
-    expected, answer = list(answered), Engine._answer
+    expected, answer = list(answered), detokenize.replies
 
-    def interrupted(*arguments):
+    def interrupted(*arguments, **_):
         if len(answered) == 10:
             raise KeyboardInterrupt
         return answer(*arguments)
 
     answered.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_answer", interrupted)
+        patch.setattr(detokenize, "replies", interrupted)
         assert run(*flags)[0] == 130
     answered.clear()
     assert (run(*flags)[1], answered) == (whole, expected[9:])

@@ -6,7 +6,7 @@ import pytest
 
 from specjax.core.budget import Budget, RoundStats
 from specjax.core.tree import Tree
-from specjax.serving.auto.costs import Grid, tree_sizes
+from specjax.serving.auto.costs import CostGrid, tree_sizes
 from specjax.serving.auto.policy import Policy
 from tests.support.costs import made_up
 
@@ -29,7 +29,7 @@ class World:
 
     def __init__(self, machine, batch, claim=0.7, **prices):
         kernels, usual = MACHINES[machine]
-        grid = Grid.of(tree_sizes(NODES, batch, kernels), batch, skips_padding=machine == "cpu")
+        grid = CostGrid.of(tree_sizes(NODES, batch, kernels), batch, skips_padding=machine == "cpu")
         self.batch, self.curves = batch, made_up(grid, **usual | prices).curves(batch)
         self.times = {room: curve / 1.05 for room, curve in self.curves.items()}
         self.scores = np.log(claim) * np.arange(1, grid.widest + 1)

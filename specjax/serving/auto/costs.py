@@ -44,7 +44,7 @@ _MARGIN = 1.05
 _GPU_ROWS, _XLA_ROWS, _CPU_PASSES = 512, 32, 0.8
 
 
-class Grid(NamedTuple):
+class CostGrid(NamedTuple):
     """What is measured: numbers of live `rows`, by `trees` of some room with some live nodes."""
 
     rows: tuple[int, ...]
@@ -55,17 +55,17 @@ class Grid(NamedTuple):
         return max(self.trees)[0]
 
     @staticmethod
-    def of(sizes: tuple[int, ...], batch: int, *, skips_padding: bool) -> "Grid":
+    def of(sizes: tuple[int, ...], batch: int, *, skips_padding: bool) -> "CostGrid":
         if not skips_padding:
-            return Grid((batch,), tuple((size, size) for size in (0, *sizes)))
+            return CostGrid((batch,), tuple((size, size) for size in (0, *sizes)))
         lives = ((n, live) for n in sizes for live in sorted({0, min(2, n), min(5, n), n}))
-        return Grid(tuple(sorted({1, max(batch // 4, 1), batch})), ((0, 0), *lives))
+        return CostGrid(tuple(sorted({1, max(batch // 4, 1), batch})), ((0, 0), *lives))
 
 
 class Costs(NamedTuple):
     """The seconds of a round at each point of a grid. Between the points they are interpolated."""
 
-    grid: Grid
+    grid: CostGrid
     seconds: Float[np.ndarray, "rows trees"]
 
     def curves(self, rows: int) -> Curves:
@@ -98,13 +98,13 @@ def context_of(length: float, capacity: int) -> int:
     return max(min(context, capacity - 2), 0)
 
 
-def grid_for(programs: Programs, batch: int) -> Grid:
+def grid_for(programs: Programs, batch: int) -> CostGrid:
     """The CPU kernels skip padding, and on any device padding reads no experts."""
     target = programs.target
     kernels, per_device = target.precision.implementation, -(-batch // replica_count(programs.mesh))
     skips_padding = uses_cpu_kernels(kernels) or bool(target.config.mixtures)
     sizes = tree_sizes(programs.nodes, per_device, kernels)
-    return Grid.of(sizes, batch, skips_padding=skips_padding)
+    return CostGrid.of(sizes, batch, skips_padding=skips_padding)
 
 
 def find(
@@ -137,7 +137,7 @@ def _forcing(room: int, drafts: int) -> Budget:
 
 
 def _measure(
-    programs: Programs, seconds: Seconds, rows: BatchState, context: int, grid: Grid
+    programs: Programs, seconds: Seconds, rows: BatchState, context: int, grid: CostGrid
 ) -> tuple[BatchState, list[list[float]], bool]:
     """Time rounds of the batch itself that may emit nothing, so they need no cache of their own.
 
@@ -184,7 +184,7 @@ def _summarise(samples: Float[np.ndarray, "passes rows calls"]) -> tuple[np.ndar
     return typical * paces.min(), bool(np.all(agreeing[:, :-1] >= _AGREEING))
 
 
-def _path(programs: Programs, work: tuple[int, ...], grid: Grid) -> Path:
+def _path(programs: Programs, work: tuple[int, ...], grid: CostGrid) -> Path:
     """Named after all that the times depend on. The values of weights are not among that."""
     target: Any = programs.target
     drafters = getattr(programs.drafter, "members", ())
@@ -201,7 +201,7 @@ def _path(programs: Programs, work: tuple[int, ...], grid: Grid) -> Path:
     return cache_folder("costs") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.json"
 
 
-def _read(path: Path, grid: Grid) -> list[list[float]] | None:
+def _read(path: Path, grid: CostGrid) -> list[list[float]] | None:
     """None if the file is missing, damaged or of another format. It is then measured anew."""
     try:
         stored = json.loads(path.read_bytes())
