@@ -86,6 +86,9 @@ class Settings:
         """These take the place of its own."""
         return Settings({**self.values, **values}, self.source)
 
+    def without(self, *keys: str) -> "Settings":
+        return Settings({k: v for k, v in self.values.items() if k not in keys}, self.source)
+
     def merged(self, other: "Settings") -> "Settings":
         """The keys of both. Two copies of a key must agree."""
         present = {key: value for key, value in other.values.items() if value is not None}

@@ -5,9 +5,9 @@ import logging
 from pathlib import Path
 
 from specjax.checkpoints.files import Checkpoint
-from specjax.drafters.checkpoint import DrafterFiles
+from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles, open_drafter
 from specjax.drafters.sidecars import RECORD, read_origin
-from specjax.drafters.step_files import BUILT_IN, AnyFiles, declares_head, open_drafter
+from specjax.drafters.stepwise.mtp import declares_head
 from specjax.errors import SpecjaxError
 from specjax.layers.sandwich import SandwichConfig
 from specjax.targets import Decoder, DecoderConfig
@@ -33,7 +33,7 @@ PUBLISHED = {
 }
 
 
-def known_drafter(target: DecoderConfig, own: Checkpoint | None) -> AnyFiles | None:
+def known_drafter(target: DecoderConfig, own: Checkpoint | None) -> DrafterFiles | None:
     """The head in the target's checkpoint, or else the drafter that was published for it."""
     if own is None:
         return None
@@ -50,7 +50,7 @@ def known_drafter(target: DecoderConfig, own: Checkpoint | None) -> AnyFiles | N
 
 
 def shipped_drafter(target: Decoder) -> DrafterFiles | None:
-    """The package's own drafter for this very model, under whatever name it was loaded."""
+    """The package's own drafter for this target, recognised by the target's weights."""
     for record in sorted(SHIPPED.glob(f"*/{RECORD}")):
         origin = read_origin(Checkpoint(record.parent))
         if origin and origin.fingerprint == target.fingerprint():

@@ -5,29 +5,35 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int
 
-from specjax.checkpoints.weights import Weights
+from specjax.checkpoints.files import Checkpoint, Tensor
+from specjax.checkpoints.weights import Shape, Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
 from specjax.core.tree import Tree
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import Candidates, Search, select_tree
+from specjax.drafters.sidecars import Origin
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 _MAX_BLOCK_SIZE = 256
 _RESIZED_SHARE = 0.1  # A greater difference in the vocabulary means another tokenizer.
 
 
-class TargetSizes(NamedTuple):
-    """`layers` describes each layer, for a drafter that copies one or reads its cache."""
+class Layout(NamedTuple):
+    """What a drafter's checkpoint holds, as its kind reads it."""
 
-    hidden_size: int
-    vocab_size: int
-    layer_count: int
-    layers: tuple[Any, ...] = ()
+    settings: Settings  # the `config.json` that a warm start continues from
+    tensors: Mapping[str, Tensor]  # by their stored names
+    aliases: Mapping[str, str] = {}  # the stored name of each tensor that the kind names otherwise
+    tables: Mapping[str, Shape] = {}  # its own `EMBEDDING` and `HEAD`, if it must have them
+    vocabulary: Int[np.ndarray, " draft"] | None = None  # the tokens of a reduced `HEAD`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,21 +58,22 @@ class DrafterConfig:
 
 
 class Trained(nnx.Module):
-    """Without a `head` it uses the target's. `tabulate` must follow construction.
+    """A drafter with weights. Call `tabulate` after building one.
 
-    Its candidates reach `depth` positions and hold `width` paths at each.
+    Without a `head` it uses the target's. Its candidates reach `depth` positions, with `width`
+    paths at each.
     """
 
     kind: ClassVar[str]
     title: ClassVar[str]
     config_type: ClassVar[type[Any]]
-    own_settings: ClassVar[tuple[str, ...]] = ()  # the settings of training that only it takes
-    foreign_settings: ClassVar[tuple[str, ...]] = ()  # common ones that it does not take
-    defaults: ClassVar[Mapping[str, Any]] = {}  # of training, where they are not DFlash's
+    load_options: ClassVar[tuple[str, ...]] = ()  # which of `sliding` and `confidence` it takes
+    own_settings: ClassVar[tuple[str, ...]] = ()  # training settings that only this kind takes
+    foreign_settings: ClassVar[tuple[str, ...]] = ()  # common training settings that it refuses
+    defaults: ClassVar[Mapping[str, Any]] = {}  # training defaults that differ from DFlash's
     second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
-    fixed_tensors: ClassVar[tuple[str, ...]] = ()  # which training passes on as they are
-    index_tensors: ClassVar[tuple[str, ...]] = ()  # those of them that hold integers
-    own_head: ClassVar[bool] = False  # whether it scores tokens without the target's head
+    fixed_tensors: ClassVar[tuple[str, ...]] = ()  # tensors that training leaves unchanged
+    index_tensors: ClassVar[tuple[str, ...]] = ()  # the fixed tensors that hold integers
     reads_cache: ClassVar[bool] = False  # whether it needs the target's cache, beyond its length
 
     depth: int
@@ -78,9 +85,26 @@ class Trained(nnx.Module):
         raise NotImplementedError
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
-        """Those of its `config_type`, from `config.json`."""
+    def translate(
+        cls, config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
+    ) -> Settings:
+        """Hook: a checkpoint's `config.json`, in the layout that `read_fields` reads."""
+        return config
+
+    @classmethod
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
+        """The fields of its `config_type`, from `config.json`."""
         raise NotImplementedError
+
+    @classmethod
+    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+        """Hook: list a checkpoint's tensors, given its translated `config`."""
+        return Layout(config, checkpoint.tensors())
+
+    @classmethod
+    def weights_per_pass(cls, config: Any, parameters: int, columns: int) -> float:
+        """Hook: how many weights a pass reads, given its own and its head's `columns`."""
+        return parameters + columns * config.hidden_size
 
     @classmethod
     def configure(cls, config: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,8 +113,13 @@ class Trained(nnx.Module):
 
     @classmethod
     def first_sizes(cls, config: Any, embedding_size: float) -> dict[str, tuple[float, float]]:
-        """Hook: for each tensor that it adds, its first size and the scale of its steps."""
+        """Hook: the initial scale and the learning-rate factor of each tensor that it adds."""
         return {}
+
+    @classmethod
+    def trainable(cls, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Hook: a checkpoint's tensors as training holds them. `stored` is the inverse."""
+        return tensors
 
     @classmethod
     def stored(cls, config: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +178,7 @@ def check_target(config: Settings, **expected: int) -> None:
 
 
 def check_vocabulary(config: Settings, size: int) -> None:
-    """For a drafter that borrows the target's tables, which a fine-tune may have resized."""
+    """Allow a small difference in size, since a fine-tune may have resized the embedding."""
     if abs(config.integer("vocab_size", size) - size) > _RESIZED_SHARE * size:
         check_target(config, vocab_size=size)
 

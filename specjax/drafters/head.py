@@ -36,7 +36,7 @@ class DraftHead(nnx.Module):
         *,
         capped: bool = True,
     ) -> Float[Array, "batch nodes draft"]:
-        """After a drafter's `norm`; without one, the target's own logits."""
+        """The logits after the drafter's final `norm`, or else after the target's."""
         norm = norm or self.target_norm.operand
         logits = linear(hidden, self.weight.get_value(), size, norm=norm)
         return soft_cap(logits, self.cap if capped else None)
@@ -45,7 +45,7 @@ class DraftHead(nnx.Module):
         return self.tokens.get_value()[column]
 
     def column(self, token: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-        """-1 for a token outside the draft vocabulary."""
+        """Each token's column, or -1 for a token outside the draft vocabulary."""
         tokens = self.tokens.get_value()
         column = jnp.searchsorted(tokens, token, method="scan_unrolled").astype(jnp.int32)
         return jnp.where(tokens.at[column].get(mode="clip") == token, column, -1)

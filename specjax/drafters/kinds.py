@@ -1,10 +1,9 @@
 """The kinds of drafter, by name. A new one is a subclass of `Trained` and an entry here."""
 
 from collections.abc import Collection
-from typing import Any
 
 from specjax.checkpoints.weights import Inventory, Shape
-from specjax.drafters.base import DrafterConfig, TargetSizes, Trained
+from specjax.drafters.base import DrafterConfig, Trained
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.block.dflash2 import DFlash2
 from specjax.drafters.block.dspark import DSpark
@@ -21,7 +20,7 @@ KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark, Assistant)}
 
 
 def add_trainable(kind: type[Trained]) -> None:
-    """Make this process know a kind that is not part of the package."""
+    """Register, for this process, a kind that is not part of the package."""
     TRAINABLE[kind.kind] = KINDS[kind.kind] = kind
 
 
@@ -29,14 +28,8 @@ def kind_of(config: Settings) -> type[Trained]:
     return next(kind for kind in reversed(KINDS.values()) if kind.recognises(config))
 
 
-def read_drafter_config(config: Settings, target: TargetSizes) -> Any:
-    """Read a drafter's `config.json`, and check that it is for a target of these dimensions."""
-    kind = kind_of(config)
-    return kind.config_type(kind=kind.kind, **kind.read_fields(config, target))
-
-
 def tensor_shapes(config: DrafterConfig, stored: Collection[str] = ()) -> dict[str, Shape]:
-    """Where there are two layouts, of that with the `stored` names."""
+    """The tensors that a drafter needs. Where it has two layouts, the `stored` names choose."""
     wanted = Inventory(stored)
     KINDS[config.kind](wanted, config, Search(1))
     return wanted.shapes

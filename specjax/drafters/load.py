@@ -14,27 +14,27 @@ from specjax.core.tree import MAX_NODES
 from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.auto import known_drafter, shipped_drafter
 from specjax.drafters.base import Trained
-from specjax.drafters.checkpoint import DrafterFiles
+from specjax.drafters.checkpoint import DrafterFiles, open_drafter
 from specjax.drafters.options import Drafting
 from specjax.drafters.own import check_own_drafter
 from specjax.drafters.search import Search
 from specjax.drafters.sidecars import Origin
-from specjax.drafters.step_files import AnyFiles, StepFiles, open_drafter
 from specjax.errors import SpecjaxError
 from specjax.targets import Decoder, DecoderConfig
 
 logger = logging.getLogger(__name__)
 
 MAX_DRAFTERS = 8
-# A trained drafter's node must be this many times likelier than its cost, because the time that
-# it takes would otherwise go into rounds that emit more than one token.
+# A trained drafter's node is kept only if its probability is this many times the cost of a row:
+# the time that it takes would otherwise go into rounds that emit more than one token.
 _NODE_WORTH = 2.0
-# A node is pruned if it is less likely than this share of the confidence. The confidence was
-# chosen on training prompts that SmolLM2-135M-Instruct's head had not seen.
+# The default `confidence`, chosen on prompts that SmolLM2-135M-Instruct's MTP head had not seen.
+# A node is pruned if it is less likely than `_PRUNED_SHARE` of the confidence.
 _CONFIDENCE, _PRUNED_SHARE = 0.06, 0.01
 _MOST_CONFIDENCE = 0.5
 
 AnyDrafter = Trained | Lookup | Plain | Union
+Member = DrafterFiles | str  # a checkpoint, "lookup" or "auto"
 
 
 def plan_drafter(
@@ -59,47 +59,24 @@ def plan_drafter(
             logger.warning("Plain decoding drafts nothing, so %s have no effect.", listed)
         return lambda model: (Plain(), None)
     _check_names(names)
-    known = known_drafter(target, checkpoint) if "auto" in names else None
-    named = [
+    named: list[Member] = [
         n if n in ("auto", "lookup") else open_drafter(n, target, checkpoint, drafting.sliding)
         for n in names
     ]
-    has_blocks = any(isinstance(files, DrafterFiles) for files in named)
-    if known and any(not isinstance(n, str) and _is_same(n, known) for n in named):
-        named.remove("auto")
-    named = [known if known and n == "auto" else n for n in named]
-    trained = [files for files in named if not isinstance(files, str)]
-    has_steps = any(isinstance(files, StepFiles) for files in trained)
-    has_modes = any(files.config.modes > 1 for files in trained)
-    if drafting.confidence is not None and not has_steps and "auto" in names:
-        # A script must not fail on the day when its drafter cannot be fetched.
-        logger.warning("auto took no MTP drafter or assistant, so confidence has no effect.")
-        drafting = dataclasses.replace(drafting, confidence=None)
-    for option, applies, needed in (
-        ("prior", has_modes, "an MFD drafter with modes"),
-        ("mode_switch", has_modes, "an MFD drafter with modes"),
-        ("sliding", has_blocks, "a drafter that is named, and has sliding layers"),
-        ("confidence", has_steps, "an MTP drafter or an assistant"),
-    ):
-        if getattr(drafting, option) is not None and not applies:
-            raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
-
-    def build(model: Decoder) -> tuple[AnyDrafter, Origin | None]:
-        if "auto" not in named:
-            return _build(model, named, drafting, is_sparse=False)
-        automatic, chosen = ["lookup"], drafting
-        if shipped := shipped_drafter(model):
-            # Its vocabulary is small, and the weight of the noise was chosen for it.
-            automatic = [shipped, "lookup"]
-            chosen = dataclasses.replace(drafting, noise_aware=drafting.noise_aware is not False)
-        members = [m for n in named for m in (automatic if n == "auto" else [n])]
-        return _build(model, list(dict.fromkeys(members)), chosen, is_sparse=True)
-
-    return build
+    members = named
+    if "auto" in named and (known := known_drafter(target, checkpoint)):
+        if any(files.checkpoint.name == known.checkpoint.name for files in _trained(named)):
+            members = [member for member in named if member != "auto"]
+        else:
+            members = [known if member == "auto" else member for member in named]
+    drafting = _check_options(drafting, named, members)
+    return lambda model: _build(model, members, drafting)
 
 
-def _is_same(first: AnyFiles, second: AnyFiles) -> bool:
-    return first.checkpoint.name == second.checkpoint.name
+def _trained(members: Sequence[Member], taking: str | None = None) -> list[DrafterFiles]:
+    """The members that have weights, or only those whose kind takes this option of `load`."""
+    trained = [member for member in members if isinstance(member, DrafterFiles)]
+    return [files for files in trained if not taking or taking in files.kind.load_options]
 
 
 def _check_names(names: Sequence[Any]) -> None:
@@ -115,48 +92,84 @@ def _check_names(names: Sequence[Any]) -> None:
             raise SpecjaxError(f"The drafter {name} is listed twice. Remove one.")
 
 
-def _build(
-    model: Decoder, members: Sequence[AnyFiles | str], drafting: Drafting, *, is_sparse: bool
-) -> tuple[AnyDrafter, Origin | None]:
-    implementation = model.precision.implementation
-    trained = [files for files in members if not isinstance(files, str)]
-    width = drafting.width and int(drafting.width)
-    if not drafting.is_automatic:
-        nodes, floor = int(drafting.nodes), 0.0
-    else:
-        nodes = _automatic_nodes(implementation, is_sparse=is_sparse or not trained)
-        floor = row_cost(implementation)
-        if trained:
-            # A width asks for a tree of a certain shape, such as the published chain.
-            floor = 0.0 if width else _NODE_WORTH * floor
-            nodes = min(nodes, max(files.config.most_nodes or nodes for files in trained))
-        # Few nodes pass the floor beside the best chain, and padding is not quite free.
-        if trained and floor:
-            nodes = min(nodes, max(round(1 / floor), *(files.config.depth for files in trained)))
-    switch = drafting.mode_switch and int(drafting.mode_switch)
-    confidence = float(drafting.confidence or 0)
-    if drafting.confidence is None and drafting.is_automatic and not width:
-        # A pass cannot repay itself on a path that is less likely than its cost.
-        costs = [files.pass_cost(model.config) for files in trained if isinstance(files, StepFiles)]
-        confidence = min(max(_CONFIDENCE, *costs), _MOST_CONFIDENCE) if costs else 0.0
-    floor = max(floor, _PRUNED_SHARE * confidence)
-    search = Search(
-        nodes, width, floor, drafting.prior, switch, bool(floor or members[1:]), confidence
-    )
+def _check_options(drafting: Drafting, named: list[Member], members: list[Member]) -> Drafting:
+    """Refuse an option that no member takes. `named` are the members before "auto" is resolved."""
+    has_modes = any(files.config.modes > 1 for files in _trained(members))
+    takes_confidence = _trained(members, "confidence")
+    if drafting.confidence is not None and not takes_confidence and "auto" in named:
+        # A script must not fail on the day when its drafter cannot be fetched.
+        logger.warning("auto took no MTP drafter or assistant, so confidence has no effect.")
+        drafting = dataclasses.replace(drafting, confidence=None)
+    for option, applies, needed in (
+        ("prior", has_modes, "an MFD drafter with modes"),
+        ("mode_switch", has_modes, "an MFD drafter with modes"),
+        ("sliding", _trained(named, "sliding"), "a drafter that is named, and has sliding layers"),
+        ("confidence", takes_confidence, "an MTP drafter or an assistant"),
+    ):
+        if getattr(drafting, option) is not None and not applies:
+            raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
+    return drafting
 
-    for files in trained:
+
+def _build(
+    model: Decoder, members: list[Member], drafting: Drafting
+) -> tuple[AnyDrafter, Origin | None]:
+    """Read the weights. Here "auto" becomes lookup, with the package's drafter if it has one."""
+    is_sparse, noise_aware = "auto" in members or not _trained(members), bool(drafting.noise_aware)
+    if "auto" in members:
+        automatic: list[Member] = ["lookup"]
+        if shipped := shipped_drafter(model):
+            automatic.insert(0, shipped)
+            # Noise is cheap on its small vocabulary, and the noise's weight was tuned for it.
+            noise_aware = drafting.noise_aware is not False
+        members = [m for member in members for m in (automatic if member == "auto" else [member])]
+        members = list(dict.fromkeys(members))
+    for files in _trained(members):
         if files.origin and files.origin.fingerprint not in (None, model.fingerprint()):
             name = files.checkpoint.name
             logger.warning("%s was trained for another target, and may draft poorly.", name)
-    drafters = [
-        Lookup(nodes, width, floor) if isinstance(files, str) else files.read(model, search)
-        for files in members
-    ]
-    origin = next((files.origin for files in trained if files.origin), None)
-    noise_aware = bool(drafting.noise_aware)
+
+    search = _plan_search(model, members, drafting, is_sparse)
+    lookup = search.nodes, search.width, search.min_probability
+    drafters = [Lookup(*lookup) if isinstance(m, str) else m.read(model, search) for m in members]
+    origin = next((files.origin for files in _trained(members) if files.origin), None)
     if len(drafters) == 1 and not noise_aware:
         return drafters[0], origin
     return Union(drafters, search, noise_aware=noise_aware), origin
+
+
+def _plan_search(
+    model: Decoder, members: list[Member], drafting: Drafting, is_sparse: bool
+) -> Search:
+    """The tree to search for. A `width` asks for a fixed shape, such as the published chain."""
+    width, confidence = drafting.width and int(drafting.width), float(drafting.confidence or 0)
+    if drafting.is_automatic:
+        nodes, floor = _automatic_tree(model, _trained(members), width, is_sparse)
+        if drafting.confidence is None and not width:
+            # A pass cannot repay its cost on a path that is less likely than that cost.
+            costs = [files.pass_cost(model.config) for files in _trained(members, "confidence")]
+            confidence = min(max(_CONFIDENCE, *costs), _MOST_CONFIDENCE) if costs else 0.0
+    else:
+        nodes, floor = int(drafting.nodes), 0.0
+    floor = max(floor, _PRUNED_SHARE * confidence)
+    switch = drafting.mode_switch and int(drafting.mode_switch)
+    calibrated = floor > 0 or len(members) > 1
+    return Search(nodes, width, floor, drafting.prior, switch, calibrated, confidence)
+
+
+def _automatic_tree(
+    model: Decoder, trained: list[DrafterFiles], width: int | None, is_sparse: bool
+) -> tuple[int, float]:
+    """For `nodes="auto"`: the most nodes, and the least probability of a node."""
+    implementation = model.precision.implementation
+    nodes, floor = _automatic_nodes(implementation, is_sparse=is_sparse), row_cost(implementation)
+    if not trained:
+        return nodes, floor
+    nodes = min(nodes, max(files.config.most_nodes or nodes for files in trained))
+    floor = 0.0 if width else _NODE_WORTH * floor
+    if floor:  # Few nodes beside the best chain pass the floor, and padding is not quite free.
+        nodes = min(nodes, max(round(1 / floor), *(files.config.depth for files in trained)))
+    return nodes, floor
 
 
 def _automatic_nodes(implementation: Implementation, *, is_sparse: bool) -> int:

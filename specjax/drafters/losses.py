@@ -66,7 +66,7 @@ class Loss(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """For some anchors, with an axis for the modes. A label is `known` if it can be drafted.
+    """The true tokens after some anchors. A label is `known` if it is in the draft vocabulary.
 
     `teacher` computes the target's logits, at the labels' temperature, in products of `dtype`.
     """
@@ -81,7 +81,7 @@ class Labels(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """Each position's loss, whether it counts, and how its label fared."""
+    """For each position: its loss, whether it counts, its label's probability, and a top-1 hit."""
 
     loss: Float[Array, "anchors modes depth"]
     counts: Bool[Array, "anchors 1 depth"]
@@ -90,7 +90,7 @@ class Terms(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """How much each copy of a block counts, which mode won it, and a loss beside the positions'."""
+    """The weight of each copy of a block, the mode that won it, and any extra loss term."""
 
     shares: Float[Array, "anchors copies"]
     wins: Float[Array, "anchors modes"]

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels import Implementation, branches_are_cheap
 from specjax.core.sampling import Sampler, gumbel_noise_for
 
-# A drafter's error hides part of what the noise tells. At temperature T and depth d, a token
+# The drafter's logits are inexact, so the noise is damped. At temperature T and depth d, a token
 # scores `(logit + WEIGHT * DECAY**(d - 1) * T * noise) / (1 + FLATTEN * T)`. These gave the longest
 # rounds at T = 1 on training prompts that SmolLM2-135M-Instruct's drafters had not seen.
 WEIGHT, DECAY, FLATTEN = 0.85, 0.9, 0.25
@@ -36,7 +36,7 @@ def read_noise(
     tokens: Int[Array, " columns"],
     implementation: Implementation,
 ) -> Noise:
-    """For these tokens at each depth under an anchor at `length`. It leaves greedy rows alone."""
+    """The noise of these tokens at each depth after position `length`. Greedy rows get none."""
     steps = jnp.arange(depth, dtype=jnp.int32)
     temperature = sampler.temperature[:, None, None]
     gain = 1 / (1 + FLATTEN * temperature)

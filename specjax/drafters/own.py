@@ -1,4 +1,4 @@
-"""A drafter that the user wrote, checked before it meets the loop, whose errors would be JAX's."""
+"""Checks a user's own drafter up front, since JAX's errors inside the loop are hard to read."""
 
 from typing import Any
 
@@ -10,12 +10,12 @@ from specjax.errors import SpecjaxError
 from specjax.settings import is_whole
 from specjax.targets import Decoder
 
-# Unlike each other, so that no axis passes for the batch by chance.
+# These differ from each other, so that no axis passes for the batch by chance.
 _BATCH, _CAPACITY = 3, 64
 
 
 def check_own_drafter(drafter: Any, target: Decoder, most_nodes: int) -> Any:
-    """Return it if it keeps the contract of `Drafter`, as far as shapes tell. Nothing compiles."""
+    """Return the drafter if its shapes fit the `Drafter` protocol. Nothing is compiled."""
 
     def error(problem: str) -> SpecjaxError:
         name = getattr(drafter, "__name__", type(drafter).__name__)

@@ -1,4 +1,4 @@
-"""The files that specjax keeps beside a drafter's weights, which other tools pass over."""
+"""The files that specjax keeps beside a drafter's weights, which other tools ignore."""
 
 import logging
 from collections.abc import Mapping
@@ -60,7 +60,7 @@ class Origin(NamedTuple):
 
 
 def read_origin(checkpoint: Checkpoint) -> Origin | None:
-    """None if the drafter does not say."""
+    """None if the checkpoint does not record what the drafter was trained for."""
     if mode := _PUBLISHED_MODES.get(checkpoint.name.lower()):
         return Origin(None, mode)
     record = checkpoint.settings(RECORD)

@@ -7,7 +7,6 @@ from specjax.drafters.base import Trained
 from specjax.drafters.block.config import EMBEDDING_SCALE, with_target_scales
 from specjax.drafters.checkpoint import DrafterFiles
 from specjax.drafters.kinds import KINDS, TRAINABLE
-from specjax.drafters.step_files import AnyFiles
 from specjax.drafters.stepwise.base import OWN_SETTINGS, Stepwise
 from specjax.drafters.stepwise.mtp import DECLARED, MODEL_TYPE, MTP
 from specjax.errors import SpecjaxError
@@ -20,9 +19,9 @@ from specjax.training.recipe import Recipe, check_kind_settings
 _HEAD_SIZE = 128  # of every released drafter
 
 
-def choose_kind(recipe: Recipe, init: AnyFiles | None) -> type[Trained]:
+def choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[Trained]:
     """That of `init`, unless the recipe names one that adds to it."""
-    if isinstance(init, DrafterFiles):
+    if init and issubclass(init.kind, DFlash):
         if init.config.kind not in TRAINABLE:
             title = KINDS[init.config.kind].title
             raise SpecjaxError(f"init is a {title} drafter, which specjax runs and does not train.")
@@ -109,13 +108,13 @@ def new_head_config(
     }
 
 
-def resized(recipe: Recipe, init: AnyFiles, target: DecoderConfig) -> dict[str, Any]:
+def resized(recipe: Recipe, init: DrafterFiles, target: DecoderConfig) -> dict[str, Any]:
     """A warm start's settings, spelled so that every tool finds them."""
     config, read = init.settings.values, init.config
     # `auto_map` names code that does not come along.
     kept = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
     kept["dtype"] = "bfloat16"
-    if not isinstance(init, DrafterFiles):
+    if not issubclass(init.kind, DFlash):
         return kept
     block_size = recipe.block_size or read.block_size
     draft = (config.get("dflash_config") or {}) | {

@@ -19,7 +19,8 @@ from specjax.data import data_files
 from specjax.data.sources import check_apart
 from specjax.drafters import Plain, sidecars
 from specjax.drafters.block.config import with_target_scales
-from specjax.drafters.step_files import declares_head, open_drafter
+from specjax.drafters.checkpoint import open_drafter
+from specjax.drafters.stepwise.mtp import declares_head
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.serving.model import TargetFiles

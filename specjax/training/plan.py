@@ -11,10 +11,9 @@ from typing import Any
 import jax
 
 from specjax.drafters.base import DrafterConfig
-from specjax.drafters.checkpoint import drafter_config
+from specjax.drafters.checkpoint import DrafterFiles, drafter_config
 from specjax.drafters.kinds import KINDS, tensor_shapes
 from specjax.drafters.losses import Objective
-from specjax.drafters.step_files import AnyFiles
 from specjax.drafters.stepwise.base import Stepwise
 from specjax.errors import SpecjaxError
 from specjax.settings import Settings
@@ -96,7 +95,7 @@ class Plan:
         return Setup(self.drafter(target), self.precision, part(Objective), part(Optimizer))
 
 
-def draft_tokens(setting: int | None, init: AnyFiles | None, target: DecoderConfig) -> int:
+def draft_tokens(setting: int | None, init: DrafterFiles | None, target: DecoderConfig) -> int:
     """The size of the draft vocabulary that this `draft_vocabulary` gives."""
     if setting is None and init and init.vocabulary is not None:
         return len(init.vocabulary)
@@ -104,7 +103,7 @@ def draft_tokens(setting: int | None, init: AnyFiles | None, target: DecoderConf
 
 
 def make_plan(
-    recipe: Recipe, target: DecoderConfig, init: AnyFiles | None, platform: str | None = None
+    recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
 ) -> Plan:
     on_cpu = (platform or jax.default_backend()) == "cpu"
     size, kind = target.parameter_count(), choose_kind(recipe, init)

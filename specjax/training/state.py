@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Int
 
 from specjax.drafters.block.config import DFlashConfig
+from specjax.drafters.checkpoint import DrafterFiles
 from specjax.drafters.kinds import KINDS, tensor_shapes
-from specjax.drafters.step_files import AnyFiles
 from specjax.targets import Decoder
 from specjax.training.dataset.corpus import Corpus
 from specjax.training.initial import (
@@ -32,7 +32,7 @@ class Initializer:
     """For training on the first `rows` examples of the corpus."""
 
     def __init__(
-        self, plan: Plan, target: Decoder, init: AnyFiles | None, corpus: Corpus, rows: int
+        self, plan: Plan, target: Decoder, init: DrafterFiles | None, corpus: Corpus, rows: int
     ) -> None:
         self._plan, self._target, self._init = plan, target, init
         self._corpus, self._rows = corpus, rows

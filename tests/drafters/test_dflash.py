@@ -11,12 +11,13 @@ from safetensors.numpy import load_file
 from specjax import core
 from specjax.checkpoints.weights import Inventory
 from specjax.drafters import DFlash
-from specjax.drafters.block.config import TargetSizes, default_taps
-from specjax.drafters.kinds import read_drafter_config
+from specjax.drafters.block.config import default_taps
+from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.search import Search
 from specjax.settings import Settings
+from specjax.targets import read_target_config
 from tests.support import slow
-from tests.support.checkpoints import DRAFTER, write_drafter
+from tests.support.checkpoints import DRAFTER, TARGET, write_drafter
 from tests.support.core import generate, padded, prefilled, rounds_of
 from tests.support.oracle import Watching, oracle
 
@@ -58,8 +59,9 @@ def test_logits_after_some_rounds(plain, tiny_folder, tmp_path, changes, windows
 
 
 def read(config, hidden_size=48, vocab_size=264, target_layers=4):
-    sizes = TargetSizes(hidden_size, vocab_size, target_layers)
-    return read_drafter_config(Settings(config, "config.json"), sizes)
+    sizes = {"hidden_size": hidden_size, "vocab_size": vocab_size}
+    target = Settings(TARGET | sizes | {"num_hidden_layers": target_layers}, "target")
+    return drafter_config(Settings(config, "config.json"), read_target_config(target))
 
 
 def test_settings_may_stand_at_either_level():

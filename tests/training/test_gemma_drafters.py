@@ -10,10 +10,9 @@ import specjax
 from specjax import SpecjaxError, core
 from specjax.checkpoints.files import StoredWeights
 from specjax.drafters import DFlash
-from specjax.drafters.checkpoint import draft_head
+from specjax.drafters.checkpoint import draft_head, open_drafter
 from specjax.drafters.losses import Objective
 from specjax.drafters.search import Search
-from specjax.drafters.step_files import open_drafter
 from specjax.drafters.stepwise.assistant import Assistant
 from specjax.drafters.stepwise.clustered import ORDERING
 from specjax.training import train

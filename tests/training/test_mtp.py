@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 import specjax
 from specjax import SpecjaxError, core
 from specjax.checkpoints.files import StoredWeights
+from specjax.drafters.checkpoint import open_drafter
 from specjax.drafters.search import Search
-from specjax.drafters.step_files import open_drafter
 from specjax.drafters.stepwise.mtp import MTP
 from specjax.evaluation.replay import Replayer, record
 from specjax.training import acceptance, train

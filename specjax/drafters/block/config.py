@@ -4,15 +4,10 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from specjax.drafters.base import (
-    DrafterConfig,
-    TargetSizes,
-    check_block_size,
-    check_target,
-    check_vocabulary,
-)
+from specjax.drafters.base import DrafterConfig, check_block_size, check_target, check_vocabulary
 from specjax.layers.block import SLIDING, BlockConfig, read_blocks, read_layer_types
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 SLIDING_RULE = "sliding_rule"  # the key under which `load`'s `sliding` joins the settings
 EMBEDDING_SCALE, _CAP = "input_embedding_scale", "final_logit_softcapping"
@@ -56,7 +51,7 @@ class DFlashConfig(DrafterConfig):
 
 
 def read_block_fields(
-    config: Settings, target: TargetSizes, architectures: Collection[str], keys: Collection[str]
+    config: Settings, target: DecoderConfig, architectures: Collection[str], keys: Collection[str]
 ) -> dict[str, Any]:
     """The fields of `DFlashConfig`. `keys` are those that the kind reads from `dflash_config`."""
     named, draft = config.sequence("architectures", str), config.section("dflash_config")
@@ -69,19 +64,15 @@ def read_block_fields(
     if unknown := draft.others({*_DRAFT_KEYS, *_NEUTRAL, *keys}):
         raise config.error(f"dflash_config has unsupported settings: {unknown}.")
     config = flattened(config)
-    hidden_size, vocab_size, target_layers, _ = target
+    hidden, vocab_size, target_layers = target.hidden_size, target.vocab_size, len(target.layers)
     for key in (key for key in _NEUTRAL if key not in keys):
         config.require(key, *_NEUTRAL[key])
-    check_target(
-        config,
-        hidden_size=hidden_size,
-        target_hidden_size=hidden_size,
-        num_target_layers=target_layers,
-    )
+    check_target(config, hidden_size=hidden, target_hidden_size=hidden)
+    check_target(config, num_target_layers=target_layers)
     check_vocabulary(config, vocab_size)
 
-    blocks, causal = _read_layers(config)
-    taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(blocks))
+    layers, causal = _read_layers(config)
+    taps = config.sequence("target_layer_ids", int) or default_taps(target_layers, len(layers))
     if not all(0 <= tap < target_layers for tap in taps):
         raise config.error(
             f"target_layer_ids is {list(taps)}, but the target's {target_layers} layers are "
@@ -92,7 +83,7 @@ def read_block_fields(
         raise config.error(f"mask_token_id {mask_token_id} is outside {vocab_size} embedding rows.")
     return {
         "vocab_size": vocab_size,
-        "layers": blocks,
+        "layers": layers,
         "causal": causal,
         "block_size": check_block_size(config, config.integer("block_size", least=2)),
         "mask_token_id": mask_token_id,
@@ -107,9 +98,9 @@ def read_block_fields(
 def with_target_scales(
     config: Mapping[str, Any], scale: float, cap: float | None
 ) -> dict[str, Any]:
-    """The settings of a drafter that specjax trained, which has its target's scale and cap.
+    """Add the target's embedding scale and logit cap to a drafter that specjax trained.
 
-    Those that state a scale stay as they are. Drafters of format 1 stated none.
+    A `config.json` that states a scale is left alone. Drafters saved in format 1 state none.
     """
     draft = config.get("dflash_config")
     if not isinstance(draft, Mapping) or EMBEDDING_SCALE in {**config, **draft}:
@@ -140,7 +131,7 @@ def _read_layers(config: Settings) -> tuple[tuple[BlockConfig, ...], tuple[bool,
     if "swa_window_size" in config:
         config = config.with_values({"sliding_window": config.integer("swa_window_size")})
     config = config.merged(Settings({"causal": config.get("is_causal")}, config.source))
-    blocks = read_blocks(config, layer_types, head_size=128, max_positions=32768, head_norms=True)
+    layers = read_blocks(config, layer_types, head_size=128, max_positions=32768, head_norms=True)
 
     config.require(SLIDING_RULE, "causal", "window", "full")
     if (rule := config.get(SLIDING_RULE)) and SLIDING not in layer_types:
@@ -148,13 +139,13 @@ def _read_layers(config: Settings) -> tuple[tuple[BlockConfig, ...], tuple[bool,
     if not rule and "num_modes" in config and "causal" not in config:
         rule = "full"  # MFD's own code masks nothing.
 
-    def layer(block: BlockConfig, stated_type: str) -> tuple[BlockConfig, bool]:
-        if not rule or (window := block.attention.window) is None:
-            return block, config.flag("causal", stated_type == SLIDING)
+    def apply_rule(layer: BlockConfig, stated_type: str) -> tuple[BlockConfig, bool]:
+        if not rule or (window := layer.attention.window) is None:
+            return layer, config.flag("causal", stated_type == SLIDING)
         # The two-sided rule includes the position that is a whole window away.
         window = {"causal": window, "window": window + 1, "full": None}[rule]
-        attention = dataclasses.replace(block.attention, window=window)
-        return dataclasses.replace(block, attention=attention), rule == "causal"
+        attention = dataclasses.replace(layer.attention, window=window)
+        return dataclasses.replace(layer, attention=attention), rule == "causal"
 
-    layers = list(map(layer, blocks, stated))
-    return tuple(block for block, _ in layers), tuple(causal for _, causal in layers)
+    layers, causal = zip(*map(apply_rule, layers, stated), strict=True)
+    return layers, causal

@@ -16,20 +16,24 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import KeyValues, Norm, Visibility
+from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
 from specjax.core.tree import Path, Tree, pick
-from specjax.drafters.base import TargetSizes, Trained
+from specjax.drafters.base import Layout, Trained
 from specjax.drafters.block.config import DFlashConfig, read_block_fields
+from specjax.drafters.block.layouts import read_block_layout, translate_settings
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
+from specjax.drafters.sidecars import Origin
 from specjax.layers.basic import Linear, RMSNorm, soft_cap
 from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 Context = tuple[KeyValues, ...]
 
@@ -39,6 +43,7 @@ class DFlash(Trained):
 
     kind, title = "dflash", "DFlash"
     config_type: ClassVar[type[Any]] = DFlashConfig
+    load_options = ("sliding",)
     architectures: ClassVar[tuple[str, ...]] = ("DFlashDraftModel",)
     draft_keys: ClassVar[tuple[str, ...]] = ()  # its own keys in `dflash_config`
     config: DFlashConfig
@@ -48,7 +53,17 @@ class DFlash(Trained):
         return True
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+    def translate(
+        cls, config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
+    ) -> Settings:
+        return translate_settings(config, target, origin, sliding)
+
+    @classmethod
+    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+        return read_block_layout(checkpoint, config, target)
+
+    @classmethod
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
         return read_block_fields(config, target, cls.architectures, cls.draft_keys)
 
     def __init__(
@@ -63,7 +78,7 @@ class DFlash(Trained):
         self.fc = Linear(weights, {"fc": hidden}, len(config.taps) * hidden)
         self.hidden_norm = RMSNorm(weights.at("hidden_norm"), hidden, eps)
         self.layers = nnx.List(
-            Block(weights.at(f"layers.{index}"), block) for index, block in enumerate(config.layers)
+            Block(weights.at(f"layers.{index}"), layer) for index, layer in enumerate(config.layers)
         )
         self.norm = RMSNorm(weights.at("norm"), hidden, eps)
 
@@ -118,7 +133,7 @@ class DFlash(Trained):
     def blocks(
         self, target: Target, batch: Batch, *, remat: bool = False
     ) -> Float[Array, "batch anchors modes slots hidden"]:
-        """Decoding's pass at every anchor at once: each block sees the context before its own."""
+        """Run a block at every anchor at once. Each sees only the context before its anchor."""
         steps = Tree.chain(batch.tokens).parents + 1
         context = tuple(self._context(batch.features.taps, steps, batch.length))
         run = functools.partial(self._block, context, target, modes=self._modes(None), remat=remat)
@@ -138,7 +153,7 @@ class DFlash(Trained):
         return block_loss(hidden, self.norm.operand, head, batch, objective, criterion)
 
     def _modes(self, batch: int | None) -> Float[Array, "modes hidden"] | None:
-        """Hook: the vectors of the copies of the block, for this many rows or for training."""
+        """Hook: the vector to add to each copy of the block. `batch` is None in training."""
         return None
 
     def _embed(
@@ -156,7 +171,7 @@ class DFlash(Trained):
         visibility: Visibility,
         rotation: Rotation,
     ) -> Float[Array, "batch nodes hidden"]:
-        """Hook."""
+        """Hook: run one layer."""
         return self.layers[index](x, context, visibility, rotation)[0]
 
     def _logits(
@@ -197,7 +212,7 @@ class DFlash(Trained):
         states: Float[Array, "batch anchors modes slots hidden"],
         objective: Objective,
     ) -> Criterion:
-        """Hook."""
+        """Hook: what this kind adds to the loss."""
         return Criterion()
 
     def _predicting(

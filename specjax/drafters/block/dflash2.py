@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 
 from pallas_kernels import KeyValues, Visibility
 from specjax.checkpoints.weights import Weights
-from specjax.drafters.base import TargetSizes
 from specjax.drafters.block.config import DFlashConfig, flattened
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.block.paired import Paired
@@ -24,6 +23,7 @@ from specjax.layers.basic import Linear
 from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Convolutions(nnx.Module):
     def kernels(
         self, normed: Float[Array, "batch slots hidden"]
     ) -> Float[Array, "2 size batch slots hidden"]:
-        """For the sublayer's input and its output. Each slot corrects them by channel group."""
+        """The kernels for the sublayer's input and output, which each slot adjusts by group."""
         base = self.base_kernel.get_value()
         delta = self.kernel_projection(normed).reshape(*normed.shape[:2], *base.shape[:2], -1)
         return (base + jnp.repeat(delta, self.group_size, axis=-1)).transpose(2, 3, 0, 1, 4)
@@ -63,7 +63,7 @@ class DFlash2(Paired):
         return is_named or "conv_kernel_size" in config.section("dflash_config")
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
         fields, config = super().read_fields(config, target), flattened(config)
         size, group = config.integer("conv_kernel_size"), config.integer("conv_group_size")
         if size > fields["block_size"]:
@@ -112,7 +112,7 @@ class DFlash2(Paired):
 
 @jax.jit  # Equal layers are then traced once.
 def _run_layer(
-    block: Block,
+    layer: Block,
     attention_conv: Convolutions,
     mlp_conv: Convolutions,
     x: Float[Array, "batch slots hidden"],
@@ -121,23 +121,23 @@ def _run_layer(
     rotation: Rotation,
 ) -> Float[Array, "batch slots hidden"]:
     with jax.named_scope("attention"):
-        normed = block.input_layernorm(x)
+        normed = layer.input_layernorm(x)
         before, after = attention_conv.kernels(normed)
-        mixed, _ = block.self_attn.branch(
+        mixed, _ = layer.self_attn.branch(
             _convolve(normed, before), None, context, visibility, rotation
         )
         x += _convolve(mixed, after)
     with jax.named_scope("mlp"):
-        normed = block.post_attention_layernorm(x)
+        normed = layer.post_attention_layernorm(x)
         before, after = mlp_conv.kernels(normed)
-        branch = block.mlp.branch(_convolve(normed, before), None, visibility.size)
+        branch = layer.mlp.branch(_convolve(normed, before), None, visibility.size)
         return x + _convolve(branch, after)
 
 
 def _convolve(
     x: Float[Array, "batch slots hidden"], kernel: Float[Array, "size batch slots hidden"]
 ) -> Float[Array, "batch slots hidden"]:
-    """Entry `t` of the kernel weighs the slot `t` places back. Before the block stand zeros."""
+    """Entry `t` of the kernel weighs the slot `t` places back. The block is padded with zeros."""
     slots, backs = x.shape[1], range(len(kernel))
     earlier = jnp.stack([jnp.pad(x, ((0, 0), (back, 0), (0, 0)))[:, :slots] for back in backs])
     return jnp.sum(kernel * earlier, axis=0)

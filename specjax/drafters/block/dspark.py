@@ -13,7 +13,6 @@ from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Target
-from specjax.drafters.base import TargetSizes
 from specjax.drafters.block.config import DFlashConfig, flattened
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.head import DraftHead
@@ -21,6 +20,7 @@ from specjax.drafters.noise import Noise
 from specjax.drafters.search import Candidates, Search, grow, top_tokens
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class DSpark(DFlash):
         return bool(is_named) or config.section("dflash_config").get("projector_type") == "dspark"
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
         fields, config = super().read_fields(config, target), flattened(config)
         config.require("projector_type", "dspark")
         config.require("markov_head_type", "vanilla", "gated")

@@ -1,18 +1,30 @@
 """Other projects' ways to describe a block drafter, translated to DFlash's own layout."""
 
 import logging
-from collections.abc import Collection
 from typing import Any
 
-from specjax.drafters.block.config import SLIDING_RULE
+import numpy as np
+from jaxtyping import Int
+
+from specjax.checkpoints.files import Checkpoint, Tensor
+from specjax.drafters.base import EMBEDDING, HEAD, Layout
+from specjax.drafters.block.config import SLIDING_RULE, with_target_scales
+from specjax.drafters.sidecars import Origin
+from specjax.errors import SpecjaxError
 from specjax.layers.block import SLIDING
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 logger = logging.getLogger(__name__)
 
 _DFLASH, _MUSE = "DFlashDraftModel", "muse_glimmer_assistant"
+_MUSE_NAMES = {
+    "fc.weight": "encoder.fc.weight",
+    "hidden_norm.weight": "encoder.output_norm_enc.weight",
+}
+_MASK_FILE = "mask_embedding.pt"
 _ARCHITECTURES = {"dflash": _DFLASH, "dflash2": "DFlash2DraftModel", "dspark": "DSparkDraftModel"}
-# What speculators assumes of a key that is absent. DSpark's `sample_from_anchor` is not among them:
+# The speculators library's defaults. DSpark's `sample_from_anchor` is not among them:
 # checkpoints without it are older than the key, and were trained with it off.
 _SPECULATORS_DEFAULTS: dict[str, dict[str, Any]] = {
     "dflash": {},
@@ -44,26 +56,68 @@ _LAYER_KEYS = (
 )
 
 
-def translate(config: Settings) -> Settings:
+def translate_settings(
+    config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
+) -> Settings:
     """The same drafter's settings, with its own at the top level or in `dflash_config`."""
     if "speculators_model_type" in config:
-        return _from_speculators(config)
-    if "spec_config" in config:
-        return _from_specforge(config)
-    return _from_muse(config) if config.get("model_type") == _MUSE else config
+        config = _from_speculators(config)
+    elif "spec_config" in config:
+        config = _from_specforge(config)
+    elif config.get("model_type") == _MUSE:
+        config = _from_muse(config)
+    if origin and origin.fingerprint:
+        scales = target.embedding_scale, target.logit_cap
+        config = config.with_values(with_target_scales(config.values, *scales))
+    return config.with_values({SLIDING_RULE: sliding}) if sliding else config
 
 
-def stored_name(name: str, config: Settings, stored: Collection[str]) -> str:
-    """What a checkpoint with this `config.json` and these tensors calls a tensor."""
-    if config.get("model_type") == _MUSE:
-        names = {
-            "fc.weight": "encoder.fc.weight",
-            "hidden_norm.weight": "encoder.output_norm_enc.weight",
-        }
-        return names.get(name, name)
-    # DFlash 2's codebooks gain the suffix when its PyTorch class saves them again.
-    is_resaved = name.endswith("_codebook") and f"{name}.weight" in stored
-    return f"{name}.weight" if is_resaved else name
+def read_block_layout(checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+    """List a block drafter's tensors, which may include its own embedding and a reduced head."""
+    if checkpoint.find(_MASK_FILE):
+        raise SpecjaxError(
+            f"{checkpoint.name} keeps its mask's embedding in {_MASK_FILE}, a pickle, which is "
+            f"never read. Put it in the mask's row of an {EMBEDDING}, and remove the file."
+        )
+    size, stored, vocabulary = target.vocab_size, checkpoint.tensors(), None
+    if "draft_vocab_size" in config:
+        vocabulary = _read_mapping(config, stored.pop("d2t", None), stored.pop("t2d", None), size)
+    rows = {EMBEDDING: size, HEAD: config.integer("draft_vocab_size", size)}
+    needed = {*stored} if vocabulary is None else {*stored, HEAD}
+    tables = {name: (count, target.hidden_size) for name, count in rows.items() if name in needed}
+    # DFlash 2's codebooks gain a suffix when its PyTorch class saves them again.
+    aliases = {n.removesuffix(".weight"): n for n in stored if n.endswith("_codebook.weight")}
+    if checkpoint.config.get("model_type") == _MUSE:
+        aliases = _MUSE_NAMES
+    settings = config.without("draft_vocab_size")
+    settings = settings.with_values({"num_target_layers": len(target.layers)})
+    return Layout(settings, stored, aliases, tables, vocabulary)
+
+
+def _read_mapping(
+    config: Settings, d2t: Tensor | None, t2d: Tensor | None, vocab_size: int
+) -> Int[np.ndarray, " draft"] | None:
+    """A reduced vocabulary: column `i` is token `i + d2t[i]`, and `t2d` marks those tokens."""
+    columns = config.integer("draft_vocab_size")
+
+    def fault(problem: str) -> SpecjaxError:
+        return config.error(
+            f"draft_vocab_size = {columns}, of the target's {vocab_size} tokens, and {problem}. "
+            "Use a complete checkpoint for this target."
+        )
+
+    if d2t is None and columns != vocab_size:
+        raise fault("the tensor d2t is missing")
+    if d2t and (d2t.shape != (columns,) or d2t.dtype not in ("I32", "I64")):
+        raise fault(f"d2t is {d2t.dtype} {list(d2t.shape)}, not {columns} integers")
+    if t2d and (t2d.shape != (vocab_size,) or t2d.dtype != "BOOL"):
+        raise fault(f"t2d is {t2d.dtype} {list(t2d.shape)}, not {vocab_size} booleans")
+    tokens = np.arange(columns) + (d2t.read() if d2t else 0)
+    if tokens.min() < 0 or tokens.max() >= vocab_size or np.any(np.diff(tokens) <= 0):
+        raise fault("d2t does not name the target's tokens in rising order")
+    if t2d and not np.array_equal(np.flatnonzero(t2d.read()), tokens):
+        raise fault("d2t and t2d name different tokens")
+    return None if columns == vocab_size else tokens.astype(np.int32)
 
 
 def _from_speculators(config: Settings) -> Settings:
@@ -111,8 +165,8 @@ def _from_specforge(config: Settings) -> Settings:
         for key in section.values.keys() - {"type", "is_causal"}:
             section.require(key, None)
     causal = {"is_causal": config.section("attention_config").get("is_causal")}
-    layers = _without(config.merged(Settings(causal, config.source)), "spec_config", *sections)
-    own = _without(draft, "schema_version", "algorithm")
+    layers = config.merged(Settings(causal, config.source)).without("spec_config", *sections)
+    own = draft.without("schema_version", "algorithm")
     return _renamed(layers, draft.get("algorithm", "dflash"), dict(own.values))
 
 
@@ -133,7 +187,3 @@ def _renamed(layers: Settings, algorithm: str, draft: dict[str, Any]) -> Setting
     names = {"architectures": [_ARCHITECTURES[algorithm]], "model_type": "qwen3"}
     own = {key: value for key, value in draft.items() if value is not None}
     return layers.with_values({**names, "dflash_config": own})
-
-
-def _without(config: Settings, *keys: str) -> Settings:
-    return Settings({k: v for k, v in config.values.items() if k not in keys}, config.source)

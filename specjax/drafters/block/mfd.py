@@ -17,7 +17,6 @@ from jaxtyping import Array, Bool, Float
 
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Target
-from specjax.drafters.base import TargetSizes
 from specjax.drafters.block.config import DFlashConfig
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.head import DraftHead
@@ -25,6 +24,7 @@ from specjax.drafters.losses import Batch, Criterion, Objective, Shares
 from specjax.drafters.search import Candidates, Search, all_sources, best_source, merge
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 MAX_MODES = 64
 _MODES, _MODE_SWITCH = 8, 3
@@ -48,7 +48,7 @@ class MFD(DFlash):
         return "num_modes" in config.section("dflash_config")
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
         fields, draft = super().read_fields(config, target), config.section("dflash_config")
         draft.require("mode_type", "input")
         modes = draft.integer("num_modes", limit=MAX_MODES)
@@ -89,7 +89,7 @@ class MFD(DFlash):
     def log_prior(
         self, states: Float[Array, "*rows modes slots hidden"]
     ) -> Float[Array, "*rows modes"]:
-        """The gate's, which reads the anchor's slot."""
+        """The gate's log-probability of each mode, from the anchor's slot."""
         first = states[..., 0, :]
         logits = self.mode_gate(first.reshape(-1, *first.shape[-2:]), norm=self.norm.operand)
         return jax.nn.log_softmax(logits.reshape(first.shape[:-1]))

@@ -61,7 +61,7 @@ class Selector(nnx.Module):
         self.successors: Array | None = nnx.data(None)
 
     def tabulate(self, target: Target, tokens: Int[Array, " columns"], *, training: bool) -> None:
-        """The factors of each column of the logits. Training has no use for the predecessors'."""
+        """The factors of each column of the logits. Training needs only the successors'."""
 
         def table(factors: EmbeddingMLP | Codebook) -> Array:
             if isinstance(factors, Codebook) and len(tokens) == len(factors.table.get_value()):
@@ -76,7 +76,7 @@ class Selector(nnx.Module):
         self.predecessors = None if training else table(self.phi)
 
     def scales(self, depth: int) -> tuple[Float[Array, " depth"], Float[Array, " depth"]]:
-        """Of the logits, and of the pair scores."""
+        """The scales of the logits and of the pair scores, by depth."""
         rho, kappa = self.log_scales or (jnp.zeros(depth), jnp.zeros(depth))
         return jnp.exp(rho[:depth]), jnp.exp(kappa[:depth])
 

@@ -18,7 +18,6 @@ from pallas_kernels import Implementation, score_cutoff
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Target
 from specjax.core.tree import pick
-from specjax.drafters.base import TargetSizes
 from specjax.drafters.block.config import DFlashConfig
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.block.paired import Paired
@@ -28,6 +27,7 @@ from specjax.drafters.losses import Batch, Criterion, Labels, Objective, Terms, 
 from specjax.drafters.search import Search
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 _PREFIX, _SIDES = "ubtree_selector", ("predecessor", "successor")
 _PROPOSER_WEIGHT = 0.1
@@ -79,7 +79,7 @@ class UBTree(Paired):
         return "ubtree_config" in config or any("UBTree" in name for name in named)
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
         fields, own = super().read_fields(config, target), config.section("ubtree_config")
         if unknown := own.others(_KEYS):
             raise config.error(f"ubtree_config has unsupported settings: {unknown}.")

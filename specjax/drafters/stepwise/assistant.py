@@ -1,4 +1,4 @@
-"""Gemma 4's assistant: a small Gemma whose layers only ask, of the target's keys and values.
+"""Gemma 4's assistant: a small Gemma whose layers attend to the target's keys and values.
 
 It keeps no cache. Every pass of a round stands at the anchor's position and sees no draft, so all
 that tells two nodes apart is their token and their parent's hidden state.
@@ -14,9 +14,10 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import KeyValues, Matrix, Norm, Visibility, linear, rms_norm
+from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Cache, Target
-from specjax.drafters.base import TargetSizes, check_target
+from specjax.drafters.base import HEAD, Layout, check_target
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Labels, Objective, Terms
 from specjax.drafters.search import Search
@@ -29,12 +30,13 @@ from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.sandwich import SandwichConfig, SandwichLayer
 from specjax.layers.spread import table
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 MODEL_TYPE = "gemma4_assistant"
 _TABLE = "model.embed_tokens"  # It serves only as the head.
 
 Memory = dict[int, KeyValues]
-"""The keys and values of the target's layers that lend them, by layer."""
+"""The target's keys and values, for each layer that the assistant reads."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ class AssistantConfig(StepConfig):
 
     @property
     def donors(self) -> list[int]:
-        return sorted({block.attention.donor for block in self.layers})
+        return sorted({layer.attention.donor for layer in self.layers})
 
 
 class Assistant(Stepwise):
@@ -54,15 +56,14 @@ class Assistant(Stepwise):
     fixed_tensors = (ORDERING, f"{_TABLE}.weight")
     index_tensors = (ORDERING,)
     reads_cache = True
-    own_head = True
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:
         return config.get("model_type") == MODEL_TYPE
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
-        if not (target.layers and isinstance(target.layers[0], SandwichConfig)):
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
+        if not isinstance(target.layers[0], SandwichConfig):
             raise config.error(
                 "an assistant reads a Gemma 4's cache, and the target is no Gemma 4."
             )
@@ -71,23 +72,25 @@ class Assistant(Stepwise):
         check_target(config, backbone_hidden_size=target.hidden_size)
         check_target(text.with_defaults(gemma.DEFAULTS), vocab_size=target.vocab_size)
         config.require("tie_word_embeddings", True)
-        blocks = _read_blocks(text, list(target.layers))
+        layers = _read_layers(text, list(target.layers))
         # Training computes the donors' keys and values again, from the streams that enter them.
-        taps = sorted({block.attention.donor - 1 for block in blocks if block.attention.donor})
+        taps = sorted({layer.attention.donor - 1 for layer in layers if layer.attention.donor})
         clusters = _read_clusters(config, target.vocab_size)
-        own = {"layers": blocks, "clusters": clusters, "taps": tuple(taps) or fields["taps"]}
+        own = {"layers": layers, "clusters": clusters, "taps": tuple(taps) or fields["taps"]}
         return fields | own
 
     @classmethod
-    def settle(cls, stored: dict[str, Any]) -> dict[str, Any]:
+    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+        stored = checkpoint.tensors()
         if ORDERING in stored and stored[ORDERING].dtype in ("I32", "I64"):
             check_ordering(stored[ORDERING].read())
-        table, head = (stored.get(f"{name}.weight") for name in (_TABLE, "lm_head"))
-        is_tied = table and head and table.equals(head)
-        return {name: x for name, x in stored.items() if not (is_tied and x is head)}
+        table, head = stored.get(f"{_TABLE}.weight"), stored.get(HEAD)
+        if table and head and table.equals(head):
+            del stored[HEAD]
+        return Layout(config.without("quantization_config"), stored)
 
     @classmethod
-    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
+    def weights_per_pass(cls, config: Any, parameters: int, columns: int) -> float:
         share = config.clusters.active / config.clusters.count if config.clusters else 1
         return parameters - (1 - share) * config.vocab_size * config.hidden_size
 
@@ -104,8 +107,8 @@ class Assistant(Stepwise):
         )
         self.pre_projection = Linear(weights, {"pre_projection": hidden}, 2 * outer)
         self.layers = nnx.List(
-            SandwichLayer(weights.at(f"model.layers.{index}"), block)
-            for index, block in enumerate(config.layers)
+            SandwichLayer(weights.at(f"model.layers.{index}"), layer)
+            for index, layer in enumerate(config.layers)
         )
         self.norm = RMSNorm(weights.at("model.norm"), hidden, config.layers[0].eps)
         self.post_projection = Linear(weights, {"post_projection": outer}, hidden)
@@ -141,12 +144,12 @@ class Assistant(Stepwise):
         visibility = Visibility(jnp.zeros((batch, width, width), bool), depths, beam.size, length)
         rotation = functools.cache(lambda rope: rope(length[:, None] + depths))
         x = self.pre_projection(jnp.concatenate([target.embed(beam.tokens), hidden], -1), beam.size)
-        for layer, block in zip(self.layers, self.config.layers, strict=True):
-            cache = memory[block.attention.donor]
+        for layer, config in zip(self.layers, self.config.layers, strict=True):
+            cache = memory[config.attention.donor]
             _, heads, _, head_size = cache.keys.shape
             unseen = jnp.zeros((batch, heads, width, head_size), cache.keys.dtype)
             lent = Borrowed(cache, KeyValues(unseen, unseen))
-            x, _ = layer(x, lent, visibility, rotation(block.attention.rope))
+            x, _ = layer(x, lent, visibility, rotation(config.attention.rope))
         return x, self.post_projection(x, beam.size, norm=self.norm.operand), None
 
     def _score(
@@ -178,26 +181,26 @@ class Assistant(Stepwise):
         return Criterion(tables, terms=terms, logits=logits)
 
 
-def _read_blocks(text: Settings, lenders: list[SandwichConfig]) -> tuple[SandwichConfig, ...]:
+def _read_layers(text: Settings, lenders: list[SandwichConfig]) -> tuple[SandwichConfig, ...]:
     text = text.with_defaults({"hidden_size_per_layer_input": 0})
     text.require("hidden_size_per_layer_input", 0)
     text.require("enable_moe_block", False)
     text.require("use_double_wide_mlp", False)
-    blocks, donors = gemma.read_layers(text), gemma.donors(lenders)
-    text.require("num_kv_shared_layers", 0, len(blocks))
+    layers, donors = gemma.read_layers(text), gemma.donors(lenders)
+    text.require("num_kv_shared_layers", 0, len(layers))
 
-    def borrowing(block: SandwichConfig) -> SandwichConfig:
-        if (window := block.attention.window) not in donors:
+    def borrowing(layer: SandwichConfig) -> SandwichConfig:
+        if (window := layer.attention.window) not in donors:
             raise text.error(
                 f"this assistant is for another target: its sliding_window is {window}, which no "
                 "layer of the target has. Use the assistant of this target, or lookup."
             )
-        block = gemma.borrow(text, block, lenders, donors[window])
+        layer = gemma.borrow(text, layer, lenders, donors[window])
         # Its own position has no key, so a whole window of keys reaches one position further.
-        attention = dataclasses.replace(block.attention, window=window and window + 1)
-        return dataclasses.replace(block, attention=attention)
+        attention = dataclasses.replace(layer.attention, window=window and window + 1)
+        return dataclasses.replace(layer, attention=attention)
 
-    return tuple(map(borrowing, blocks))
+    return tuple(map(borrowing, layers))
 
 
 def _read_clusters(config: Settings, vocab_size: int) -> Clusters | None:

@@ -17,7 +17,7 @@ from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
 from specjax.core.tree import pick
-from specjax.drafters.base import DrafterConfig, TargetSizes, Trained, check_block_size
+from specjax.drafters.base import DrafterConfig, Trained, check_block_size
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import read_noise
@@ -25,6 +25,7 @@ from specjax.drafters.search import Candidates, Search
 from specjax.drafters.stepwise.descent import Beam, Offer, Shape, descend
 from specjax.layers.basic import RMSNorm
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 OWN_SETTINGS = "specjax_config"  # in `config.json`: what the published layouts have no key for
 FORMAT = 1
@@ -34,7 +35,7 @@ _BEAM, _BLOCK_SIZE, _LONGEST_CHAIN = 8, 9, 32
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StepConfig(DrafterConfig):
     target_size: int  # the width of the target's hidden state
-    states_depth: bool  # A released drafter does not, and its chain is as long as is asked for.
+    has_block_size: bool  # Released drafters state none, and draft a chain of any length.
 
 
 class StepState(NamedTuple):
@@ -45,26 +46,27 @@ class StepState(NamedTuple):
 
 
 class Stepwise(Trained):
-    """A subclass has a final `norm`."""
+    """The base of the MTP head and the assistant. A subclass must build a final `norm`."""
 
     config_type: ClassVar[type[Any]] = StepConfig
+    load_options = ("confidence",)
     own_settings = ("unroll",)
     foreign_settings: ClassVar[tuple[str, ...]] = ("layers", "taps", "mask_token_id")
     config: Any
     norm: RMSNorm
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
-        """A subclass adds its `blocks`, and the `taps` that its training needs beside the last."""
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
+        """A subclass adds its `layers`, and the `taps` that its training needs beside the last."""
         own = config.section(OWN_SETTINGS)
         if own.integer("format", FORMAT) != FORMAT:
             raise config.error(f"its format is {own.get('format')}. Upgrade specjax to read it.")
         return {
             "vocab_size": target.vocab_size,
             "target_size": target.hidden_size,
-            "states_depth": "block_size" in own,
+            "has_block_size": "block_size" in own,
             "block_size": check_block_size(config, own.integer("block_size", _BLOCK_SIZE, least=2)),
-            "taps": (target.layer_count - 1,),  # Features are kept only for a drafter with taps.
+            "taps": (len(target.layers) - 1,),  # Features are kept only for a drafter with taps.
         }
 
     @classmethod
@@ -73,21 +75,11 @@ class Stepwise(Trained):
         own["block_size"] = given.get("block_size", own["block_size"])
         return config | {OWN_SETTINGS: own}
 
-    @classmethod
-    def settle(cls, stored: dict[str, Any]) -> dict[str, Any]:
-        """Hook: check a checkpoint's tensors beyond their shapes, and drop spare copies."""
-        return stored
-
-    @classmethod
-    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
-        """Hook: how many weights a chain's pass reads, given its own and its head's `columns`."""
-        raise NotImplementedError
-
     def __init__(
         self, weights: Weights, config: StepConfig, search: Search, head: DraftHead | None = None
     ) -> None:
         super().__init__(weights, config, search, head)
-        if search.width == 1 and not config.states_depth:
+        if search.width == 1 and not config.has_block_size:
             self.depth = min(search.nodes, _LONGEST_CHAIN)
         columns = config.vocab_size if head is None else len(head.tokens.get_value())
         self.beam = min(search.width or _BEAM, search.nodes)
@@ -151,7 +143,7 @@ class Stepwise(Trained):
     def unrolled(
         self, target: Target, batch: Batch, steps: int, *, remat: bool = False
     ) -> tuple[Float[Array, "batch anchors steps own"], Float[Array, "batch anchors steps hidden"]]:
-        """Decoding's first passes at every anchor at once, as if each draft had been right."""
+        """Run `steps` passes at every anchor at once, with the true tokens as the drafts."""
         memory = self._recall(target, batch)
 
         def at(anchor: Int[Array, " batch"]) -> tuple[Array, Array]:
@@ -170,11 +162,11 @@ class Stepwise(Trained):
         return loss._replace(hits=jnp.pad(loss.hits, deeper), labels=jnp.pad(loss.labels, deeper))
 
     def _init_context(self, batch: int, capacity: int) -> Any:
-        """Hook: its own record of the committed text, if it keeps one."""
+        """Hook: its own cache of the committed tokens, if it keeps one."""
         return None
 
     def _extend(self, context: Any, target: Target, accepted: Accepted) -> Any:
-        """Hook."""
+        """Hook: add the accepted tokens to its context."""
         return context
 
     def _memory(self, context: Any, cache: Cache) -> Any:
@@ -182,7 +174,7 @@ class Stepwise(Trained):
         return context
 
     def _recall(self, target: Target, batch: Batch) -> Any:
-        """Hook: the same for training, with a row for every position of each whole sequence."""
+        """Hook: `_memory` for training, with a row for every position of each sequence."""
         raise NotImplementedError
 
     def _init_trail(self, batch: int, beam: int, steps: int) -> Any:
@@ -212,7 +204,7 @@ class Stepwise(Trained):
         return (target.logits if self.head is None else self.head)(x, size=size, norm=norm), None
 
     def _criterion(self, head: DraftHead) -> Criterion:
-        """Hook."""
+        """Hook: what this kind adds to the loss."""
         return Criterion()
 
     def _begin(

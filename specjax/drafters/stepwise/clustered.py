@@ -37,7 +37,7 @@ class ClusteredHead(nnx.Module):
         self.clusters, (vocabulary, hidden) = clusters, shape
         ordering = weights.tensor(ORDERING, (vocabulary,))
         if not jnp.issubdtype(ordering.dtype, jnp.integer):
-            ordering = ordering.argsort()  # Made-up weights are noise.
+            ordering = ordering.argsort()  # Random weights hold floats here.
         rows = weights.tensor(table, shape)[ordering]
         rows = rows.reshape(clusters.count, len(rows) // clusters.count, rows.shape[1])
         self.rows = nnx.Param(weights.stack([rows], (vocabulary // clusters.count,)))

@@ -26,7 +26,7 @@ class Beam(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """What may follow each row of a beam."""
+    """The tokens that may follow each row of a beam, and their logits."""
 
     tokens: Int[Array, "#batch #beam columns"]
     logits: Float[Array, "batch beam columns"]

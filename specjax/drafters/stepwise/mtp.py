@@ -5,7 +5,7 @@ It is one layer with a cache of its own. Row `t` joins the target's hidden state
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +14,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import KeyValues, Visibility
+from specjax.checkpoints.files import Checkpoint, Tensor
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Target
 from specjax.core.tree import Path, Tree, pick
-from specjax.drafters.base import TargetSizes, check_target, check_vocabulary
+from specjax.drafters.base import Layout, check_target, check_vocabulary
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch
 from specjax.drafters.search import Search
+from specjax.drafters.sidecars import Origin
 from specjax.drafters.stepwise.base import OWN_SETTINGS, StepConfig, Stepwise
 from specjax.drafters.stepwise.descent import Beam
 from specjax.layers.attention import Attention
@@ -29,15 +31,18 @@ from specjax.layers.block import read_gated_attention, read_layer, read_mlp
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.layer import Layer
 from specjax.settings import Settings
+from specjax.targets import DecoderConfig
 
 MODEL_TYPE, ROOT = "qwen3_5_mtp", "mtp"
 DECLARED = "mtp_num_hidden_layers"
 _EXPERTS = f"{ROOT}.layers.0.mlp.experts"
 _PARTS = ("gate", "up", "down")
+_SEPARATE = f"{_EXPERTS}.0.down_proj.weight"  # stored only if each expert has its own tensors
+_HEAD_FILE = "model_mtp.safetensors"  # where some quantisers leave the head
 
 
 class Trail(NamedTuple):
-    """The rows of a round's passes, the latest pass first, and which the latest rows see."""
+    """The keys and values of this round's passes, latest first, and the latest pass's mask."""
 
     rows: KeyValues
     sees: Bool[Array, "batch beam rows"]
@@ -51,7 +56,30 @@ class MTP(Stepwise):
         return config.get("model_type") == MODEL_TYPE
 
     @classmethod
-    def read_fields(cls, config: Settings, target: TargetSizes) -> dict[str, Any]:
+    def translate(
+        cls, config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
+    ) -> Settings:
+        """A target's own settings get the names that vLLM gives to its head alone."""
+        if cls.recognises(config):
+            return config
+        is_sparse = "num_experts" in config or "num_experts" in config.section("text_config")
+        architecture = "Qwen3_5MoeMTP" if is_sparse else "Qwen3_5MTP"
+        return config.with_values({"model_type": MODEL_TYPE, "architectures": [architecture]})
+
+    @classmethod
+    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+        stored = checkpoint.tensors()
+        if not cls.recognises(checkpoint.config):  # The checkpoint is the target's.
+            stored = _of_head(stored)
+            if not stored and checkpoint.find(_HEAD_FILE):
+                stored = _of_head(checkpoint.tensors(_HEAD_FILE))
+        if _SEPARATE in stored:
+            own = {**config.section(OWN_SETTINGS).values, "separate_experts": True}
+            config = config.with_values({OWN_SETTINGS: own})
+        return Layout(config.without("quantization_config"), stored)
+
+    @classmethod
+    def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
         fields, own = super().read_fields(config, target), config.section(OWN_SETTINGS)
         text = config.section("text_config") if "text_config" in config else config
         text.require(DECLARED, 1)
@@ -68,11 +96,33 @@ class MTP(Stepwise):
         return fields | {"layers": (read_layer(text, attention, mlp, norms_from_one=True),)}
 
     @classmethod
-    def stored(cls, config: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
-        return _apart(tensors) if config[OWN_SETTINGS].get("separate_experts") else tensors
+    def trainable(cls, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Stack separate experts into two tensors, since training is faster with few."""
+        if _SEPARATE not in tensors:
+            return tensors
+        rest = {name: x for name, x in tensors.items() if not name.startswith(f"{_EXPERTS}.")}
+        experts = range((len(tensors) - len(rest)) // len(_PARTS))
+        gate, up, down = (
+            np.stack([tensors[f"{_EXPERTS}.{expert}.{part}_proj.weight"] for expert in experts])
+            for part in _PARTS
+        )
+        joined = np.concatenate([gate, up], axis=1)
+        return rest | {f"{_EXPERTS}.gate_up_proj": joined, f"{_EXPERTS}.down_proj": down}
 
     @classmethod
-    def read_in_a_pass(cls, config: Any, parameters: int, columns: int) -> float:
+    def stored(cls, config: Mapping[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+        if not config[OWN_SETTINGS].get("separate_experts"):
+            return tensors
+        rest = dict(tensors)
+        joined, down = rest.pop(f"{_EXPERTS}.gate_up_proj"), rest.pop(f"{_EXPERTS}.down_proj")
+        return rest | {
+            f"{_EXPERTS}.{expert}.{part}_proj.weight": np.ascontiguousarray(matrix)
+            for part, stack in zip(_PARTS, (*np.split(joined, 2, 1), down), strict=True)
+            for expert, matrix in enumerate(stack)
+        }
+
+    @classmethod
+    def weights_per_pass(cls, config: Any, parameters: int, columns: int) -> float:
         mlp, hidden = config.layers[0].mlp, config.hidden_size
         idle = mlp.idle_parameter_count(hidden) if isinstance(mlp, ExpertsConfig) else 0
         return parameters - idle + columns * hidden
@@ -81,13 +131,13 @@ class MTP(Stepwise):
         self, weights: Weights, config: StepConfig, search: Search, head: DraftHead | None = None
     ) -> None:
         super().__init__(weights, config, search, head)
-        weights, block, hidden = weights.at(ROOT), config.layers[0], config.hidden_size
+        weights, layer, hidden = weights.at(ROOT), config.layers[0], config.hidden_size
         self.pre_fc_norm_embedding, self.pre_fc_norm_hidden, self.norm = (
-            RMSNorm(weights.at(name), hidden, block.eps, from_one=True)
+            RMSNorm(weights.at(name), hidden, layer.eps, from_one=True)
             for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         )
         self.fc = Linear(weights, {"fc": hidden}, 2 * hidden)
-        self.layer: Layer[Attention, Any] = Layer(weights.at("layers.0"), block)
+        self.layer: Layer[Attention, Any] = Layer(weights.at("layers.0"), layer)
 
     def _init_context(self, batch: int, capacity: int) -> KeyValues:
         return self.layer.self_attn.init_cache(batch, capacity)
@@ -150,39 +200,17 @@ class MTP(Stepwise):
         start: Int[Array, " batch"],
         size: Int[Array, " batch"],
     ) -> KeyValues:
-        """Of committed tokens, from the target's true states before its final norm."""
+        """The keys and values of committed tokens. `hidden` is before the target's final norm."""
         attention, norm = self.layer.self_attn, self.layer.input_layernorm.operand
         x = self._join(target, successors, self.target_norm(hidden), size)
         positions = start[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)
         return attention.keys_and_values(x, norm, size, attention.config.rope(positions))
 
 
-def together(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """With the experts in two tensors, if each has three of its own. Training wants few."""
-    rest = {name: x for name, x in tensors.items() if not name.startswith(f"{_EXPERTS}.")}
-    if not has_separate_experts(tensors):
-        return tensors
-    count = (len(tensors) - len(rest)) // len(_PARTS)
-    gate, up, down = (
-        np.stack([tensors[f"{_EXPERTS}.{expert}.{part}_proj.weight"] for expert in range(count)])
-        for part in _PARTS
-    )
-    joined = np.concatenate([gate, up], axis=1)
-    return rest | {f"{_EXPERTS}.gate_up_proj": joined, f"{_EXPERTS}.down_proj": down}
+def declares_head(target: Checkpoint) -> bool:
+    config = target.config
+    return bool(config.get(DECLARED) or config.section("text_config").get(DECLARED))
 
 
-def has_separate_experts(names: Collection[str]) -> bool:
-    return f"{_EXPERTS}.0.down_proj.weight" in names
-
-
-def _apart(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    rest = dict(tensors)
-    stacks = (
-        *np.split(rest.pop(f"{_EXPERTS}.gate_up_proj"), 2, 1),
-        rest.pop(f"{_EXPERTS}.down_proj"),
-    )
-    return rest | {
-        f"{_EXPERTS}.{expert}.{part}_proj.weight": np.ascontiguousarray(matrix)
-        for part, stack in zip(_PARTS, stacks, strict=True)
-        for expert, matrix in enumerate(stack)
-    }
+def _of_head(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(f"{ROOT}.")}

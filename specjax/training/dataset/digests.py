@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 from jax.sharding import Mesh
 
-from specjax.drafters.step_files import AnyFiles
+from specjax.drafters.checkpoint import DrafterFiles
 from specjax.errors import SpecjaxError
 from specjax.serving.model import TargetFiles
 from specjax.sharding.hosts import check_same, fail_together, gathered, spans_processes
@@ -41,7 +41,7 @@ def target_digest(files: TargetFiles, recorded: str | None, mesh: Mesh | None = 
 
 
 def checkpoint_digest(
-    files: TargetFiles | AnyFiles, more: tuple[str, ...], mesh: Mesh | None
+    files: TargetFiles | DrafterFiles, more: tuple[str, ...], mesh: Mesh | None
 ) -> str:
     checkpoint = files.checkpoint
     weights = sorted({tensor.path for tensor in checkpoint.tensors().values()})
