@@ -1,4 +1,4 @@
-"""A model's files from the hub, one at a time. The hub's client retries what may pass."""
+"""A model's files from the hub, one at a time. The hub's client retries transient errors."""
 
 import contextlib
 from pathlib import Path

@@ -95,7 +95,7 @@ class Checkpoint:
     def tensors(self, filename: str = _WEIGHTS) -> dict[str, "Tensor"]:
         """Every tensor of this weight file, or else of the shards. Reads their headers only.
 
-        An FP8 matrix and its scales count as one tensor. Names are without trainers' wrappers.
+        An FP8 matrix and its scales count as one tensor. Names lose trainers' wrapper prefixes.
         """
         filenames = [filename]
         is_sharded = filename == _WEIGHTS and (self.folder / _INDEX).is_file()

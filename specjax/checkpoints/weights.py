@@ -56,11 +56,11 @@ class Weights(abc.ABC):
         return self.prefix + name in self.names()
 
     def names(self) -> Collection[str]:
-        """The full names of the stored tensors. A source that makes them up has none."""
+        """The full names of the stored tensors. A source of random weights has none."""
         return ()
 
     def inventory(self) -> "Inventory":
-        """One that sees the same names from the same module."""
+        """An `Inventory` with the same stored names and prefix."""
         inventory = Inventory(self.names())
         inventory.prefix = self.prefix
         return inventory

@@ -22,7 +22,7 @@ from specjax.settings import Settings
 from specjax.targets import DecoderConfig
 
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-_MAX_BLOCK_SIZE = 256
+MAX_BLOCK_SIZE = 256
 _RESIZED_SHARE = 0.1  # A greater difference in the vocabulary means another tokenizer.
 
 
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     settings: Settings  # the `config.json` that a warm start continues from
     tensors: Mapping[str, Tensor]  # by their stored names
     aliases: Mapping[str, str] = {}  # the stored name of each tensor that the kind names otherwise
-    tables: Mapping[str, Shape] = {}  # its own `EMBEDDING` and `HEAD`, if it must have them
+    tables: Mapping[str, Shape] = {}  # the shapes of any `EMBEDDING` and `HEAD` of its own
     vocabulary: Int[np.ndarray, " draft"] | None = None  # the tokens of a reduced `HEAD`
 
 
@@ -84,9 +84,9 @@ class Trained(nnx.Module):
     def recognises(cls, config: Settings) -> bool:
         raise NotImplementedError
 
-    @classmethod
+    @staticmethod
     def translate(
-        cls, config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
+        config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
     ) -> Settings:
         """Hook: a checkpoint's `config.json`, in the layout that `read_fields` reads."""
         return config
@@ -96,8 +96,8 @@ class Trained(nnx.Module):
         """The fields of its `config_type`, from `config.json`."""
         raise NotImplementedError
 
-    @classmethod
-    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+    @staticmethod
+    def read_layout(checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
         """Hook: list a checkpoint's tensors, given its translated `config`."""
         return Layout(config, checkpoint.tensors())
 
@@ -181,9 +181,3 @@ def check_vocabulary(config: Settings, size: int) -> None:
     """Allow a small difference in size, since a fine-tune may have resized the embedding."""
     if abs(config.integer("vocab_size", size) - size) > _RESIZED_SHARE * size:
         check_target(config, vocab_size=size)
-
-
-def check_block_size(config: Settings, block_size: int) -> int:
-    if block_size > _MAX_BLOCK_SIZE:
-        raise config.error(f"block_size is {block_size}; the limit is {_MAX_BLOCK_SIZE}.")
-    return block_size

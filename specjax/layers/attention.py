@@ -32,14 +32,14 @@ class AttentionConfig:
     bias: bool
     gated: bool = False
     norms_from_one: bool = False
-    scale: float | None = None  # of the scores, if not by the root of the head size
+    scale: float | None = None  # of the scores; None is 1 / sqrt(head_size)
     value_norm: bool = False
     keys_as_values: bool = False
     donor: int | None = None
 
     @property
     def cached_channels(self) -> int:
-        """For each token."""
+        """The values that the cache holds for each token."""
         return 2 * self.kv_heads * self.head_size if self.donor is None else 0
 
     def cached_rows(self, tokens: int) -> int:
@@ -48,7 +48,7 @@ class AttentionConfig:
 
 
 class Borrowed(NamedTuple):
-    """What a layer with a donor takes for a cache: the donor's, and its rows of this pass."""
+    """The cache of a layer that shares keys and values: its donor's cache and new rows."""
 
     cache: KeyValues
     new: KeyValues
@@ -89,8 +89,8 @@ class Attention(nnx.Module):
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
         """`x + attention(norm(x))`, and the nodes' keys and values for `commit`.
 
-        The nodes' rows push in at the front of the `earlier` ones, and as many drop out at the
-        back. It is these rows, then, that `visibility` describes and that are returned.
+        Given `earlier` rows, the new rows go in front of them and as many drop off the end.
+        `visibility` then describes the combined rows, which are also what is returned.
         """
         return self.branch(x, norm, cache, visibility, rotation, earlier, residual=x)
 
@@ -104,7 +104,7 @@ class Attention(nnx.Module):
         earlier: KeyValues | None = None,
         residual: Float[Array, "batch nodes hidden"] | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
-        """The same, with `residual` in the place of the `x` that is added."""
+        """`residual + attention(norm(x))`, and the nodes' keys and values."""
         projected, gates = self.qkv_proj(x, visibility.size, norm=norm), None
         if self.config.gated:
             projected, gates = self._without_gates(projected)

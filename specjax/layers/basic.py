@@ -14,7 +14,7 @@ from specjax.checkpoints.weights import Weights
 
 
 class RMSNorm(nnx.Module):
-    """Holds a norm's weight. The operation that follows it applies it.
+    """An RMS norm's weight. The next kernel usually applies it, as an `operand`.
 
     With `from_one`, the checkpoint stores the weight's difference from 1.
     """
@@ -29,7 +29,7 @@ class RMSNorm(nnx.Module):
         return Norm(self.weight.get_value(), self.eps)
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        """The norm by itself, for where no such operation follows."""
+        """Apply the norm alone, where no kernel follows that could fuse it."""
         return rms_norm(x, self.operand)
 
 

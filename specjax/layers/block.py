@@ -1,4 +1,4 @@
-"""What describes a layer, and how to read that from the keys that families share."""
+"""A layer's configuration, and readers for the `config.json` keys that families share."""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -62,7 +62,7 @@ def read_layer_types(config: Settings, first_sliding: int | None = None) -> tupl
 
 
 def read_hybrid_types(config: Settings, period: int) -> tuple[str, ...]:
-    """`layer_types`; without it, linear attention but for the last layer of every `period`."""
+    """`layer_types`; without it, linear attention except in the last layer of every `period`."""
     default = [LINEAR if (i + 1) % period else FULL for i in range(read_layer_count(config))]
     types = read_kinds(config, "layer_types", default, (FULL, LINEAR))
     if FULL not in types:
@@ -79,7 +79,7 @@ def read_attention(
     head_norms: bool,
     rotated_share: float | None = None,
 ) -> AttentionConfig:
-    """The numbers are the family's defaults. Without a `rotated_share`, whole heads must turn."""
+    """The numbers are the family's defaults. Without `rotated_share`, RoPE covers whole heads."""
     heads = config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
     head_size = config.integer("head_dim", head_size)
@@ -106,7 +106,7 @@ def read_attention(
 
 
 def read_gated_attention(config: Settings, *, has_experts: bool) -> AttentionConfig:
-    """Qwen3.5's full attention, which its drafting head has too."""
+    """Qwen3.5's full attention, which its MTP head also uses."""
     config = config.with_defaults({"num_key_value_heads": 2 if has_experts else 4})
     config.require("attn_output_gate", True)
     attention = read_attention(
@@ -135,7 +135,7 @@ def read_blocks(
     max_positions: int,
     head_norms: bool,
 ) -> tuple[BlockConfig, ...]:
-    """A block for each layer. `head_size` and `max_positions` are the family's defaults."""
+    """Each layer's configuration. `head_size` and `max_positions` are the family's defaults."""
 
     def block(kind: str) -> BlockConfig:
         attention = read_attention(

@@ -1,6 +1,6 @@
-"""How each kind of module is divided among the devices that hold a model between them.
+"""How each kind of module is sharded among the devices that hold one copy of the model.
 
-A size that the devices do not divide is cut into as many pieces as they can share out evenly.
+If the devices do not divide a size, it gets as many shards as their greatest common divisor.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ _PARTS = {
 
 
 def divide(config: Divisible, mesh: Mesh) -> Division:
-    """Experts are dealt along the axis `expert` and cut along `model`; all else along both."""
+    """The axis `expert` takes whole experts, and `model` splits each. Other parts use both."""
     devices, replace = group_size(mesh), dataclasses.replace
     match config:
         case int():
@@ -74,9 +74,9 @@ def check_divisions(parts: Iterable[Divisible], mesh: Mesh) -> None:
 
 
 def _divide_heads(heads: int, key_heads: int, devices: int) -> tuple[int, int, int]:
-    """The pieces, and the heads and key heads of each.
+    """The number of shards, and the query heads and key heads of each.
 
-    With more devices than key heads, several hold the same one and share out its queries.
+    With more devices than key heads, several hold the same key head and split its queries.
     """
     pieces = key_pieces = math.gcd(key_heads, devices)
     if key_pieces == key_heads:

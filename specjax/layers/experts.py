@@ -1,4 +1,4 @@
-"""A mixture of experts, in the place of a block's MLP."""
+"""A mixture of experts, in place of a layer's MLP."""
 
 import dataclasses
 import math
@@ -19,9 +19,9 @@ _Stack = Float[np.ndarray, "_ _ _"] | Float[Array, "_ _ _"]
 class ExpertsConfig:
     """Gated MLPs, each `width` wide, among which `router` picks.
 
-    With sigmoid scores, the router has a bias for picking (`gate.expert_bias`) and works in
-    float32. A shared expert, stored under `shared_name`, is there if `shared_width` is not 0. A
-    limit caps the activated gate and clips its partner. A device's share has `held` of the experts,
+    With sigmoid scores, the router has a selection bias (`gate.expert_bias`) and works in float32.
+    There is a shared expert, stored under `shared_name`, if `shared_width` is not 0. A limit caps
+    the activated gate and clips the up projection. On a mesh, a device holds `held` of the experts
     and routes to all.
     """
 
@@ -53,16 +53,16 @@ class ExpertsConfig:
 
     @property
     def routing(self) -> Routing:
-        """With the shared expert counted in pieces of the others' width."""
+        """The router, with the shared expert counted in pieces as wide as a routed expert."""
         return dataclasses.replace(self.router, shared=-(-self.shared_width // self.width))
 
     def idle_parameter_count(self, hidden: int) -> int:
-        """Of the experts that a token does not pick."""
+        """The parameters of the experts that a token does not pick."""
         return 3 * hidden * self.width * (self.count - self.router.active)
 
 
 class Experts(nnx.Module):
-    """The shared expert is cut to the others' width and stacked behind them, to run with them."""
+    """The shared expert is split to the routed experts' width, so one kernel runs them all."""
 
     def __init__(self, weights: Weights, hidden: int, config: ExpertsConfig) -> None:
         logits, sigmoid = {"gate.weight": config.count}, config.router.sigmoid
@@ -93,7 +93,7 @@ class Experts(nnx.Module):
 def read_routed(
     weights: Weights, hidden: int, config: ExpertsConfig
 ) -> tuple[list[_Stack], list[_Stack]]:
-    """Gates above their partners, and the way down. A layer has two tensors or three an expert."""
+    """The gate-and-up and the down matrices, from two fused tensors or three for each expert."""
     count, width = config.held or config.count, config.width
     if not any(weights.holds(f"0.{name}_proj.weight") for name in ("gate", "up", "down")):
         gate_up = weights.tensor("gate_up_proj", (count, 2 * width, hidden))
@@ -109,7 +109,7 @@ def read_routed(
 
 
 def _read_shared(weights: Weights, hidden: int, config: ExpertsConfig) -> tuple[_Stack, _Stack]:
-    """An MLP is the sum of MLPs that each have some of its channels. Zeros fill up the last."""
+    """Split the shared MLP by channel into MLPs that sum to it. The last is zero-padded."""
     shape, width = (config.shared_width, hidden), config.width
     gate = weights.tensor("gate_proj.weight", shape)
     up = weights.tensor("up_proj.weight", shape)

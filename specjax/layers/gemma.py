@@ -25,7 +25,7 @@ _PER_LAYER_KEYS = {"head_dim", "num_key_value_heads"}
 
 
 def read_layers(config: Settings) -> list[SandwichConfig]:
-    """Every layer as if it computed its own keys and values."""
+    """Every layer's configuration, before any of them share keys and values."""
     config = config.with_defaults(DEFAULTS)
     config.require("hidden_activation", "gelu_pytorch_tanh")
     config.require("use_bidirectional_attention", "vision")
@@ -56,7 +56,7 @@ def donors(blocks: list[SandwichConfig]) -> dict[int | None, int]:
 def borrow(
     config: Settings, block: SandwichConfig, lenders: list[SandwichConfig], donor: int
 ) -> SandwichConfig:
-    """The block as one that attends to the keys and values of `lenders[donor]`."""
+    """Make a layer attend to the keys and values of `lenders[donor]`."""
     own, lent = block.attention, lenders[donor].attention
     if (own.kv_heads, own.head_size) != (lent.kv_heads, lent.head_size):
         raise config.error(

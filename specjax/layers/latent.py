@@ -1,7 +1,7 @@
 """Latent attention with a gate on each head, as in Ling-3.0.
 
-Every head's keys and values are linear in one latent vector a token. So queries are mapped into the
-latent's space and results out of it, and between the two, all heads attend to one cached head.
+Every head's keys and values are linear in one latent vector per token. So queries are mapped into
+the latent space, all heads attend to one cached head, and the results are mapped back out.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ _LATENT_EPS = 1e-6  # of the two inner norms, whatever `rms_norm_eps` says
 
 @dataclasses.dataclass(frozen=True)
 class LatentConfig:
-    """A head's key is `plain_size` channels from the latent, and turned ones that all heads share.
+    """A head's key is `plain_size` channels from the latent, and rotary ones that all heads share.
 
     With a `query_rank`, queries pass through a latent of their own.
     """
@@ -41,7 +41,7 @@ class LatentConfig:
 
     @property
     def cached_channels(self) -> int:
-        """For each token. `tree_attention` wants keys and values of one shape, so a row is both."""
+        """The values cached for each token. Its row is stored twice, as a key and as a value."""
         return 2 * (self.rank + self.turned_size)
 
 
@@ -117,7 +117,7 @@ class LatentAttention(nnx.Module):
 def _turn(
     x: Float[Array, "batch nodes heads turned"], rotation: Rotation
 ) -> Float[Array, "batch nodes heads turned"]:
-    """Neighbouring channels form a pair. The result's order differs, alike in queries and keys."""
+    """Interleaved RoPE. It reorders the channels, in the same way for queries and keys."""
     even, odd = jnp.unstack(x.reshape(*x.shape[:-1], -1, 2), axis=-1)
     cos, sin = rotation.cos[:, :, None], rotation.sin[:, :, None]
     return jnp.concatenate([even * cos - odd * sin, odd * cos + even * sin], axis=-1)

@@ -50,7 +50,7 @@ class Layer(nnx.Module, Generic[_Attention, _MLP]):
         rotation: Rotation | None,
         earlier: KeyValues | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], Any]:
-        """The stream after the layer, and what its attention needs in order to commit a path.
+        """The layer's output, and what its attention needs in order to commit a path.
 
         Only `Attention` takes `earlier`.
         """
@@ -58,7 +58,7 @@ class Layer(nnx.Module, Generic[_Attention, _MLP]):
 
 
 class Block(Layer[Attention, MLP]):
-    """The classic layer, of which drafters consist."""
+    """A layer of ordinary attention and a dense MLP, as in block drafters."""
 
 
 def build_attention(weights: Weights, config: Any, hidden: int, eps: float) -> Any:

@@ -1,4 +1,4 @@
-"""Where modules and the state of requests lie on a mesh."""
+"""The shardings of modules and of the requests' state."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,12 +17,12 @@ Tree = TypeVar("Tree")
 
 
 def module_shardings(modules: Any, mesh: Mesh) -> Any:
-    """What is not a share is on every device."""
+    """Everything but a `Spread` module is replicated."""
     return _shardings(modules, mesh, (Spread,), lambda _, is_share: P(GROUP) if is_share else P())
 
 
 def row_shardings(state: Any, mesh: Mesh) -> Any:
-    """For arrays that have the batch first, caches among them."""
+    """The shardings of arrays that have the batch first, including caches."""
 
     def spec(array: Any, is_cache: bool) -> P:
         rows = [row_axis(mesh, {size}) for size in array.shape[:1]]
@@ -36,12 +36,12 @@ def place_modules(modules: Tree, mesh: Mesh | None) -> Tree:
 
 
 def place_rows(state: Tree, mesh: Mesh | None) -> Tree:
-    """Inside a program, this fixes its results' layout to that which the next one takes."""
+    """Inside a program, this gives its results the sharding that the next program expects."""
     return _placed(state, row_shardings(state, mesh)) if mesh else state
 
 
 def _shardings(tree: Any, mesh: Mesh, kinds: tuple[type, ...], spec: Callable[..., P]) -> Any:
-    """`spec` is told each array, and whether it belongs to a node of these kinds."""
+    """`spec` gets each array, and whether it belongs to a node of one of these types."""
 
     def of(node: Any) -> Any:
         return jax.tree.map(lambda x: NamedSharding(mesh, spec(x, isinstance(node, kinds))), node)

@@ -37,7 +37,7 @@ class Rope:
 
 
 def read_rotated_share(config: Settings, layer_type: str, default: float) -> float:
-    """The share of a head's channels that turn, in a family that lets its configuration choose."""
+    """The share of a head's channels that rotate, in a family where that is configurable."""
     return _gather(config, layer_type).number("partial_rotary_factor", default)
 
 
@@ -52,19 +52,19 @@ def read_rope(
 ) -> Rope:
     """The rope of one type of layer, from the layout of either transformers 4 or 5.
 
-    It turns `channels` channels, which are `share` of a head. `theta` is the family's default.
-    As in transformers, keys that the type of rope does not have are passed over.
+    It rotates `channels` channels, which are `share` of a head. `theta` is the family's default.
+    As in transformers, keys that the type of rope does not have are ignored.
     """
     settings = _gather(config, layer_type)
     kind = settings.get("rope_type", settings.get("type", "default"))
     # Within the trained length, which is the limit on a request, "dynamic" changes nothing.
     if kind not in _KINDS:
         raise config.error(f"rope type {kind!r} is not supported, only {', '.join(_KINDS)}.")
-    # Where whole heads turn, transformers passes over this key in the default rope.
+    # Where whole heads rotate, transformers ignores this key in the default rope.
     if kind not in ("default", "proportional") or share != 1:
         settings.require("partial_rotary_factor", share)
 
-    # Checkpoints were trained with frequencies computed in float32, and far positions feel it.
+    # Checkpoints were trained with float32 frequencies, whose rounding matters at far positions.
     theta = settings.number("rope_theta", theta)
     if theta <= 1:
         raise config.error(f"rope_theta must be above 1, not {theta}.")

@@ -54,7 +54,7 @@ class SandwichLayer(nnx.Module):
         rotation: Rotation,
         own_input: Float[Array, "batch nodes input"] | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
-        """The stream after the layer, and the nodes' keys and values."""
+        """The layer's output, and the nodes' keys and values."""
         return _run_layer(self, x, cache, visibility, rotation, own_input)
 
 
@@ -112,13 +112,13 @@ class _SideExperts(nnx.Module):
         from_mlp: Float[Array, "batch nodes hidden"],
         size: Int[Array, " batch"],
     ) -> Float[Array, "batch nodes hidden"]:
-        """The MLP's result and the experts', each normed."""
+        """The sum of the MLP's output and the experts', each after its norm."""
         mixed = mix_experts(x, self.mixture.get_value(), size, norm=self.before.operand)
         return self.after_mlp(from_mlp) + self.after(mixed)
 
 
 class _InputGate(nnx.Module):
-    """Lets the layer's own embedding of the token into the stream."""
+    """Gates the layer's own embedding of the token into the residual stream."""
 
     def __init__(self, weights: Weights, config: SandwichConfig) -> None:
         hidden, width = config.hidden_size, config.input_size
@@ -160,5 +160,5 @@ class LayerInputs(nnx.Module):
 
 
 def rounded(scale: float, dtype: str) -> float:
-    """Gemma was trained with its embeddings' scales in the type of its weights."""
+    """Round an embedding scale to the weights' dtype, as Gemma's training did."""
     return float(jnp.dtype(dtype).type(scale))

@@ -1,7 +1,7 @@
-"""One device's share of a module's weights.
+"""One device's shard of a module's weights.
 
-A share is the ordinary module with fewer heads or channels. It asks for smaller tensors than are
-stored, and the axis on which they are smaller is the one that is cut.
+A shard is the ordinary module with fewer heads or channels. It asks for smaller tensors than are
+stored, and the axis on which they are smaller is the one that is split.
 """
 
 import dataclasses
@@ -21,11 +21,11 @@ _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 class Division(NamedTuple):
-    """A module in `pieces` shares, each of which has this `config`.
+    """A module in `pieces` shards, each of which has this `config`.
 
-    A tensor in `stacked` holds several matrices above each other, and each is cut by itself. It is
-    listed with their rows: in the whole, and in a share. Experts are first dealt into `groups`
-    of `held`, and the experts of a group are then cut alike.
+    A tensor in `stacked` fuses several matrices, and each is split by itself. Its entry gives their
+    rows in the whole tensor and in a shard. Experts are first divided into `groups` of `held`, and
+    each expert of a group is then split in the same way.
     """
 
     config: Any
@@ -36,7 +36,7 @@ class Division(NamedTuple):
 
 
 class Share(Weights):
-    """Piece `rank` of the tensors of `source`, whose shapes are `whole`. Nothing else is read."""
+    """Shard `rank` of the tensors of `source`, whose shapes are `whole`. Nothing else is read."""
 
     def __init__(
         self, source: Weights, whole: Mapping[str, Shape], division: Division, rank: int
@@ -77,6 +77,6 @@ class Share(Weights):
         return arrays.concatenate(parts, axis=rows) if parts[1:] else parts[0]
 
     def _span(self, stored: int, wanted: int, start: int = 0) -> slice:
-        """An axis with fewer pieces than the module, as keys have, serves neighbouring shares."""
+        """If an axis has fewer shards than the module, as key heads may, neighbours share one."""
         start += self._rank * (stored // wanted) // self._pieces * wanted
         return slice(start, start + wanted)

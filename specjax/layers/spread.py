@@ -1,8 +1,8 @@
-"""Modules that are spread over a mesh. Their methods run on each device's share, in `shard_map`.
+"""Modules that are sharded over a mesh. Their methods run on each device's shard, in `shard_map`.
 
-A leaf of a spread module is its shares joined along the first axis, and an array of a cache is
-theirs joined along the second. So a device sees an ordinary module with an ordinary cache. Between
-the calls, arrays are whole but for their rows, and XLA divides the work on them.
+A module's weights are its shards concatenated along the first axis, and a cache's arrays along the
+second. So a device sees an ordinary module with an ordinary cache. Between calls, activations are
+sharded only by batch row, and XLA partitions the work on them.
 """
 
 import dataclasses
@@ -34,7 +34,7 @@ BY_HEAD = (KeyValues, DeltaState, DeltaPending)
 
 
 def spread(build: Callable[[Weights, Config], Module], weights: Weights, config: Config) -> Module:
-    """`build(weights, config)`; on a mesh, something with the same methods and `config`."""
+    """`build(weights, config)`; on a mesh, a `Spread` with the same methods and `config`."""
     if (mesh := weights.precision.mesh) is None:
         return build(weights, config)
     whole, division = weights.inventory(), divide(config, mesh)
@@ -47,7 +47,7 @@ def spread(build: Callable[[Weights, Config], Module], weights: Weights, config:
 
 
 def table(weights: Weights, name: str, vocabulary: int, width: int) -> "Linear | Spread":
-    """An embedding or a head, of which each device holds a run of the rows."""
+    """An embedding or a head. On a mesh, each device holds a range of its rows."""
 
     def build(weights: Weights, rows: int) -> Linear:
         is_cut = isinstance(weights, Share) and weights.cut
@@ -57,10 +57,10 @@ def table(weights: Weights, name: str, vocabulary: int, width: int) -> "Linear |
 
 
 class Spread(nnx.Module):
-    """Of a method's arguments and results, caches belong to the shares, and a `Norm` to all.
+    """A sharded module. In a method's arguments and results, caches are sharded by head.
 
-    Every other array has the rows of the batch first, and is the same for all shares. The rows are
-    dealt along the axis `data` if it divides them.
+    A `Norm` is replicated. Every other array has the batch first and is the same for all shards.
+    The batch is split along the axis `data` if that divides it.
     """
 
     def __init__(self, shares: Any, config: Any, mesh: Mesh) -> None:
@@ -92,7 +92,7 @@ class Spread(nnx.Module):
     def _call_for_one_device(self, method: str, given: "_Sorted") -> Any:
         """Under training's `shard_map`, where each device has rows of its own and no cache.
 
-        The group pools its rows, and a device gets the results for its own, with every head.
+        The group gathers all its rows, and each device gets back its own, with every head.
         """
         size = lax.axis_size(GROUP)
 

@@ -1,4 +1,4 @@
-"""What the processes of a mesh must agree on. With one process, all of it is free."""
+"""What the processes of a mesh must agree on. With one process, nothing is exchanged."""
 
 import contextlib
 import hashlib
@@ -23,7 +23,7 @@ def spans_processes(mesh: Mesh | None) -> bool:
 
 
 def broadcast(value: Value, mesh: Mesh | None) -> Value:
-    """The first process's value. Every process of the mesh must ask.
+    """The first process's value. Every process of the mesh must call this.
 
     They must all run the same programs in the same order, so whatever a clock, free memory or a
     random seed decides passes through here.
@@ -45,7 +45,7 @@ def gathered(value: Value, mesh: Mesh | None) -> list[Value]:
 
 
 def check_same(values: Iterable[Any], what: str, mesh: Mesh | None) -> None:
-    """Each process puts its own inputs on its devices, and would not notice that they differ."""
+    """Refuse inputs that differ between processes, which JAX itself would not notice."""
     if not spans_processes(mesh):
         return
     digest = hashlib.sha256()
@@ -57,7 +57,7 @@ def check_same(values: Iterable[Any], what: str, mesh: Mesh | None) -> None:
 
 @contextlib.contextmanager
 def fail_together(mesh: Mesh | None) -> Iterator[None]:
-    """Work that each process does alone. All leave it at once, and if one fails, all do."""
+    """Wrap work that each process does alone. All wait at its end, and if one fails, all do."""
     try:
         yield
     except Exception as error:
@@ -69,14 +69,14 @@ def fail_together(mesh: Mesh | None) -> Iterator[None]:
 
 
 def once(action: Callable[[], Any], mesh: Mesh | None) -> None:
-    """The first process does it, and the others wait for it and share its failure."""
+    """Run `action` in the first process. The others wait for it, and fail if it fails."""
     with fail_together(mesh):
         if leads(mesh):
             action()
 
 
 def leads(mesh: Mesh | None) -> bool:
-    """Whether this is the process that writes what only one should."""
+    """Whether this is the first process, which alone writes shared files."""
     return not spans_processes(mesh) or jax.process_index() == 0
 
 

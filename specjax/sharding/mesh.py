@@ -1,4 +1,4 @@
-"""Meshes of devices, and arrays on their way to them and back."""
+"""Meshes of devices, and moving arrays onto them and back to the host."""
 
 import functools
 import math
@@ -64,17 +64,17 @@ def read_sizes(given: Any) -> dict[str, int]:
 
 
 def replica_count(mesh: Mesh | None) -> int:
-    """The copies of the model, which share out a batch."""
+    """The number of copies of the model, among which a batch is split."""
     return mesh.shape[DATA] if mesh else 1
 
 
 def group_size(mesh: Mesh) -> int:
-    """The devices that hold one copy between them."""
+    """The number of devices that hold one copy of the model between them."""
     return math.prod(mesh.shape[axis] for axis in GROUP)
 
 
 def distribute(array: Any, mesh: Mesh, spec: PartitionSpec | None = None) -> jax.Array:
-    """An array that every process holds whole, laid over the mesh; by default a copy a device."""
+    """Shard an array that every process holds whole. By default it is replicated."""
     sharding = NamedSharding(mesh, spec or PartitionSpec())
     if not mesh.is_multi_process or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)

@@ -41,7 +41,7 @@ class DecoderConfig:
     tied_head: bool
     embedding_name: str = "embed_tokens"
     skipped: tuple[str, ...] = ()
-    names_end_of_turn: bool = True  # in `config.json`, and not only the end of a document
+    names_end_of_turn: bool = True  # whether `config.json` lists the end-of-turn token
     tokenizer_class: str | None = None  # where the releases declare a wrong one
     logit_cap: float | None = None
     embedding_scale: float = 1.0
@@ -61,12 +61,12 @@ class DecoderConfig:
 
     @property
     def layer_input_size(self) -> int:
-        """Of the embedding that each layer has of a token; 0 if there is none."""
+        """The width of the per-layer token embeddings; 0 if there are none."""
         return self.layers[0].input_size if isinstance(self.layers[0], SandwichConfig) else 0
 
     @property
     def mixtures(self) -> list[ExpertsConfig]:
-        """Of the layers that have experts, in the place of an MLP or beside one."""
+        """The experts of each layer that has them, in place of an MLP or beside one."""
         found = (b.experts if isinstance(b, SandwichConfig) else b.mlp for b in self.layers)
         return [mixture for mixture in found if isinstance(mixture, ExpertsConfig)]
 
@@ -74,13 +74,13 @@ class DecoderConfig:
         return _parameter_count(self)
 
     def active_parameter_count(self) -> int:
-        """Without the experts that a token does not pick, and the tables of the layers' inputs."""
+        """The parameters without unpicked experts and without the per-layer embedding tables."""
         idle = sum(mixture.idle_parameter_count(self.hidden_size) for mixture in self.mixtures)
         tables = self.vocab_size * len(self.layers) * self.layer_input_size
         return self.parameter_count() - idle - tables
 
     def cache_bytes(self, tokens: int, dtype: str) -> int:
-        """Of one request: rows of tokens, and rings and recurrent states, which are bounded."""
+        """The size of one request's cache. Sliding windows and recurrent states are bounded."""
 
         def size(attention: AttentionConfig | LatentConfig | DeltaConfig) -> int:
             if isinstance(attention, DeltaConfig):
@@ -96,14 +96,14 @@ class DecoderConfig:
 class Decoder(nnx.Module):
     """Implements `Target`. Layers are unrolled: they may differ, and each donates its own cache.
 
-    The entry of a layer that borrows its keys and values is None.
+    A layer that shares another's keys and values has None as its entry in the cache.
     """
 
     def __init__(self, weights: Weights, config: DecoderConfig) -> None:
         self.config = config
         self.precision = weights.precision
         vocabulary, hidden = config.vocab_size, config.hidden_size
-        # The largest tensors load first, while a passing second copy still fits under the total.
+        # The largest tensors load first, while there is still room for a temporary copy.
         last, root = config.layers[-1], weights.at(ROOT)
         self.layer_inputs = (
             LayerInputs(root, last, len(config.layers), vocabulary)
@@ -122,7 +122,7 @@ class Decoder(nnx.Module):
     def is_shape_invariant(self) -> bool:
         """Whether a token's results are the same to the bit in passes of any shape.
 
-        That is known only of the classic layer.
+        That is guaranteed only for layers of ordinary attention and a dense MLP.
         """
         head_sizes = [
             block.attention.head_size
@@ -176,7 +176,7 @@ class Decoder(nnx.Module):
         return rows if scale == 1 or not scaled else rows * rounded(scale, self.precision.dtype)
 
     def fingerprint(self) -> str:
-        """Names a model and its adapters, which keep its final norm and can share its drafter."""
+        """A hash of the final norm. Adapters leave it unchanged, and can share a drafter."""
         return hashlib.sha256(np.asarray(self.norm.operand.weight, "<f4").tobytes()).hexdigest()
 
     def head_rows(self, tokens: Int[Array, " draft"]) -> Float[Array, "draft hidden"]:

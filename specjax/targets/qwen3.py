@@ -1,4 +1,4 @@
-"""Qwen3, dense: Llama's block with a norm on each query and key head."""
+"""Qwen3, dense: Llama's layer with a norm on each query and key head."""
 
 from specjax.layers.block import SLIDING, read_blocks, read_layer_types
 from specjax.settings import Settings

@@ -36,9 +36,9 @@ def own_names(name: str, tensors: Mapping[str, Tensor], config: DecoderConfig) -
 def without_spares(
     name: str, tensors: Mapping[str, Tensor], wanted: Collection[str]
 ) -> dict[str, Tensor]:
-    """Leave out whole modules that the model lacks. One more tensor within a layer stays.
+    """Drop whole modules that the model lacks, but keep extra tensors within a layer.
 
-    That would be a bias, a scale or an adapter, without which the logits are not the author's.
+    Such a tensor is a bias, a scale or an adapter that changes the logits, so loading refuses it.
     """
     modules = set(map(_module, wanted))
     kept = {key: tensor for key, tensor in tensors.items() if _module(key) in modules}

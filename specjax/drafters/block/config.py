@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from specjax.drafters.base import DrafterConfig, check_block_size, check_target, check_vocabulary
+from specjax.drafters.base import MAX_BLOCK_SIZE, DrafterConfig, check_target, check_vocabulary
 from specjax.layers.block import SLIDING, BlockConfig, read_blocks, read_layer_types
 from specjax.settings import Settings
 from specjax.targets import DecoderConfig
@@ -85,7 +85,7 @@ def read_block_fields(
         "vocab_size": vocab_size,
         "layers": layers,
         "causal": causal,
-        "block_size": check_block_size(config, config.integer("block_size", least=2)),
+        "block_size": config.integer("block_size", least=2, limit=MAX_BLOCK_SIZE),
         "mask_token_id": mask_token_id,
         "taps": taps,
         "first_slot": 0 if config.flag("sample_from_anchor", False) else 1,

@@ -16,19 +16,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels import KeyValues, Norm, Visibility
-from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
 from specjax.core.tree import Path, Tree, pick
-from specjax.drafters.base import Layout, Trained
+from specjax.drafters.base import Trained
 from specjax.drafters.block.config import DFlashConfig, read_block_fields
 from specjax.drafters.block.layouts import read_block_layout, translate_settings
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
-from specjax.drafters.sidecars import Origin
 from specjax.layers.basic import Linear, RMSNorm, soft_cap
 from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
@@ -48,19 +46,12 @@ class DFlash(Trained):
     draft_keys: ClassVar[tuple[str, ...]] = ()  # its own keys in `dflash_config`
     config: DFlashConfig
 
+    translate = staticmethod(translate_settings)
+    read_layout = staticmethod(read_block_layout)
+
     @classmethod
     def recognises(cls, config: Settings) -> bool:
         return True
-
-    @classmethod
-    def translate(
-        cls, config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
-    ) -> Settings:
-        return translate_settings(config, target, origin, sliding)
-
-    @classmethod
-    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
-        return read_block_layout(checkpoint, config, target)
 
     @classmethod
     def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:

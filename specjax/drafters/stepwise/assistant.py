@@ -63,7 +63,8 @@ class Assistant(Stepwise):
 
     @classmethod
     def read_fields(cls, config: Settings, target: DecoderConfig) -> dict[str, Any]:
-        if not isinstance(target.layers[0], SandwichConfig):
+        lenders = [layer for layer in target.layers if isinstance(layer, SandwichConfig)]
+        if not lenders:
             raise config.error(
                 "an assistant reads a Gemma 4's cache, and the target is no Gemma 4."
             )
@@ -72,15 +73,15 @@ class Assistant(Stepwise):
         check_target(config, backbone_hidden_size=target.hidden_size)
         check_target(text.with_defaults(gemma.DEFAULTS), vocab_size=target.vocab_size)
         config.require("tie_word_embeddings", True)
-        layers = _read_layers(text, list(target.layers))
+        layers = _read_layers(text, lenders)
         # Training computes the donors' keys and values again, from the streams that enter them.
         taps = sorted({layer.attention.donor - 1 for layer in layers if layer.attention.donor})
         clusters = _read_clusters(config, target.vocab_size)
         own = {"layers": layers, "clusters": clusters, "taps": tuple(taps) or fields["taps"]}
         return fields | own
 
-    @classmethod
-    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+    @staticmethod
+    def read_layout(checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
         stored = checkpoint.tensors()
         if ORDERING in stored and stored[ORDERING].dtype in ("I32", "I64"):
             check_ordering(stored[ORDERING].read())

@@ -17,7 +17,7 @@ from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
 from specjax.core.tree import pick
-from specjax.drafters.base import DrafterConfig, Trained, check_block_size
+from specjax.drafters.base import MAX_BLOCK_SIZE, DrafterConfig, Trained
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import read_noise
@@ -65,7 +65,7 @@ class Stepwise(Trained):
             "vocab_size": target.vocab_size,
             "target_size": target.hidden_size,
             "has_block_size": "block_size" in own,
-            "block_size": check_block_size(config, own.integer("block_size", _BLOCK_SIZE, least=2)),
+            "block_size": own.integer("block_size", _BLOCK_SIZE, least=2, limit=MAX_BLOCK_SIZE),
             "taps": (len(target.layers) - 1,),  # Features are kept only for a drafter with taps.
         }
 

@@ -55,21 +55,21 @@ class MTP(Stepwise):
     def recognises(cls, config: Settings) -> bool:
         return config.get("model_type") == MODEL_TYPE
 
-    @classmethod
+    @staticmethod
     def translate(
-        cls, config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
+        config: Settings, target: DecoderConfig, origin: Origin | None, sliding: str | None
     ) -> Settings:
         """A target's own settings get the names that vLLM gives to its head alone."""
-        if cls.recognises(config):
+        if MTP.recognises(config):
             return config
         is_sparse = "num_experts" in config or "num_experts" in config.section("text_config")
         architecture = "Qwen3_5MoeMTP" if is_sparse else "Qwen3_5MTP"
         return config.with_values({"model_type": MODEL_TYPE, "architectures": [architecture]})
 
-    @classmethod
-    def read_layout(cls, checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
+    @staticmethod
+    def read_layout(checkpoint: Checkpoint, config: Settings, target: DecoderConfig) -> Layout:
         stored = checkpoint.tensors()
-        if not cls.recognises(checkpoint.config):  # The checkpoint is the target's.
+        if not MTP.recognises(checkpoint.config):  # The checkpoint is the target's.
             stored = _of_head(stored)
             if not stored and checkpoint.find(_HEAD_FILE):
                 stored = _of_head(checkpoint.tensors(_HEAD_FILE))
