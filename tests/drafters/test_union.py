@@ -76,10 +76,8 @@ def test_a_list_with_noise_keeps_the_text_and_gains_from_both(plain, drafter_fol
 
 
 def test_lookup_trusts_a_copy_as_the_noise_favours_it():
-    text, length = (
-        jnp.array([[4, 9, 1, 4, 8, 2, 0, 0]]),
-        jnp.array([6]),
-    )  # 4 was followed by 9 and 8
+    # 4 was followed by 9 and 8.
+    text, length = jnp.array([[4, 9, 1, 4, 8, 2, 0, 0]]), jnp.array([6])
 
     @jax.jit
     def favourite(sampler):

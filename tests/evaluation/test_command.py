@@ -17,6 +17,7 @@ from specjax.cli.recipes import read_recipe
 from specjax.evaluation import measure, provenance, sweep
 from specjax.evaluation.measure import sharing_weights
 from specjax.evaluation.plan import read_plan
+from specjax.serving import detokenize
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -111,9 +111,8 @@ def test_a_window_follows_depth_and_rejected_nodes_evict_nothing(written, length
 
 def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkeypatch):
     monkeypatch.setattr(programs, "FIRST_BUCKET", 64)
-    monkeypatch.setattr(
-        "specjax.serving.request._FIRST_ROOM", -20
-    )  # The oracle's nodes are added to it.
+    # The oracle's nodes are added to the first room.
+    monkeypatch.setattr("specjax.serving.request._FIRST_ROOM", -20)
     folder, model = written("edge")
     prompt, options = IDS[:230], {"max_new_tokens": 49, "repetition_penalty": 1.5}
     text = model.generate(torch.tensor([prompt]), do_sample=False, **options)[0].tolist()
