@@ -24,7 +24,7 @@ lint: $(VENV)/.test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.installed  ## Decoding steps on this CPU against its roofline
-	$(BIN)/python eval/roofline.py
+	$(BIN)/python -m eval.roofline
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -1,6 +1,6 @@
 """`specjax train --kind dflash` as a script, for launchers and profilers that want a file.
 
-python train/dflash.py configs/train-qwen3-4b.toml --data PROMPTS --out DIR
+python train/dflash.py configs/train/qwen3-4b.toml --data PROMPTS --out DIR
 """
 
 import sys

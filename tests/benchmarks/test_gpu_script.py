@@ -1,4 +1,4 @@
-"""`eval/gpu.py` is kept alive here, since CI has no GPU to run it on."""
+"""`eval.gpu` is kept alive here, since CI has no GPU to run it on."""
 
 import functools
 import importlib.util

@@ -1,4 +1,4 @@
-"""`eval/round_profile.py`: every operation is counted once, in its own part."""
+"""`eval.round_profile`: every operation is counted once, in its own part."""
 
 import importlib
 from pathlib import Path

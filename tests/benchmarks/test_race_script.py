@@ -1,4 +1,4 @@
-"""`eval/race.py`, with a stand-in for llama.cpp's server whose speed its flags set."""
+"""`eval.race`, with a stand-in for llama.cpp's server whose speed its flags set."""
 
 import importlib
 import sys

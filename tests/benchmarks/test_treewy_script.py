@@ -1,4 +1,4 @@
-"""`eval/treewy.py`, and the memory that it measures."""
+"""`eval.treewy`, and the memory that it measures."""
 
 import importlib
 from pathlib import Path

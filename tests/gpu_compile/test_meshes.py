@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 
-from eval.random_models import NODES
+from eval.common.random_models import NODES
 from eval.shapes import QWEN3_5_397B
 from pallas_kernels import Backend, DeltaState, KeyValues, Matrix
 from specjax.checkpoints.weights import Weights

@@ -193,7 +193,7 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
 
 
 def test_memory_stays_flat_over_many_requests(small):
-    """`eval/serving.py many` runs ten thousand."""
+    """`eval.serving many` runs ten thousand."""
     replies = small.generate_each([[i % 200] for i in range(400)], max_new_tokens=2, batch_size=2)
 
     def after(count):

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import specjax
-from eval import shapes
+from eval.common import shapes
 from specjax import core
 from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.kinds import tensor_shapes

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import specjax
-from eval import shapes
+from eval.common import shapes
 from specjax.serving.model import TargetFiles
 from specjax.settings import Settings
 from specjax.targets import read_target_config

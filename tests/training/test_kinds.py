@@ -51,7 +51,7 @@ def test_both_parts_train_from_dflash_and_resume(tiny_folder, drafter_folder, tm
 def test_ubtree_has_the_papers_two_stages():
     plan = planned(
         **read_recipe(
-            str(Path(__file__).parents[2] / "configs/train-qwen3-4b-ubtree.toml"), vars(Recipe())
+            str(Path(__file__).parents[2] / "configs/train/qwen3-4b-ubtree.toml"), vars(Recipe())
         )
     )
     objective = Objective("hard", 1.0, plan.position_weights, 7.0, 1, False)

@@ -1,0 +1,123 @@
+"""The table and the chart of `race.py`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from eval.race.entries import PLAIN, Entry, Settings
+from eval.race.runners import Lap
+
+from specjax.evaluation import intervals
+from specjax.evaluation.markup import Cells, shown
+from specjax.machine import device_name
+from specjax.pictures.plots import COLOURS, figure
+
+
+class Result(NamedTuple):
+    entry: Entry
+    laps: list[Lap]
+    peak_bytes: int
+    start_seconds: float
+
+
+class Trial(NamedTuple):
+    """One change of settings in a heat. One that failed has no speeds."""
+
+    heat: str
+    change: Settings
+    speed: float = 0.0
+    prefill_speed: float = 0.0
+
+
+def processor() -> str:
+    """With its numbers, since a virtual machine may give several generations one name."""
+    found = re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)", Path("/proc/cpuinfo").read_text())
+    return device_name() + (f" (family {found[1]}, model {found[2]})" if found else "")
+
+
+def speed(laps: Sequence[Lap]) -> float:
+    """Tokens a second, after prefill."""
+    return sum(lap.decoded for lap in laps) / sum(lap.decode_seconds for lap in laps)
+
+
+def prefill_speed(laps: Sequence[Lap], prompt_tokens: int) -> float:
+    return prompt_tokens / sum(lap.prefill_seconds for lap in laps)
+
+
+def speed_up(laps: Sequence[Lap], baseline: Sequence[Lap]) -> intervals.Estimate:
+    """With prompts drawn for both alike."""
+    totals = [
+        (lap.decoded, lap.decode_seconds, base.decoded, base.decode_seconds)
+        for lap, base in zip(laps, baseline, strict=True)
+    ]
+    tokens, seconds, base_tokens, base_seconds = intervals.resampled_sums(np.array(totals))
+    return intervals.estimate(tokens / seconds / (base_tokens / base_seconds), len(laps))
+
+
+def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> Cells:
+    plain = next(result.laps for result in results if result.entry.name == PLAIN)
+    titles = "Entry", "Tokens/s", "Against specjax plain", "Tokens per round", "Prefill tokens/s"
+    times = "First token, ms", "Whole reply, ms", "Start-up, s"
+    rows = [[*titles, *times, "Peak MB", "Replies as specjax plain's"]]
+    for entry, laps, peak_bytes, start_seconds in results:
+        prefill = sum(lap.prefill_seconds for lap in laps)
+        same = sum(lap.tokens == other.tokens for lap, other in zip(laps, plain, strict=True))
+        ratio = speed_up(laps, plain)
+        rows.append(
+            [
+                _name(entry),
+                f"{speed(laps):.1f}",
+                shown(ratio.value, ".2f", None if entry.name == PLAIN else ratio.interval),
+                f"{sum(lap.decoded for lap in laps) / sum(lap.rounds for lap in laps):.2f}",
+                f"{prefill_speed(laps, prompt_tokens):.0f}",
+                f"{1e3 * prefill / len(laps):.0f}",
+                f"{1e3 * sum(lap.whole_seconds for lap in laps) / len(laps):.0f}",
+                f"{start_seconds:.1f}",
+                f"{peak_bytes / 1e6:.0f}",
+                f"{same} of {len(laps)}" if is_greedy else "-",
+            ]
+        )
+    return rows
+
+
+def heat_table(trials: Sequence[Trial]) -> Cells:
+    rows = [["Heat", "Change", "Tokens/s", "Prefill tokens/s"]]
+    for heat, change, decoding, prefill in trials:
+        speeds = (f"{decoding:.1f}", f"{prefill:.0f}") if decoding else ("failed", "-")
+        rows.append([heat, _spelled(change) or "none", *speeds])
+    return rows
+
+
+def choices(results: Sequence[Result]) -> str:
+    """A list of each entry's settings."""
+    return "\n".join(f"- {_name(entry)}: `{_spelled(entry.settings)}`" for entry, *_ in results)
+
+
+def chart(results: Sequence[Result], limit: float, title: str, path: Path) -> None:
+    """`limit` is the tokens a second that memory allows any plain decoder at 16 bits."""
+    ranked = sorted(results, key=lambda result: speed(result.laps))
+    libraries = list(dict.fromkeys(result.entry.name.split(",")[0] for result in results))
+    with figure(path, title=title, width=7.5) as (axes,):
+        for entry, laps, *_ in ranked:
+            colour = COLOURS[libraries.index(entry.name.split(",")[0])]
+            bar = axes.barh(
+                _name(entry), speed(laps), color=colour, alpha=1 - 0.6 * (not entry.is_exact)
+            )
+            axes.bar_label(bar, fmt="%.0f", padding=3)
+        line = {"color": COLOURS[-1], "linestyle": ":", "linewidth": 1}
+        axes.axvline(limit, label="Memory's limit for plain decoding at 16 bits", **line)
+        axes.set(xlabel="Tokens a second")
+        axes.margins(x=0.08)
+        axes.grid(visible=False, axis="y")
+        axes.legend(loc="lower right", frameon=True, edgecolor="white", framealpha=1)
+
+
+def _spelled(settings: Settings) -> str:
+    """Of a path, only its last part is shown."""
+    return " ".join(f"{name}={Path(str(value)).name}" for name, value in settings.items())
+
+
+def _name(entry: Entry) -> str:
+    return entry.name + " (not exact)" * (not entry.is_exact)

@@ -1,0 +1,95 @@
+"""Training on a CPU against its peak arithmetic, and its memory against the size of the data.
+
+It runs `specjax train` twice, each time with an empty store: on a tenth of the data's rows and of
+the examples, and on all. The share counts the products that the drafter's loss and gradient need.
+Padding, masked attention and the optimiser count as time and not as work.
+"""
+
+import itertools
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from pallas_kernels.cpu import build
+from pallas_kernels.cpu.limits import Probes
+from specjax.checkpoints.files import Checkpoint
+from specjax.data import read_prompts
+from specjax.machine import device_name
+
+ROOT = Path(__file__).parents[1]
+
+
+def train(out: Path, *arguments: object) -> int:
+    """The run's peak resident memory, in bytes."""
+    command = [sys.executable, ROOT / "train/dflash.py", *arguments, "--out", out]
+    process = subprocess.Popen([*map(str, command), "--store", f"{out}-store"], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit("Training failed.")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def operations(out: Path, step: dict[str, Any]) -> float:
+    """Each product costs 2 forward, and 2 more for each operand that has a gradient."""
+    drafter, record = Checkpoint(out), json.loads((out / "training.json").read_text())
+    sizes = {name: math.prod(t.shape) for name, t in drafter.tensors().items() if len(t.shape) == 2}
+    layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
+    keys = sum(size for name, size in sizes.items() if "k_proj" in name or "v_proj" in name)
+    hidden = drafter.config.integer("hidden_size")
+    head = record["draft_vocabulary"] * hidden
+    head *= 6 if record["settings"]["labels"] == "soft" else 4
+    block = drafter.config.integer("block_size")
+    for_context = step["context_tokens"] * (4 * sizes["fc.weight"] + 6 * keys)
+    queries = sum(size for name, size in sizes.items() if "q_proj" in name) // hidden
+    seen = min(step["mean_anchor_position"], drafter.config.get("sliding_window", math.inf))
+    for_block = 6 * block * (layers + 2 * queries * seen) + (block - 1) * head
+    return for_context + step["anchors"] * for_block
+
+
+def main(
+    data: str,
+    recipe: Path = ROOT / "configs/train/smollm2-135m.toml",
+    examples: int = 240,
+    steps: int = 30,
+) -> None:
+    variant = build.load_best()
+    if variant is None:
+        raise SystemExit("The peak is measured with the CPU kernels, which cannot be built here.")
+    probes = Probes(variant, probe_bytes=4096)
+    peaks, memory = [], []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for part in (10, 1):
+            out, prompts = folder / f"run-{part}", folder / f"prompts-{part}.jsonl"
+            rows = itertools.islice(read_prompts(data), 0, None, part)
+            prompts.write_text("".join(json.dumps(row.prompt) + "\n" for row in rows))
+            sizes = "--examples", examples // part, "--answer-batch", examples // 10
+            budget = "--steps", steps, "--eval-every", steps, "--held-out", 1, "--feature-cache"
+            memory.append(train(out, recipe, "--data", prompts, *sizes, *budget))
+            peaks += [probes.operations_per_second() for _ in range(20)]
+        lines = map(json.loads, (folder / "run-1/metrics.jsonl").read_text().splitlines())
+        timed = [line for line in lines if "loss" in line]
+        block = Checkpoint(folder / "run-1").config.integer("block_size")
+        rate = statistics.median(
+            operations(folder / "run-1", step)
+            * step["tokens_per_second"]
+            / (step["anchors"] * block)
+            for step in timed
+        )
+    speed = statistics.median(step["tokens_per_second"] for step in timed)
+    peak, (small, large) = max(peaks), (size / 2**20 for size in memory)
+    print(f"{device_name()}, best arithmetic {peak / 1e9:.0f} GFLOP/s")
+    print(f"Median step: {speed:.0f} block tokens/s, {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%}")
+    print(f"Peak memory: {small:.0f} MiB; with ten times the data, {large / small:.2f} times that")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
