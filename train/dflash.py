@@ -1,4 +1,4 @@
-"""`specjax train --kind dflash` as a script, for launchers and profilers that want a file.
+"""Train a DFlash drafter. This takes every flag of `specjax train`.
 
 python train/dflash.py configs/train/qwen3-4b.toml --data PROMPTS --out DIR
 """

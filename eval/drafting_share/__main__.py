@@ -4,29 +4,24 @@ Decoding is timed in turns with the drafter, and with a stand-in that replays th
 no cost. The target does the same work in both, and the drafter's weights are as cold as in use.
 """
 
-import itertools
-import statistics
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import tyro
-from eval.common.timing import time_rounds
 
 import specjax
+from eval.common.decoding import DecodeCall, mixed_prompts, prefilled
+from eval.common.report import run
+from eval.common.timing import take_turns, timed_on_copy
 from specjax import core
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.core import loop
-from specjax.data import read_prompts
 from specjax.machine import device_name
-from specjax.serving import programs
-
-CAPACITY = programs.FIRST_BUCKET
+from specjax.serving.programs import FIRST_BUCKET, FlatModules, decode_program
 
 
 class Replay(NamedTuple):
-    """`trees` has a tree for each length of the cache."""
+    """A drafter that proposes recorded trees, of which there is one for each cache length."""
 
     trees: core.Tree
     taps: tuple[int, ...] = ()
@@ -42,9 +37,22 @@ class Replay(NamedTuple):
 
 
 @jax.jit
-def next_tree(models: programs.FlatModules, sampler: core.Sampler, state: core.State) -> core.Tree:
+def next_tree(models: FlatModules, sampler: core.Sampler, state: core.State) -> core.Tree:
     target, drafter = models.modules()
     return loop.draft_tree(target, drafter, sampler, state)
+
+
+def replayed(target: core.Target, call: DecodeCall) -> DecodeCall:
+    """The same call, with a drafter that replays the trees of the call's own."""
+    models, sampler, _, state = call[:4]
+    first, one = next_tree(models, sampler, state), np.int32(1)
+    tables = [np.zeros((FIRST_BUCKET, *part.shape[1:]), np.int32) for part in first]
+    for _ in range(call.max_rounds):
+        for table, part in zip(tables, next_tree(models, sampler, state), strict=True):
+            table[int(state.cache.length[0])] = part[0]
+        state = timed_on_copy(decode_program, *call._replace(state=state, max_rounds=one))[1]
+    models = FlatModules.of((target, Replay(core.Tree(*jax.device_put(tables)))))
+    return call._replace(models=models, state=call.state._replace(draft=None))
 
 
 def main(
@@ -57,40 +65,24 @@ def main(
     repeats: int = 7,
 ) -> None:
     engine = specjax.load(target, drafter, nodes=nodes)
-    request = core.Sampler.create(), core.Stop.create(engine.vocab_size, CAPACITY)
-    real, ratios, seconds = programs.FlatModules.of((engine.target, engine.drafter)), [], []
-    for row in itertools.islice(read_prompts(prompts), limit):
-        ids = engine.encode(row.prompt)
-        prompt = programs.padded([ids], 1, CAPACITY)
-        start = programs.prefill_program(real, *request, *prompt)
-        state = jax.tree.map(jnp.copy, start)
-        trees = [
-            np.zeros((CAPACITY, *x.shape[1:]), np.int32) for x in next_tree(real, request[0], state)
-        ]
-        for _ in range(rounds):
-            for table, part in zip(trees, next_tree(real, request[0], state), strict=True):
-                table[int(state.cache.length[0])] = part[0]
-            state = programs.decode_program(real, *request, state, np.int32(1))
-        replay = programs.FlatModules.of((engine.target, Replay(core.Tree(*jax.device_put(trees)))))
 
-        def timed(
-            models: programs.FlatModules, start: core.State, end: core.State = state
-        ) -> float:
-            spent, state = time_rounds(programs.decode_program, (models, *request, start), rounds)
-            if not np.array_equal(state.rounds, end.rounds):
+    def measure(call: DecodeCall) -> tuple[float, list[int]]:
+        seconds, state = timed_on_copy(decode_program, *call)
+        return seconds / rounds, state.rounds.tolist()
+
+    seconds, shares = [], []
+    for ids in mixed_prompts(engine, [prompts], limit, rounds):
+        call = prefilled(engine, ids, FIRST_BUCKET, rounds)
+        runs = take_turns(measure, (call, replayed(engine.target, call)), 1 + repeats)
+        for drafted, replay in list(zip(*runs, strict=True))[1:]:  # The first call compiles.
+            if drafted[1] != replay[1]:
                 raise SystemExit("The replay took other rounds than the drafter.")
-            return spent
-
-        arms = (real, start), (replay, start._replace(draft=None))
-        for repeat in range(repeats + 1):
-            times = {arm: timed(*arms[arm]) for arm in (repeat % 2, 1 - repeat % 2)}
-            if repeat:  # The first has to compile.
-                ratios.append(times[1] / times[0])
-                seconds.append(times[0] / rounds)
-    low, middle, high = (1 - ratio for ratio in reversed(statistics.quantiles(ratios)))
-    print(f"{device_name()}, {engine}: {1e3 * statistics.median(seconds):.1f} ms a round")
+            seconds.append(drafted[0])
+            shares.append(1 - replay[0] / drafted[0])
+    low, middle, high = np.percentile(shares, (25, 50, 75))
+    print(f"{device_name()}, {engine}: {1e3 * np.median(seconds):.1f} ms a round")
     print(f"Drafting and search: {middle:.1%} (quartiles {low:.1%} and {high:.1%})")
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    run(main, __doc__)

@@ -6,10 +6,8 @@
 Runs on the default device. Exits with 1 if the kernels disagree with the reference.
 """
 
-import argparse
 import functools
 import math
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,9 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
-from eval.common.timing import device_bandwidth, seconds_per_call
-from eval.common.verdicts import verdict
 
+from eval.common.limits import Limits
+from eval.common.report import Row, print_table, run, verdict
+from eval.common.timing import device_bandwidth, seconds_per_call
 from pallas_kernels import (
     Implementation,
     Matrix,
@@ -32,13 +31,11 @@ from pallas_kernels import (
     mix_experts,
     prepare_matrix,
     prepare_stack,
+    uses_cpu_kernels,
 )
-from pallas_kernels.cpu.build import VARIANTS
-from pallas_kernels.cpu.limits import Probes
 from pallas_kernels.experts import reference
 
 TOLERANCES = {"bfloat16": 1e-2, "float32": 2e-5}  # TF32 would miss the second by far.
-HEADER = f"{'rows':>6}{'experts':>9}{'layer us':>11}{'read us':>11}{'of limit':>10}"
 _NEAR_TIE = 2e-3
 _SAMPLE_SECONDS = 0.03
 
@@ -60,25 +57,6 @@ class Plan(NamedTuple):
     layers: int
     passes: int
     bandwidth_bytes: int
-
-
-class Check(NamedTuple):
-    name: str
-    error: float
-    limit: float
-
-
-class Timing(NamedTuple):
-    """A layer's time, and that of reading the `experts` that it uses on average."""
-
-    rows: int
-    experts: float
-    seconds: float
-    read_seconds: float
-
-    def __str__(self) -> str:
-        times = f"{self.seconds * 1e6:11.1f}{self.read_seconds * 1e6:11.1f}"
-        return f"{self.rows:6}{self.experts:9.1f}{times}{self.read_seconds / self.seconds:10.0%}"
 
 
 _QWEN = Layer(2048, 512, Routing(256, 8, shared=1, shared_gate=True))
@@ -157,15 +135,15 @@ def _error(x: Array, mixture: Mixture, plain: Mixture, size: Int[Array, " 1"]) -
     return jnp.max(jnp.abs(difference)) / jnp.max(jnp.where(clear, jnp.abs(expected - x), 0))
 
 
-def check_experts(plan: Plan, kernels: Implementation) -> Iterator[Check]:
-    """The last eighth of the rows is padding."""
+def check_experts(plan: Plan, kernels: Implementation) -> Iterator[bool]:
+    """Whether each check passed. The last eighth of the rows is padding."""
     for layer, counts in plan.checks:
         mixture, plain = (random_mixture(layer, 0, name) for name in (kernels, "xla"))
         for rows in counts:
             size = jnp.array([rows - rows // 8])
             error = float(_error(_inputs(rows, layer.hidden), mixture, plain, size))
             name = f"experts, {layer.routing.active} of {layer.routing.experts}, {layer.dtype}"
-            yield Check(f"{name}, {rows} rows", error, TOLERANCES[layer.dtype])
+            yield verdict(f"{name}, {rows} rows", error, TOLERANCES[layer.dtype])
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -188,13 +166,15 @@ def _run_layers(
 
 def measure_bandwidth(plan: Plan, kernels: Implementation) -> float:
     """Bytes a second, reading an array that no cache holds."""
-    if kernels in VARIANTS:
-        probes = Probes(kernels, plan.bandwidth_bytes)
-        return max(probes.bytes_per_second() for _ in range(3))
+    if uses_cpu_kernels(kernels):
+        limits = Limits(kernels, probe_bytes=plan.bandwidth_bytes)
+        for _ in range(3):
+            limits.sample()
+        return max(limits.bandwidths)
     return device_bandwidth(plan.bandwidth_bytes, _SAMPLE_SECONDS)
 
 
-def time_experts(plan: Plan, kernels: Implementation, bandwidth: float) -> Iterator[Timing]:
+def time_experts(plan: Plan, kernels: Implementation, bandwidth: float) -> Iterator[Row]:
     """Random rows spread over more experts than a real tree's nodes do."""
     layer, calls = plan.timed, plan.layers * plan.passes
     mixtures = [random_mixture(layer, seed, kernels) for seed in range(plan.layers)]
@@ -203,23 +183,25 @@ def time_experts(plan: Plan, kernels: Implementation, bandwidth: float) -> Itera
         arguments = (_inputs(rows, layer.hidden), mixtures, jnp.array([rows]), plan.passes)
         experts = int(_run_layers(*arguments, True)[1]) / calls
         seconds = seconds_per_call(_SAMPLE_SECONDS, _run_layers, *arguments, False) / calls
-        yield Timing(rows, experts, seconds, experts * expert_bytes / bandwidth)
+        read_seconds = experts * expert_bytes / bandwidth
+        yield {
+            "rows": rows,
+            "experts": f"{experts:.1f}",
+            "layer us": f"{seconds * 1e6:.1f}",
+            "read us": f"{read_seconds * 1e6:.1f}",
+            "of limit": f"{read_seconds / seconds:.0%}",
+        }
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--tiny", action="store_true", help="use toy shapes")
-    plan, kernels = TINY if parser.parse_args(arguments).tiny else REAL, default_implementation()
+def main(tiny: bool = False) -> int:
+    plan, kernels = TINY if tiny else REAL, default_implementation()
     print(f"{jax.devices()[0].device_kind}, {kernels} kernels")
-    passed = [verdict(*check) for check in check_experts(plan, kernels)]
+    passed = list(check_experts(plan, kernels))
     bandwidth = measure_bandwidth(plan, kernels)
-    print(f"Memory is read at {bandwidth / 1e9:.0f} GB/s.\n{HEADER}")
-    for timing in time_experts(plan, kernels, bandwidth):
-        print(timing, flush=True)
+    print(f"Memory is read at {bandwidth / 1e9:.0f} GB/s.")
+    print_table(time_experts(plan, kernels, bandwidth))
     return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main, __doc__)

@@ -3,43 +3,37 @@
     python -m eval.gpu          # real models' shapes with random weights; an estimated 55 GB
     python -m eval.gpu --tiny   # toy shapes, interpreted on any device; the times mean nothing
 
-Exits with 1 if a kernel disagrees with its reference, and with 2 if there is no usable GPU.
+No timing begins after --seconds. Exits with 1 if a kernel disagrees with its reference, and
+with 2 if there is no usable GPU.
 """
 
-import argparse
 import os
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+
+from eval.common.report import run, verdict
+from eval.common.timing import device_bandwidth
+from eval.experts.__main__ import main as check_experts
 from eval.gpu.checks import check_kernels
 from eval.gpu.plans import REAL, TINY
 from eval.gpu.timings import time_cutoff, timings
-from eval.common.timing import device_bandwidth
-from eval.common.verdicts import verdict
-
+from eval.treewy.__main__ import main as check_treewy
 from pallas_kernels import Implementation, default_implementation
+from specjax import SpecjaxError
 
 
-def main(argv: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--tiny", action="store_true", help="toy shapes, in interpret mode")
-    parser.add_argument(
-        "--seconds", type=float, default=300, help="begin nothing after this long (default 300)"
-    )
-    options = parser.parse_args(argv)
+def main(tiny: bool = False, seconds: float = 300) -> int:
     began, device = time.perf_counter(), jax.devices()[0]
-    if not options.tiny and (device.platform != "gpu" or default_implementation() != "pallas"):
-        parser.error(
+    if not tiny and (device.platform != "gpu" or default_implementation() != "pallas"):
+        raise SpecjaxError(
             f"the GPU kernels are not in use on {device.device_kind}. They need an NVIDIA card "
             "from Ampere on, `pip install '.[cuda]'` and SPECJAX_KERNELS unset. Or pass --tiny."
         )
-    plan = TINY if options.tiny else REAL
-    kernels: Implementation = "interpret" if options.tiny else "pallas"
+    plan = TINY if tiny else REAL
+    kernels: Implementation = "interpret" if tiny else "pallas"
     print(f"{device.device_kind}, jax {jax.__version__}, {kernels} kernels")
     if not check_kernels(plan, kernels):
         return 1
@@ -51,25 +45,25 @@ def main(argv: list[str] | None = None) -> int:
     errors, skipped = [], []
 
     def in_time(name: str) -> bool:
-        if time.perf_counter() - began > options.seconds:
+        if time.perf_counter() - began > seconds:
             skipped.append(name)
         return name not in skipped
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # All compile before any is timed.
         wanted = timings(plan, kernels, bandwidth, errors)
         prepared = (prepare() for name, prepare in wanted if in_time(name))
-        queue = [(run, [pool.submit(x.compile) for x in lowered]) for lowered, run in prepared]
+        queue = [(show, [pool.submit(x.compile) for x in lowered]) for lowered, show in prepared]
     print("\nThe floor is the time to read the cache, and for a pass the weights too, once.")
     print("           nodes  cached  kernel us     XLA us   floor us  speed-up  of floor")
     while queue:
-        run, programs = queue.pop(0)
-        print(run([program.result() for program in programs]), flush=True)
+        show, programs = queue.pop(0)
+        print(show([program.result() for program in programs]), flush=True)
 
     passed = not errors or verdict("logits of whole passes, relative", float(np.max(errors)), 0.1)
-    for script, arguments in plan.scripts:
-        if in_time(f"{script.__name__}.py"):
-            print()
-            passed &= script.main(arguments) == 0
+    if not tiny and in_time("eval.treewy"):
+        passed &= check_treewy(("errors", "times")) == 0
+    if not tiny and in_time("eval.experts"):
+        passed &= check_experts() == 0
     if skipped:
         print(f"Out of time, so not run: {', '.join(skipped)}. Raise --seconds.")
     print(f"{time.perf_counter() - began:.0f} s in all")
@@ -77,4 +71,4 @@ def main(argv: list[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main, __doc__)

@@ -1,14 +1,14 @@
-"""The kernels of attention and of sampling against their references, for `gpu.py`."""
+"""The kernels of attention and of sampling against their references."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from eval.gpu.plans import Case, Plan
 from jaxtyping import Array
-from eval.common.verdicts import verdict
 
+from eval.common.report import verdict
+from eval.gpu.plans import Case, Plan
 from pallas_kernels import (
     Implementation,
     KeyValues,

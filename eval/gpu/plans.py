@@ -1,10 +1,8 @@
-"""What `gpu.py` checks and times: at real models' shapes, or at a toy's."""
+"""What `eval.gpu` checks and times: at real models' shapes, or at a toy's."""
 
 from typing import Any, NamedTuple
 
-import experts
 from eval.common import shapes
-import treewy
 
 
 class Case(NamedTuple):
@@ -21,7 +19,7 @@ class Case(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """Each target comes with its drafters, and each of the other `scripts` with its arguments."""
+    """Each target's settings come with the names of its drafters."""
 
     targets: dict[str, tuple[dict[str, Any], tuple[str, ...]]]
     cases: list[Case]
@@ -30,7 +28,6 @@ class Plan(NamedTuple):
     bandwidth_bytes: int
     sample_seconds: float
     rounds: int
-    scripts: list[tuple[Any, list[str]]]
 
     @property
     def model(self) -> dict[str, Any]:
@@ -73,7 +70,6 @@ REAL = Plan(
     bandwidth_bytes=2 << 30,
     sample_seconds=0.05,
     rounds=32,
-    scripts=[(treewy, ["errors", "times"]), (experts, [])],
 )
 TINY = Plan(
     targets={"toy": (TOY, ("plain", "dflash")), "toy Gemma": (TOY_GEMMA, ("plain", "assistant"))},
@@ -83,5 +79,4 @@ TINY = Plan(
     bandwidth_bytes=1 << 20,
     sample_seconds=0.0,
     rounds=1,
-    scripts=[],
 )

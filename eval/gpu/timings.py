@@ -1,29 +1,30 @@
-"""The timings of `gpu.py`: kernels, passes of a target, and whole rounds."""
+"""The timings of `eval.gpu`: kernels, passes of a target, and whole rounds."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import gpu_rounds
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
+
+from eval.common.decoding import DecodeCall
+from eval.common.random_models import random_drafter, random_target
+from eval.common.timing import seconds_per_call, timed_on_copy
 from eval.gpu.checks import attention_inputs, random_rows, random_tree
 from eval.gpu.plans import Case, Plan
-from jaxtyping import Array, Float
-from eval.common.random_models import random_drafter, random_target
-from eval.common.timing import seconds_per_call
-
 from pallas_kernels import Implementation, KeyValues, Visibility, score_cutoff, tree_attention
+from specjax import core
 from specjax.core.interfaces import Cache
 from specjax.core.tree import Tree
-from specjax.serving.programs import FlatModules
+from specjax.serving.programs import FlatModules, decode_program
 from specjax.targets import Decoder
 
 
 class Timing(NamedTuple):
-    """Programs to compile, and what then times them and returns the lines to print."""
+    """Programs to compile, and a function that times them and returns the lines to print."""
 
     lowered: list[jax.stages.Lowered]
     run: Callable[[list[Any]], str]
@@ -109,26 +110,45 @@ def pass_timing(
     return Timing([verify.lower(target, tree, cache) for target in targets], run)
 
 
+def decode_call(target: Decoder, drafter: Any, context: int, rounds: int) -> DecodeCall:
+    """A call with `context` tokens cached, and room for as many again."""
+    vocabulary = target.config.vocab_size
+    prompt = jnp.asarray(np.random.default_rng(0).integers(0, vocabulary, (1, context), np.int32))
+    state = core.start(target, drafter, prompt, jnp.array([context]), 2 * context)
+    state = state._replace(cache=state.cache._replace(length=state.prompt_length))
+    request = core.Sampler.create(), core.Stop.create(vocabulary, context)
+    return DecodeCall(FlatModules.of((target, drafter)), *request, state, np.int32(rounds))
+
+
+def seconds_per_round(program: Any, call: DecodeCall) -> float:
+    """The median of five calls, after one that warms up."""
+    samples = (timed_on_copy(program, *call) for _ in range(6))
+    return float(np.median([seconds / int(end.round_count[0]) for seconds, end in samples][1:]))
+
+
 def round_timing(plan: Plan, name: str, target: Decoder) -> Timing:
+    """A random drafter is never right, so this shows what a round costs and not what it yields.
+
+    A stepwise drafter takes as many passes as its nearly flat logits make worthwhile.
+    """
     settings, drafters = plan.targets[name]
     built = (random_drafter(drafter, target, settings, plan.model) for drafter in drafters)
-    arguments = [gpu_rounds.round_arguments(target, each, plan.contexts[0]) for each in built]
+    calls = [decode_call(target, each, plan.contexts[0], plan.rounds) for each in built]
 
     def run(programs: list[Any]) -> str:
-        pairs = zip(programs, arguments, strict=True)
-        times = [gpu_rounds.seconds_per_round(*pair, plan.rounds) for pair in pairs]
+        times = list(map(seconds_per_round, programs, calls))
         return "\n".join(
             f"round     {name}, {drafter}: {seconds * 1e6:.0f} us, {seconds / times[0]:.2f} steps"
             for drafter, seconds in zip(drafters, times, strict=True)
         )
 
-    return Timing([gpu_rounds.lower_rounds(each) for each in arguments], run)
+    return Timing([decode_program.lower(*call) for call in calls], run)
 
 
 def timings(
     plan: Plan, kernels: Implementation, bandwidth: float, errors: list[float]
 ) -> Iterator[tuple[str, Callable[[], Timing]]]:
-    """Each timing's name and what prepares it, the most telling first, in case time runs out."""
+    """Each timing's name and a function that prepares it. The most useful come first."""
     target = functools.cache(lambda name: random_target(plan.targets[name][0], kernels))
     dense = next(iter(plan.targets))
     for name in plan.targets:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import tyro
-from eval.methods.mfd_ubtree import MFDUBTree
 
 import specjax
+from eval.methods.mfd_ubtree import MFDUBTree
 from specjax.cli.process import prepare_for_training
 from specjax.cli.progress import progress_bar, progress_on_stderr
 from specjax.cli.recipes import read_recipe

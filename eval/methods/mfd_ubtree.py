@@ -1,6 +1,6 @@
 """Modes and a selector in one drafter: each mode has UBTree's beam, and MFD's tree joins them.
 
-It accepts no more than UBTree alone, so it serves `methods.py` and is not part of the package.
+It accepts no more than UBTree alone, so it serves `eval.methods` and is not part of the package.
 """
 
 import dataclasses

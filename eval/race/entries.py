@@ -1,4 +1,4 @@
-"""Who takes part in `race.py`, and the settings that each may choose from."""
+"""Who takes part in the race, and the settings that each may choose from."""
 
 import subprocess
 import sys
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from eval.common.decoding import with_lookup
+from specjax import SpecjaxError
 from specjax.checkpoints.files import Checkpoint
 
 Settings = dict[str, Any]
@@ -14,7 +16,7 @@ _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # specjax asks for t
 
 
 class Entry(NamedTuple):
-    """It starts from the settings that its `parent` ended with, overridden by its own.
+    """A contestant. It starts from the settings that its `parent` ended with, and adds its own.
 
     Each of its `heats` is a list of changes, of which the fastest stays.
     """
@@ -24,13 +26,6 @@ class Entry(NamedTuple):
     heats: Sequence[Sequence[Settings]] = ()
     parent: str | None = None
     is_exact: bool = True
-
-
-def with_lookup(drafter: str) -> Settings:
-    """The options with which another drafter takes the default's place beside lookup."""
-    if drafter in ("auto", "lookup"):
-        return {"drafter": drafter}
-    return {"drafter": [drafter, "lookup"], "noise_aware": True}
 
 
 def specjax_entries(target: str, drafter: str, threads: int) -> list[Entry]:
@@ -135,7 +130,7 @@ def _draft_heats(models: Sequence[str], *, samples: bool) -> list[list[Settings]
 
 def _program(source: Path, name: str) -> str:
     if not (path := source / "build/bin" / name).is_file():
-        raise SystemExit(f"{path} does not exist. docs/results.md says how to build it.")
+        raise SpecjaxError(f"{path} does not exist. docs/results.md says how to build it.")
     return str(path)
 
 
@@ -154,5 +149,5 @@ def _gguf(source: Path, model: str, kind: str, folder: Path) -> str:
             checkpoint.find(name)
         command = [sys.executable, source / "convert_hf_to_gguf.py", checkpoint.folder, *options]
     if (done := subprocess.run(command, capture_output=True, errors="replace")).returncode:
-        raise SystemExit(f"llama.cpp could not convert {model}:\n{done.stderr[-1500:]}")
+        raise SpecjaxError(f"llama.cpp could not convert {model}:\n{done.stderr[-1500:]}")
     return str(partial.rename(path))

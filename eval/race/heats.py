@@ -1,20 +1,20 @@
-"""The heats of `race.py`, in which each peer finds its fastest settings."""
+"""The heats of the race, in which each peer finds its fastest settings."""
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from eval.common.limits import processor
 from eval.race.entries import Entry, Settings
-from eval.race.report import Trial, prefill_speed, processor, speed
-from eval.race.runners import Lap, Request, Runner, RunnerError, in_turn, warmed
+from eval.race.report import Trial, prefill_speed, speed
+from eval.race.runners import Request, run_in_turns
 
 
 def tuned(
     entries: Sequence[Entry], requests: Sequence[Request], path: Path
 ) -> tuple[list[Entry], list[Trial]]:
-    """Each with all its settings, and all that were tried. The file has the heats already run."""
+    """The entries with their fastest settings, and every trial. `path` keeps finished heats."""
     stored, found, tried = json.loads(path.read_text()) if path.exists() else {}, {}, []
     digest = hashlib.sha256(json.dumps(requests).encode()).hexdigest()[:16]
     for entry in entries:
@@ -39,25 +39,11 @@ def _heat(
     name: str, settings: Settings, changes: Sequence[Settings], requests: Sequence[Request]
 ) -> list[Trial]:
     print(f"Heat: {name}", flush=True)
-    runners: dict[int, Runner] = {}
-    laps: list[list[Lap]] = [[] for _ in changes]
-    with contextlib.ExitStack() as stack:
-        for index, change in enumerate(changes):
-            try:
-                runners[index] = warmed(stack, settings | change, requests)
-            except RunnerError as error:
-                print(f"  failed  {change}: {error}")
-        for number, request in enumerate(requests):
-            for index in in_turn(list(runners), number):
-                try:
-                    laps[index].append(runners[index].lap(request))
-                except RunnerError as error:
-                    print(f"  failed  {changes[index]}: {error}")
-                    del runners[index]
-    trials = [Trial(name, change) for change in changes]
+    trials = {str(change): Trial(name, change) for change in changes}
+    entries = [Entry(str(change), settings | change) for change in changes]
     prompt_tokens = sum(len(request.prompt) for request in requests)
-    for index in runners:
-        own = laps[index]
-        trials[index] = Trial(name, changes[index], speed(own), prefill_speed(own, prompt_tokens))
-        print(f"  {speed(own):6.1f}  {changes[index]}", flush=True)
-    return trials
+    for entry, laps, *_ in run_in_turns(entries, requests):
+        speeds = speed(laps), prefill_speed(laps, prompt_tokens)
+        trials[entry.name] = Trial(name, trials[entry.name].change, *speeds)
+        print(f"  {speed(laps):6.1f}  {entry.name}", flush=True)
+    return list(trials.values())

@@ -1,25 +1,16 @@
-"""The table and the chart of `race.py`."""
+"""The table and the chart of the race."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from eval.race.entries import PLAIN, Entry, Settings
-from eval.race.runners import Lap
 
+from eval.race.entries import PLAIN, Entry, Settings
+from eval.race.runners import Lap, Result
 from specjax.evaluation import intervals
 from specjax.evaluation.markup import Cells, shown
-from specjax.machine import device_name
 from specjax.pictures.plots import COLOURS, figure
-
-
-class Result(NamedTuple):
-    entry: Entry
-    laps: list[Lap]
-    peak_bytes: int
-    start_seconds: float
 
 
 class Trial(NamedTuple):
@@ -29,12 +20,6 @@ class Trial(NamedTuple):
     change: Settings
     speed: float = 0.0
     prefill_speed: float = 0.0
-
-
-def processor() -> str:
-    """With its numbers, since a virtual machine may give several generations one name."""
-    found = re.search(r"cpu family\s*: (\d+)\nmodel\s*: (\d+)", Path("/proc/cpuinfo").read_text())
-    return device_name() + (f" (family {found[1]}, model {found[2]})" if found else "")
 
 
 def speed(laps: Sequence[Lap]) -> float:

@@ -1,4 +1,4 @@
-"""The processes of `race.py`, on Linux. One that waits is stopped, so that it takes no core."""
+"""The race's processes, on Linux. A process that waits is stopped, so that it takes no core."""
 
 import contextlib
 import http.client
@@ -11,9 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from eval.race.entries import PLAIN, Entry
+from specjax import SpecjaxError
 
 _ATTEMPTS = 4
 
@@ -40,12 +43,19 @@ class Lap(NamedTuple):
     whole_seconds: float = 0.0
 
 
-class RunnerError(Exception):
-    """With the end of the process's own output."""
+class Result(NamedTuple):
+    entry: Entry
+    laps: list[Lap]
+    peak_bytes: int
+    start_seconds: float
+
+
+class RunnerError(SpecjaxError):
+    """A process failed. The message ends with its last output."""
 
 
 class Runner:
-    """Settings in capitals are variables of the environment.
+    """An entry's process. Settings in capitals are environment variables.
 
     `start_seconds` run from the start of the process to its first token.
     """
@@ -110,7 +120,7 @@ class Runner:
 
 class Worker(Runner):
     def _command(self, settings: dict[str, Any]) -> list[str]:
-        script, own = Path(__file__).with_name("race_worker.py"), dict(settings)
+        script, own = Path(__file__).with_name("worker.py"), dict(settings)
         return [sys.executable, str(script), own.pop("library"), json.dumps(own)]
 
     def _answer(self, request: Request) -> Lap:
@@ -162,7 +172,7 @@ class LlamaServer(Runner):
 def warmed(
     stack: contextlib.ExitStack, settings: dict[str, Any], requests: Sequence[Request]
 ) -> Runner:
-    """It has answered once."""
+    """A runner that has answered once."""
     first = min(requests, key=lambda request: len(request.prompt))
     # Backwards, so that a drafter which remembers text learns nothing of the race.
     first = first._replace(prompt=first.prompt[::-1])
@@ -172,6 +182,36 @@ def warmed(
     return runner
 
 
-def in_turn(indices: Sequence[int], number: int) -> list[int]:
-    """Who goes first changes with the request's `number`."""
-    return [indices[(number + turn) % len(indices)] for turn in range(len(indices))]
+def run_in_turns(
+    entries: Sequence[Entry], requests: Sequence[Request], between: Callable[[], None] | None = None
+) -> list[Result]:
+    """Every entry answers each request, in rotating order. A peer that fails has no result."""
+    runners: dict[int, Runner] = {}
+    laps: list[list[Lap]] = [[] for _ in entries]
+
+    @contextlib.contextmanager
+    def may_fail(index: int) -> Iterator[None]:
+        try:
+            yield
+        except RunnerError as error:
+            if entries[index].name == PLAIN:
+                raise
+            print(f"  failed  {entries[index].name}: {error}")
+            runners.pop(index, None)
+
+    with contextlib.ExitStack() as stack:
+        for index, entry in enumerate(entries):
+            with may_fail(index):
+                runners[index] = warmed(stack, entry.settings, requests)
+        for number, request in enumerate(requests):
+            order = list(runners)
+            for turn in range(len(order)):
+                with may_fail(index := order[(number + turn) % len(order)]):
+                    laps[index].append(runners[index].lap(request))
+            if between:
+                between()
+            print(f"Prompt {number + 1} of {len(requests)}", end="\r", flush=True)
+        return [
+            Result(entries[index], laps[index], runner.peak_bytes(), runner.start_seconds)
+            for index, runner in runners.items()
+        ]

@@ -1,4 +1,4 @@
-"""specjax or transformers as a runner of `race.py`: a request and a lap on each line, in JSON.
+"""specjax or transformers as a runner of the race: a request and a lap on each line, in JSON.
 
 Each library is imported only in its own process, so that its memory and start-up are its own.
 """

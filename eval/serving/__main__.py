@@ -17,24 +17,20 @@ from typing import Any
 import jax
 import numpy as np
 import psutil
-import tyro
-from roofline import work
 from safetensors.numpy import load_file, save_file
 
 import specjax
+from eval.common.decoding import mixed_prompts
+from eval.common.limits import work
+from eval.common.report import Row, print_table, run
+from specjax.cli.flags import DEFAULT_TARGET
 from specjax.drafters.auto import shipped_drafter
-from specjax.evaluation.prompt_sets import first_prompts, open_prompts
 from specjax.machine import device_name
-from specjax.serving import scheduler
-
-TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from specjax.serving.scheduler import Update
 
 
-def mixed_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:
-    """The first prompt of each file, then the second of each, and so on, round and round."""
-    sets = first_prompts(engine, open_prompts(files), {"max_new_tokens": 128}, count).values()
-    mixed = [ids for some in itertools.zip_longest(*sets) for ids in some if ids]
-    return list(itertools.islice(itertools.cycle(mixed), count))
+def cycled_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:
+    return list(itertools.islice(itertools.cycle(mixed_prompts(engine, files, count, 128)), count))
 
 
 def with_useless_drafter(plain: specjax.Engine, drafter: Path | None) -> specjax.Engine:
@@ -42,7 +38,7 @@ def with_useless_drafter(plain: specjax.Engine, drafter: Path | None) -> specjax
     if drafter is None and (shipped := shipped_drafter(plain.target)):
         drafter = shipped.checkpoint.folder
     if drafter is None:
-        raise SystemExit("The package has no drafter for this target. Name one with --drafter.")
+        raise specjax.SpecjaxError("No drafter ships for this target. Name one with --drafter.")
     with tempfile.TemporaryDirectory() as folder:
         shutil.copytree(drafter, folder, dirs_exist_ok=True)
         tensors = load_file(path := Path(folder) / "model.safetensors")
@@ -50,96 +46,88 @@ def with_useless_drafter(plain: specjax.Engine, drafter: Path | None) -> specjax
         return plain.with_drafter(folder)
 
 
-class Lane:
-    """An engine's way through some requests, as in `generate_many`, a call of the loop at a time.
+class Arm:
+    """One engine's way through the requests, a step of its scheduler at a time."""
 
-    Its seconds are the wall clock's, with the host's share and without prefill.
-    """
+    def __init__(
+        self, engine: specjax.Engine, prompts: Sequence[list[int]], batch: int, **options: Any
+    ) -> None:
+        self.scheduler, self.seconds = engine.scheduler, 0.0
+        self.ended: list[Update] = []
+        for seed, ids in enumerate(prompts):
+            self.scheduler.add(engine.request(ids, {"seed": seed, **options}), batch)
 
-    def __init__(self, engine: specjax.Engine, jobs: list[scheduler.Request], batch: int) -> None:
-        if controller := engine.scheduler.controller:
-            controller._accounts.clear()  # as in a new engine
-        self._batch = scheduler._Batch(engine.scheduler, batch)
-        self._waiting, self.seconds = list(enumerate(jobs))[::-1], 0.0
-        self.ended: list[scheduler.Update] = []
-
-    def is_busy(self) -> bool:
-        while self._waiting and (slot := self._batch.free_slot()) is not None:
-            self._batch.admit(slot, *self._waiting.pop())
-            self.ended += [report for report in self._batch.reports(slot) if report.done]
-        return self._batch.is_busy()
-
-    def tokens(self) -> int:
-        held = zip(self._batch._ends, self._batch._tenants, strict=True)
-        begun = sum(end - len(tenant.job.prompt) for end, tenant in held if tenant)
-        return begun + sum(len(report.tokens) for report in self.ended)
-
-    def turn(self) -> None:
+    def step(self) -> None:
+        """Counts the wall clock's seconds, so the host's share is included. Prefill is not."""
         began = time.perf_counter()
-        self._batch.decode(refills=bool(self._waiting), is_last=not self._waiting)
-        self.ended += self._batch.reports()
-        self.seconds += time.perf_counter() - began
+        ended = [update for update in self.scheduler.step() if update.done]
+        self.seconds += time.perf_counter() - began - sum(u.seconds["prefill"] for u in ended)
+        self.ended += ended
+
+    def rounds(self) -> list[int]:
+        return [count for update in self.ended for count in update.rounds]
 
 
-def race(
-    engines: dict[str, specjax.Engine], prompts: Sequence[list[int]], batch: int, **options: Any
-) -> dict[str, Lane]:
-    """Whichever engine is behind has the next turn, so that a drifting machine is fair to all."""
-    lanes = {
-        name: Lane(
-            e, [e.request(ids, {"seed": i, **options}) for i, ids in enumerate(prompts)], batch
-        )
-        for name, e in engines.items()
-    }
-    while busy := [lane for lane in lanes.values() if lane.is_busy()]:
-        min(busy, key=Lane.tokens).turn()
-    return lanes
+def interleave(engines: dict[str, specjax.Engine], *given: Any, **options: Any) -> dict[str, Arm]:
+    """The arm that is behind takes the next step, so that a drifting machine is fair to all."""
+    arms = {name: Arm(engine, *given, **options) for name, engine in engines.items()}
+    while busy := [arm for arm in arms.values() if not arm.scheduler.is_idle]:
+        min(busy, key=lambda arm: (len(arm.ended), arm.seconds)).step()
+    return arms
 
 
 def auto(
     prompts: list[str],
-    target: str = TARGET,
+    target: str = DEFAULT_TARGET,
     drafter: Path | None = None,
     batches: tuple[int, ...] = (1, 4, 8, 32),
     temperatures: tuple[float, ...] = (0.0, 1.0, 2.0),
-    budgets: tuple[int, ...] = (1, 3, 5),
+    budgets: tuple[int, ...] = (1, 3, 5, 15),
+    useless: bool = True,
     most_rows: int = 32,
     requests: int = 10,
     max_new_tokens: int = 128,
 ) -> None:
-    """Speed against plain decoding, of "auto" with a good and a useless drafter and of budgets.
+    """Each arm's speed over plain decoding's, with its tokens per round in brackets.
 
     Args:
         drafter: A block drafter's folder. By default, what `load` takes.
-        most_rows: Of the budgets after the first, a batch runs those that fit in this many rows.
-        requests: The prompts in a cell, beside those that fill the batch twice.
+        budgets: The fixed budgets. "auto/best" compares with the best of these and plain decoding.
+        useless: Also run "auto" with a drafter that is always wrong.
+        most_rows: A batch leaves out the budgets, after the first, whose trees exceed these rows.
+        requests: The prompts of each table row, in addition to those that fill the batch twice.
     """
     plain = specjax.load(target, None, max_length=512)
     engines = {"plain": plain, "auto": plain.with_drafter(drafter or "auto")}
-    engines["useless"] = with_useless_drafter(plain, drafter)
-    fixed = {nodes: plain.with_drafter(drafter or "auto", nodes=nodes) for nodes in budgets}
+    engines |= {"useless": with_useless_drafter(plain, drafter)} if useless else {}
+    engines |= {f"{n} nodes": plain.with_drafter(drafter or "auto", nodes=n) for n in budgets}
+
+    def row(batch: int, temperature: float) -> Row:
+        ids = cycled_prompts(plain, prompts, requests + 2 * batch)
+        too_wide = [f"{n} nodes" for n in budgets[1:] if batch * (n + 1) > most_rows]
+        chosen = {name: engine for name, engine in engines.items() if name not in too_wide}
+        brief = {"temperature": temperature, "max_new_tokens": 2, "eos_token_id": []}
+        interleave(chosen, [ids[0][:4]] * (batch + 1), batch, **brief)  # This compiles.
+        arms = interleave(
+            chosen, ids, batch, temperature=temperature, max_new_tokens=max_new_tokens
+        )
+        speed = {name: sum(arm.rounds()) / arm.seconds for name, arm in arms.items()}
+        texts = [{u.request.options.seed: u.tokens for u in arm.ended} for arm in arms.values()]
+        best = max(speed[name] for name in arms if name not in ("auto", "useless"))
+        cells = {
+            name: f"{speed[name] / speed['plain']:.3f} ({np.mean(arm.rounds()):.2f})"
+            for name, arm in arms.items()
+        }
+        return {
+            "batch": batch,
+            "temperature": temperature,
+            "plain tokens/s": f"{speed['plain']:.1f}",
+            "same text": all(text == texts[0] for text in texts),
+            "auto/best": f"{speed['auto'] / best:.3f}",
+        } | {name: cells.get(name, "-") for name in engines if name != "plain"}
+
     print(f"{device_name()}, {plain.kernels} kernels, {plain.dtype}, {max_new_tokens} new tokens")
-    print("batch  temperature  plain tokens/s  same text  auto/best  speed-up (tokens per round)")
-    for batch in batches:
-        ids = mixed_prompts(plain, prompts, requests + 2 * batch)
-        fitting = [n for n in budgets if n == budgets[0] or batch * (n + 1) <= most_rows]
-        arms = engines | {f"{nodes} nodes": fixed[nodes] for nodes in fitting}
-        for temperature in temperatures:
-            # This compiles, and measures costs.
-            brief = {"temperature": temperature, "max_new_tokens": 2, "eos_token_id": []}
-            race(arms, [ids[0][:4]] * (batch + 1), batch, **brief)
-            lanes = race(arms, ids, batch, temperature=temperature, max_new_tokens=max_new_tokens)
-            rounds = {n: [c for r in lane.ended for c in r.rounds] for n, lane in lanes.items()}
-            speed = {name: sum(rounds[name]) / lanes[name].seconds for name in arms}
-            texts = [{r.number: r.tokens for r in lane.ended} for lane in lanes.values()]
-            cells = [
-                f"{name} {speed[name] / speed['plain']:.3f} ({np.mean(rounds[name]):.2f})"
-                for name in list(arms)[1:]
-            ]
-            same = all(text == texts[0] for text in texts)
-            best = max(speed[name] for name in arms if name not in ("auto", "useless"))
-            start = f"{batch:5}  {temperature:11}  {speed['plain']:14.1f}  {same!s:9}"
-            print(start, f"{speed['auto'] / best:9.3f}", *cells, sep="  ", flush=True)
+    print_table(itertools.starmap(row, itertools.product(batches, temperatures)))
 
 
 def device_bytes() -> int:
@@ -149,7 +137,7 @@ def device_bytes() -> int:
 
 def context(
     prompts: list[str],
-    target: str = TARGET,
+    target: str = DEFAULT_TARGET,
     drafter: str = "auto",
     nodes: int = 3,
     lengths: tuple[int, ...] = (800, 8000),
@@ -163,38 +151,40 @@ def context(
     growing = specjax.load(target, None)
     room = growing.scheduler.programs.bucket(max(lengths) + max_new_tokens)
     reserved = specjax.Engine(growing.model._replace(max_length=room), growing.drafter)
-    first, *others = mixed_prompts(growing, prompts, max(lengths) // 40)
+    first, *others = cycled_prompts(growing, prompts, max(lengths) // 40)
     text = [*itertools.chain(*others), *first]
+
+    def row(plain: specjax.Engine, length: int, name: str) -> Row:
+        engine = plain if name == "none" else plain.with_drafter(name, nodes=nodes)
+        programs = engine.scheduler.programs
+        capacity = programs.bucket(length + max_new_tokens)
+        options = {"max_new_tokens": max_new_tokens, "temperature": 0, "eos_token_id": []}
+        request = engine.request(text[-length:], options)
+        before, updates = device_bytes(), engine.scheduler.run([request])
+        update, held = next(updates), device_bytes() - before
+        *_, update = update, *updates
+        used = [each for key, each in programs.executables.items() if capacity in key[1]]
+        held += max(program.memory_analysis().temp_size_in_bytes for program in used)
+        rounds, seconds = update.rounds, update.seconds
+        return {
+            "context": len(request.prompt),
+            "capacity": capacity,
+            "drafter": name,
+            "prefill s": f"{seconds['prefill']:.2f}",
+            "its TFLOP": f"{length * work(plain, 1, length / 2)[1] / 1e12:.2f}",
+            "ms a round": f"{1e3 * seconds['decode'] / len(rounds):.1f}",
+            "MB read": f"{work(plain, 1, length + max_new_tokens / 2)[0] / 1e6:.0f}",
+            "tokens a round": f"{np.mean(rounds):.2f}",
+            "tokens/s": f"{sum(rounds) / seconds['decode']:.1f}",
+            "memory MB": f"{held / 1e6:.1f}",
+        }
+
     print(f"{device_name()}, {growing.kernels} kernels, {growing.dtype}")
-    print(
-        "context  capacity  drafter  prefill s  its TFLOP  ms a round  MB read  tokens a round"
-        "  tokens/s  memory MB"
-    )
-    for plain, length in [*((growing, n) for n in sorted(lengths)), (reserved, min(lengths))]:
-        capacity = plain.scheduler.programs.bucket(length + max_new_tokens)
-        operations = length * work(plain, 1, length / 2)[1]
-        read = work(plain, 1, length + max_new_tokens / 2)[0]
-        for name, engine in (("none", plain), (drafter, plain.with_drafter(drafter, nodes=nodes))):
-            options = {"max_new_tokens": max_new_tokens, "temperature": 0, "eos_token_id": []}
-            job = engine.request(text[-length:], options)
-            before, reports = device_bytes(), engine.scheduler.run([job])
-            report, held = next(reports), device_bytes() - before
-            *_, report = report, *reports
-            programs = [
-                p for key, p in engine.scheduler.programs._compiled.items() if capacity in key[1]
-            ]
-            held += max(program.memory_analysis().temp_size_in_bytes for program in programs)
-            rounds, seconds = report.rounds, report.seconds
-            print(
-                f"{len(job.prompt):7}  {capacity:8}  {name:7}  {seconds['prefill']:9.2f}"
-                f"  {operations / 1e12:9.2f}  {1e3 * seconds['decode'] / len(rounds):10.1f}"
-                f"  {read / 1e6:7.0f}  {np.mean(rounds):14.2f}"
-                f"  {sum(rounds) / seconds['decode']:8.1f}  {held / 1e6:9.1f}",
-                flush=True,
-            )
+    cases = [*((growing, length) for length in sorted(lengths)), (reserved, min(lengths))]
+    print_table(row(*case, name) for case in cases for name in ("none", drafter))
 
 
-def many(target: str = TARGET, drafter: str = "auto", requests: int = 10_000) -> None:
+def many(target: str = DEFAULT_TARGET, drafter: str = "auto", requests: int = 10_000) -> None:
     """Memory while one call answers prompts of 1 to 4 random tokens with 1 to 4 sampled ones."""
     engine, random = specjax.load(target, drafter, max_length=64), np.random.default_rng(0)
     sizes = random.integers(1, 5, (requests, 2)).tolist()
@@ -204,14 +194,18 @@ def many(target: str = TARGET, drafter: str = "auto", requests: int = 10_000) ->
         temperature=1.0,
         seed=0,
     )
-    print(f"{device_name()}, {engine.kernels} kernels\nanswered  process MB  arrays MB  programs")
-    for count, _ in enumerate(replies, 1):
-        if count % max(requests // 10, 1) == 0:
-            arrays, process = device_bytes() / 1e6, psutil.Process().memory_info().rss / 1e6
-            programs = len(engine.scheduler.programs._compiled)
-            print(f"{count:8}  {process:10.1f}  {arrays:9.1f}  {programs:8}", flush=True)
+    print(f"{device_name()}, {engine.kernels} kernels")
+    print_table(
+        {
+            "answered": count,
+            "arrays MB": f"{device_bytes() / 1e6:.1f}",
+            "process MB": f"{psutil.Process().memory_info().rss / 1e6:.1f}",
+            "programs": len(engine.scheduler.programs.executables),
+        }
+        for count, _ in enumerate(replies, 1)
+        if count % max(requests // 10, 1) == 0
+    )
 
 
 if __name__ == "__main__":
-    commands = {"auto": auto, "context": context, "many": many}
-    tyro.extras.subcommand_cli_from_dict(commands, description=__doc__)
+    run({"auto": auto, "context": context, "many": many}, __doc__)

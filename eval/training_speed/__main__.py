@@ -16,15 +16,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import tyro
-
-from pallas_kernels.cpu import build
-from pallas_kernels.cpu.limits import Probes
+from eval.common.limits import Limits
+from eval.common.report import run
+from pallas_kernels import default_implementation
 from specjax.checkpoints.files import Checkpoint
 from specjax.data import read_prompts
 from specjax.machine import device_name
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 def train(out: Path, *arguments: object) -> int:
@@ -60,11 +59,7 @@ def main(
     examples: int = 240,
     steps: int = 30,
 ) -> None:
-    variant = build.load_best()
-    if variant is None:
-        raise SystemExit("The peak is measured with the CPU kernels, which cannot be built here.")
-    probes = Probes(variant, probe_bytes=4096)
-    peaks, memory = [], []
+    limits, memory = Limits(default_implementation(), probe_bytes=4096), []
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for part in (10, 1):
@@ -74,7 +69,8 @@ def main(
             sizes = "--examples", examples // part, "--answer-batch", examples // 10
             budget = "--steps", steps, "--eval-every", steps, "--held-out", 1, "--feature-cache"
             memory.append(train(out, recipe, "--data", prompts, *sizes, *budget))
-            peaks += [probes.operations_per_second() for _ in range(20)]
+            for _ in range(20):
+                limits.sample()
         lines = map(json.loads, (folder / "run-1/metrics.jsonl").read_text().splitlines())
         timed = [line for line in lines if "loss" in line]
         block = Checkpoint(folder / "run-1").config.integer("block_size")
@@ -85,11 +81,11 @@ def main(
             for step in timed
         )
     speed = statistics.median(step["tokens_per_second"] for step in timed)
-    peak, (small, large) = max(peaks), (size / 2**20 for size in memory)
+    peak, (small, large) = max(limits.peaks), (size / 2**20 for size in memory)
     print(f"{device_name()}, best arithmetic {peak / 1e9:.0f} GFLOP/s")
     print(f"Median step: {speed:.0f} block tokens/s, {rate / 1e9:.0f} GFLOP/s, {rate / peak:.0%}")
     print(f"Peak memory: {small:.0f} MiB; with ten times the data, {large / small:.2f} times that")
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    run(main, __doc__)

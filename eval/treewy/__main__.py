@@ -7,52 +7,41 @@
 Exits with 1 if a kernel disagrees with the recurrence.
 """
 
-import argparse
-import sys
-from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
 import jax
-from eval.treewy.errors import error_rows
+import tyro
+
+from eval.common.report import print_table, run
+from eval.treewy.errors import check_kernels
 from eval.treewy.memory import memory_rows
 from eval.treewy.rounds import LING, QWEN, TINY
 from eval.treewy.times import time_rows
-
 from pallas_kernels import default_implementation, uses_cpu_kernels
 
+Table = Literal["errors", "times", "memory"]
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    tables = ["errors", "times", "memory"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("tables", nargs="*", metavar="|".join(tables))
-    parser.add_argument("--tiny", action="store_true", help="toy shapes")
-    options = parser.parse_args(arguments)
-    if unknown := set(options.tables) - set(tables):
-        parser.error(f"no table is called {', '.join(unknown)}; choose from {', '.join(tables)}")
-    tables, kernels = options.tables or tables, default_implementation()
-    models = [TINY] if options.tiny else [QWEN, LING]
-    sizes: dict[str, Any] = {"nodes": (4,)} if options.tiny else {}
+
+def main(
+    tables: tyro.conf.Positional[tuple[Table, ...]] = ("errors", "times", "memory"),
+    tiny: bool = False,
+) -> int:
+    kernels, models, passed = default_implementation(), [TINY] if tiny else [QWEN, LING], []
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, both methods on {kernels}")
     if uses_cpu_kernels(kernels):
         print("These kernels keep TreeWY's record, and find it by a walk in place of the solve.")
-
-    errors = []
-    if "errors" in tables:
-        print(f"\nError against the recurrence{'outputs':>48}{'state':>9}")
-        errors = [row for model in models for row in error_rows(model, kernels, **sizes)]
-        print(*errors, sep="\n", flush=True)
-    if "times" in tables:
-        print(f"\nMicroseconds a layer{'nodes':>8}{'TreeWY':>11}{'snapshots':>11}{'ratio':>7}")
-        for row in (row for model in models for row in time_rows(model, kernels, **sizes)):
-            print(row, flush=True)
+    for model in models:
+        if "errors" in tables:
+            print(f"\n{model.name}: error against the recurrence")
+            passed += check_kernels(model, kernels, (4,) if tiny else (1, 13, 65))
+        if "times" in tables:
+            print(f"\n{model.name}: verify and commit in one layer")
+            print_table(time_rows(model, kernels, (4,) if tiny else (1, 4, 16, 64, 256)))
     if "memory" in tables:
-        print(f"\n{models[0].name}: working MiB, and requests of 4,096 tokens in 80 GB")
-        print(f" nodes{'TreeWY':>11}{'snapshots':>11}{'ratio':>7}{'TreeWY':>11}{'snapshots':>11}")
-        print(*memory_rows(models[0], kernels, **sizes), sep="\n")
-    return 0 if all(row.passed for row in errors) else 1
+        print(f"\n{models[0].name}: working memory, and requests of 4,096 tokens in 80 GB")
+        print_table(memory_rows(models[0], kernels, (4,) if tiny else (4, 16, 64, 256)))
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    run(main, __doc__)

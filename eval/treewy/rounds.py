@@ -1,9 +1,7 @@
-"""The layers, rounds and two methods that `treewy.py` compares."""
+"""The layers, rounds and two methods that `eval.treewy` compares."""
 
 import functools
-import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -109,9 +107,3 @@ def random_round(rule: DeltaRule, nodes: int, shape: str = "tree") -> Round:
         (projected, weights, state, tree, path[None], depths.max(keepdims=True) + 1)
     )
     return Round(projected, weights, DeltaState(*state), Visibility(*tree), path, count)
-
-
-def compile_all(lowered: Iterable[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
-    """Compile side by side, and have it over with before anything is timed."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return list(pool.map(lambda program: program.compile(), lowered))

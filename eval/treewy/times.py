@@ -1,45 +1,22 @@
 """The time that each method takes to verify and commit in a layer."""
 
-import statistics
-import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
-from eval.treewy.rounds import (
-    Method,
-    Model,
-    Round,
-    compile_all,
-    random_round,
-    snapshot_method,
-    treewy_method,
-)
 
+from eval.common.report import Row
+from eval.common.timing import compile_all, take_turns, timed
+from eval.treewy.rounds import Method, Model, Round, random_round, snapshot_method, treewy_method
 from pallas_kernels import Implementation
 
-NODES = (1, 4, 16, 64, 256)
+SAMPLE_SECONDS = 0.1
 TIMED_BYTES = 2 << 30
 """Times are taken over as many of a model's layers as have room for their snapshots in this."""
-
-
-class TimeRow(NamedTuple):
-    """Seconds for one layer's verify and commit."""
-
-    model: str
-    shape: str
-    nodes: int
-    treewy: float
-    snapshots: float
-
-    def __str__(self) -> str:
-        times = f"{self.treewy * 1e6:11.1f}{self.snapshots * 1e6:11.1f}"
-        ratio = self.snapshots / self.treewy
-        return f"{self.model:16}{self.shape:6}{self.nodes:6}{times}{ratio:7.2f}"
 
 
 def many_rounds(method: Method) -> Any:
@@ -72,26 +49,24 @@ def layer_shapes(model: Model, method: Method, given: Round) -> Any:
     return [layer] * min(model.layers, max(1, count))
 
 
-def stopwatch(program: jax.stages.Compiled, given: Round, shapes: Any) -> Callable[[int], float]:
-    """A function that runs some rounds and returns the seconds that they took."""
+def stopwatch(program: jax.stages.Compiled, given: Round, shapes: Any) -> Callable[[], float]:
+    """A function that runs rounds for about `SAMPLE_SECONDS`, and returns a layer's seconds."""
     layers = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
 
-    def run(rounds: int) -> float:
+    def seconds_per_round(rounds: int) -> float:
         nonlocal layers
-        began = time.perf_counter()
-        layers = jax.block_until_ready(program(np.int32(rounds), given, layers))
-        return time.perf_counter() - began
+        seconds, layers = timed(program, np.int32(rounds), given, layers)
+        return seconds / rounds
 
-    run(1)
-    return run
+    seconds_per_round(1)
+    rounds = 1 + int(SAMPLE_SECONDS / seconds_per_round(2))
+    return lambda: seconds_per_round(rounds) / len(shapes)
 
 
-def time_rows(
-    model: Model, kernels: Implementation, nodes: Sequence[int] = NODES, seconds: float = 0.1
-) -> Iterator[TimeRow]:
+def time_rows(model: Model, kernels: Implementation, nodes: Sequence[int]) -> Iterator[Row]:
     """Random trees of each size, and the largest again as the chain of a prefill.
 
-    A time is the median of five samples of about `seconds`, taken by the two methods in turn.
+    A time is the median of five samples that the two methods take in turn.
     """
     methods = treewy_method(model.rule, kernels), snapshot_method(model.rule, kernels)
     programs = compile_all(
@@ -99,15 +74,15 @@ def time_rows(
         for given in (random_round(model.rule, count) for count in nodes)
         for method in methods
     )
-
-    def row(count: int, shape: str) -> TimeRow:
+    for count, shape in [*((count, "tree") for count in nodes), (max(nodes), "chain")]:
         given = random_round(model.rule, count, shape)
         shapes = [layer_shapes(model, method, given) for method in methods]
         watches = list(map(stopwatch, programs[2 * nodes.index(count) :], [given] * 2, shapes))
-        rounds = [1 + int(2 * seconds / watch(2)) for watch in watches]
-        samples = [[run(n) / n for run, n in zip(watches, rounds, strict=True)] for _ in range(5)]
-        times = (statistics.median(x) / len(shapes[0]) for x in zip(*samples, strict=True))
-        return TimeRow(model.name, shape, count, *times)
-
-    yield from (row(count, "tree") for count in nodes)
-    yield row(max(nodes), "chain")
+        treewy, snapshots = np.median(take_turns(lambda watch: watch(), watches, 5), axis=1)
+        yield {
+            "shape": shape,
+            "nodes": count,
+            "TreeWY us": f"{treewy * 1e6:.1f}",
+            "snapshots us": f"{snapshots * 1e6:.1f}",
+            "ratio": f"{snapshots / treewy:.2f}",
+        }

@@ -6,24 +6,24 @@ sizes the batch from the memory that it is told is free. Both methods prefill in
 """
 
 import contextlib
-import dataclasses
-import statistics
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import tyro
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from pallas_kernels import Backend, default_implementation
+from eval.common.decoding import KnownText
+from eval.common.random_models import random_target
+from eval.common.report import Row, print_table, run
+from eval.common.timing import take_turns
+from pallas_kernels import default_implementation
 from pallas_kernels.delta import snapshots
 from pallas_kernels.delta.records import Snapshots
-from specjax import core
-from specjax.checkpoints.weights import RandomWeights
-from specjax.core.tree import pick
+from specjax import SpecjaxError
 from specjax.drafters import Plain
 from specjax.layers import delta
 from specjax.machine import device_name
@@ -31,8 +31,7 @@ from specjax.serving import memory
 from specjax.serving.options import Options
 from specjax.serving.programs import Programs, prefill_chunk
 from specjax.serving.scheduler import Request, Scheduler, Update
-from specjax.settings import Settings
-from specjax.targets import Decoder, build_target
+from specjax.targets import Decoder
 
 HYBRID = {
     **{"model_type": "qwen3_5", "vocab_size": 8192, "num_hidden_layers": 8},
@@ -45,26 +44,6 @@ TINY = {
     **{"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "head_dim": 16},
     **{"linear_num_key_heads": 1, "linear_num_value_heads": 1},
 }
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Guesser:
-    """Request `i` begins with token `i`, and is offered row `i` of `guesses`."""
-
-    guesses: Int[Array, "requests length"]
-    nodes: int = dataclasses.field(metadata={"static": True})
-    taps = ()
-
-    def init_state(self, batch: int, capacity: int) -> Int[Array, " batch"]:
-        return jnp.zeros(batch, jnp.int32)
-
-    def observe(self, state: Array, target: Any, accepted: core.Accepted) -> Array:
-        return jnp.where(accepted.start == 0, accepted.tokens[:, 0], state)
-
-    def propose(self, state: Array, target: Any, cache: core.Cache, anchor: Array) -> core.Tree:
-        drafts = pick(self.guesses[state], cache.length[:, None] + 1 + jnp.arange(self.nodes))
-        return core.Tree.chain(jnp.concatenate([anchor[:, None], drafts], axis=1))
 
 
 def with_snapshots(target: Decoder) -> Decoder:
@@ -93,26 +72,28 @@ def with_snapshots(target: Decoder) -> Decoder:
 
 
 class Run(NamedTuple):
+    """A wait is the time to a request's first token. The speed includes prefill."""
+
     tokens_per_second: float
     mean_wait: float
     longest_wait: float
     batch: int
-    reports: list[Update]
+    ended: list[Update]
 
 
 def serve(scheduler: Scheduler, prompts: np.ndarray, new_tokens: int, cap: float) -> Run:
-    """With prefill. A wait is the time to a request's first token."""
-    jobs = [Request(prompt, Options(max_new_tokens=new_tokens)) for prompt in prompts.tolist()]
-    waits, ended, batch, free = {}, [], 0, min(cap, memory.free_bytes())
+    """Answer all prompts while the scheduler is told that `cap` megabytes are free."""
+    requests = [Request(prompt, Options(max_new_tokens=new_tokens)) for prompt in prompts.tolist()]
+    waits, ended, batch, free = {}, [], 0, min(cap * 1e6, memory.free_bytes())
     with mock.patch.object(memory, "free_bytes", lambda: free):
         began = time.perf_counter()
-        for report in scheduler.run_all(jobs):
-            waits.setdefault(report.number, time.perf_counter() - began)
+        for update in scheduler.run(requests):
+            waits.setdefault(update.id, time.perf_counter() - began)
             batch = max(batch, len(waits) - len(ended))
-            ended += [report] * report.done
-    speed = len(jobs) * new_tokens / (time.perf_counter() - began)
-    ended.sort(key=lambda report: report.number)
-    return Run(speed, statistics.mean(waits.values()), max(waits.values()), batch, ended)
+            ended += [update] * update.done
+    speed = len(requests) * new_tokens / (time.perf_counter() - began)
+    ended.sort(key=lambda update: update.request.prompt[0])
+    return Run(speed, sum(waits.values()) / len(waits), max(waits.values()), batch, ended)
 
 
 def main(
@@ -132,48 +113,51 @@ def main(
         tiny: Toy shapes. The figures mean nothing.
     """
     config, kernels = HYBRID | (TINY if tiny else {}), default_implementation()
-    weights = RandomWeights(Backend("bfloat16", kernels))
-    target, vocabulary = build_target(Settings(config, "hybrid"), weights), config["vocab_size"]
+    target, vocabulary = random_target(config, kernels), config["vocab_size"]
     if nodes + 1 == prefill_chunk(target) or requests > vocabulary:
-        raise SystemExit("A tree must differ in size from a prefill chunk, and requests be few.")
+        raise SpecjaxError(
+            f"--nodes cannot be {prefill_chunk(target) - 1}, which is the size of a prefill "
+            f"chunk, and --requests cannot exceed {vocabulary}."
+        )
 
     def scheduler_of(model: Decoder, drafter: Any) -> Scheduler:
-        runner = Programs(model, drafter, prompt_tokens + new_tokens, fixed=True)
-        return Scheduler(runner, vocabulary, drafter.nodes)
+        programs = Programs(model, drafter, prompt_tokens + new_tokens, fixed=True)
+        return Scheduler(programs, vocabulary, drafter.nodes)
 
     random = np.random.default_rng(0)
     prompts = random.integers(vocabulary, size=(requests, prompt_tokens))
     prompts[:, 0] = np.arange(requests)
-    answers = [
-        r.tokens for r in serve(scheduler_of(target, Plain()), prompts, new_tokens, np.inf)[-1]
-    ]
+    plain = serve(scheduler_of(target, Plain()), prompts, new_tokens, np.inf)
+    answers = [update.tokens for update in plain.ended]
     texts = np.concatenate([prompts, answers], axis=1)
     guesses = (texts + (random.random(texts.shape) >= accuracy)) % vocabulary
-    drafter = Guesser(jnp.asarray(guesses, jnp.int32), nodes)
+    drafter = KnownText(jnp.asarray(guesses, jnp.int32), nodes)
     models = {"TreeWY": target, "snapshots": with_snapshots(target)}
     methods = {name: scheduler_of(model, drafter) for name, model in models.items()}
 
+    def rows(cap: float) -> Iterator[Row]:
+        schedulers = list(methods.values())
+        take_turns(lambda each: serve(each, prompts, 2, cap), schedulers, 1)  # This compiles.
+        runs = take_turns(lambda each: serve(each, prompts, new_tokens, cap), schedulers, repeats)
+        for name, own in zip(methods, runs, strict=True):
+            speed, mean, longest = np.median([each[:3] for each in own], axis=0)
+            ended = own[0].ended
+            same = sum(end.tokens == answer for end, answer in zip(ended, answers, strict=True))
+            yield {
+                "cap MB": f"{cap:.0f}",
+                "method": name,
+                "batch": own[0].batch,
+                "tokens/s": f"{speed:.1f}",
+                "mean wait s": f"{mean:.2f}",
+                "longest": f"{longest:.2f}",
+                "tokens a round": f"{np.mean([n for end in ended for n in end.rounds]):.2f}",
+                "plain's text": f"{same} of {requests}",
+            }
+
     size = target.config.parameter_count() / 1e6
     print(f"{device_name()}, {kernels} kernels, {size:.0f}M parameters, chains of {nodes}")
-    print("cap MB  method     batch  tokens/s  mean wait s  longest  tokens a round  plain's text")
-    for cap in (*caps, np.inf):
-        for scheduler in methods.values():
-            serve(scheduler, prompts, 2, cap * 1e6)  # compiles
-        runs: dict[str, list[Run]] = {name: [] for name in methods}
-        for repeat in range(repeats):
-            for name in list(methods)[:: -1 if repeat % 2 else 1]:
-                runs[name].append(serve(methods[name], prompts, new_tokens, cap * 1e6))
-        for name, own in runs.items():
-            speed, mean, longest = np.median([run[:3] for run in own], axis=0)
-            reports = own[0].reports
-            same = sum(r.tokens == answer for r, answer in zip(reports, answers, strict=True))
-            tau = np.mean([count for report in reports for count in report.rounds])
-            print(
-                f"{cap:6.0f}  {name:9}  {own[0].batch:5}  {speed:8.1f}  {mean:11.2f}"
-                f"  {longest:7.2f}  {tau:14.2f}  {same:6} of {requests}",
-                flush=True,
-            )
+    print_table(row for cap in (*caps, np.inf) for row in rows(cap))
 
 
 if __name__ == "__main__":
-    tyro.cli(main, description=__doc__)
+    run(main, __doc__)

@@ -1,7 +1,6 @@
 """`eval.gpu` is kept alive here, since CI has no GPU to run it on."""
 
 import functools
-import importlib.util
 import os
 import re
 import subprocess
@@ -10,16 +9,19 @@ from pathlib import Path
 
 import jax.numpy as jnp
 
+from eval.gpu.__main__ import main
 from pallas_kernels import score_cutoff
 from pallas_kernels.gpu import append, attention, cutoff
 
-SCRIPT = Path(__file__).parents[2] / "eval" / "gpu.py"
+ROOT = Path(__file__).parents[2]
 
 
 def run(*arguments):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, SCRIPT, *arguments]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", "eval.gpu", *arguments]
+    return subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
 
 
 def test_the_tiny_run_checks_and_times_everything():
@@ -40,14 +42,10 @@ def test_without_a_gpu_it_says_what_to_do():
 
 
 def test_wrong_kernels_fail_the_run(monkeypatch, capsys):
-    monkeypatch.syspath_prepend(SCRIPT.parent)
-    spec = importlib.util.spec_from_file_location("gpu_script", SCRIPT)
-    script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
     # The script jits the operation itself, and that trace must not outlive the planted fault.
-    monkeypatch.setattr("gpu_checks.score_cutoff", functools.partial(score_cutoff))
+    monkeypatch.setattr("eval.gpu.checks.score_cutoff", functools.partial(score_cutoff))
     monkeypatch.setattr(attention, "tree_attention", lambda q, *_, **__: q * jnp.nan)
     monkeypatch.setattr(cutoff, "score_cutoff", lambda scores, *_, **__: scores.max(axis=1))
     monkeypatch.setattr(append, "append_rows", lambda cache, *_, **__: cache)
-    assert script.main(["--tiny"]) == 1
+    assert main(tiny=True) == 1
     assert capsys.readouterr().out.count("MISMATCH") == 3

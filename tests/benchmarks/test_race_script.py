@@ -1,12 +1,17 @@
 """`eval.race`, with a stand-in for llama.cpp's server whose speed its flags set."""
 
-import importlib
 import sys
 from pathlib import Path
 from unittest import mock
 
 import pytest
 
+from eval.race import report, worker
+from eval.race.__main__ import main
+from eval.race.entries import PLAIN, Entry
+from eval.race.heats import tuned
+from eval.race.runners import Lap, Request, Runner, RunnerError, run_in_turns
+from specjax import SpecjaxError
 from tests.support.checkpoints import END, write_json, write_target
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="The race reads /proc.")
@@ -40,88 +45,80 @@ socketserver.UnixStreamServer(flags["--host"], Handler).serve_forever()
 
 
 @pytest.fixture
-def race(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval")
-    return importlib.import_module("race")
-
-
-@pytest.fixture
 def server(tmp_path):
     (program := tmp_path / "server").write_text(f"#!{sys.executable} -S\n{SERVER}")
     program.chmod(0o755)
     return {"program": str(program), "step": 10}
 
 
-def requests_of(race):
-    return [race.Request([number] * 5, 9, 0.0, 0) for number in range(3)]
+REQUESTS = [Request([number] * 5, 9, 0.0, 0) for number in range(3)]
 
 
-def test_heats_keep_the_fastest_settings_and_run_once(race, server, tmp_path, capsys):
+def test_heats_keep_the_fastest_settings_and_run_once(server, tmp_path, capsys):
     dying = {"FACTOR": 0.1, "dies-at": 2}
     entries = [
-        race.Entry("a", server, [[{"step": 20}, {"step": 5}, {"broken": 1}]]),
-        race.Entry("b", {"shift": 1}, [[{"FACTOR": 2}, {"FACTOR": 0.5}, dying]], "a"),
+        Entry("a", server, [[{"step": 20}, {"step": 5}, {"broken": 1}]]),
+        Entry("b", {"shift": 1}, [[{"FACTOR": 2}, {"FACTOR": 0.5}, dying]], "a"),
     ]
-    (first, second), trials = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
+    (first, second), trials = tuned(entries, REQUESTS, tmp_path / "heats.json")
     assert first.settings == server | {"step": 5}
     assert second.settings == server | {"step": 5, "shift": 1, "FACTOR": 0.5}
     assert "unknown flag" in capsys.readouterr().out
-    assert race.race_report.heat_table(trials)[1:4] == [
+    assert report.heat_table(trials)[1:4] == [
         ["a (1)", "step=20", "50.0", "500"],
         ["a (1)", "step=5", "200.0", "500"],
         ["a (1)", "broken=1", "failed", "-"],
     ]
     Path(server["program"]).unlink()
-    again = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
+    again = tuned(entries, REQUESTS, tmp_path / "heats.json")
     assert again == ([first, second], trials)
     with pytest.raises(FileNotFoundError):  # Other prompts need new heats.
-        race.tuned(entries, requests_of(race)[:2], tmp_path / "heats.json")
+        tuned(entries, REQUESTS[:2], tmp_path / "heats.json")
 
 
-def test_a_heat_in_which_nothing_ran_stops_no_other_and_is_not_kept(race, server, tmp_path):
+def test_a_heat_in_which_nothing_ran_stops_no_other_and_is_not_kept(server, tmp_path):
     changes = [[{"step": 20}, {"step": 5}]]
     (late := tmp_path / "late").write_text("#!/bin/false")
     late.chmod(0o755)
-    entries = [race.Entry("a", {"program": str(late)}, changes), race.Entry("b", server, changes)]
-    tuned, _ = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
-    assert [entry.settings["step"] for entry in tuned] == [20, 5]
+    entries = [Entry("a", {"program": str(late)}, changes), Entry("b", server, changes)]
+    chosen, _ = tuned(entries, REQUESTS, tmp_path / "heats.json")
+    assert [entry.settings["step"] for entry in chosen] == [20, 5]
     late.write_text(Path(server["program"]).read_text())
-    tuned, _ = race.tuned(entries, requests_of(race), tmp_path / "heats.json")
-    assert [entry.settings["step"] for entry in tuned] == [5, 5]
+    chosen, _ = tuned(entries, REQUESTS, tmp_path / "heats.json")
+    assert [entry.settings["step"] for entry in chosen] == [5, 5]
 
 
-def test_a_lap_that_compiled_is_run_again(race):
-    lap = importlib.import_module("race_runners").Runner.lap
-    cold, warm = race.Lap([1], 1, 1, 1.0, 60.0, True), race.Lap([1], 1, 1, 1.0, 2.0)
+def test_a_lap_that_compiled_is_run_again():
+    lap = Runner.lap
+    cold, warm = Lap([1], 1, 1, 1.0, 60.0, True), Lap([1], 1, 1, 1.0, 2.0)
     assert lap(mock.Mock(**{"run.side_effect": [cold, warm]}), None) == warm
-    with pytest.raises(race.RunnerError, match="compiled in each"):
+    with pytest.raises(RunnerError, match="compiled in each"):
         lap(mock.Mock(**{"run.return_value": cold}), None)
 
 
-def test_the_report_gives_each_entry_its_own_laps(race, server, tmp_path):
+def test_the_report_gives_each_entry_its_own_laps(server, tmp_path):
     entries = [
-        race.Entry(race.race_entries.PLAIN, server),
-        race.Entry("dying", server | {"dies-at": 1}),
-        race.Entry("broken", server | {"broken": 1}),
-        race.Entry("peer", server | {"step": 4, "shift": 1}, is_exact=False),
+        Entry(PLAIN, server),
+        Entry("dying", server | {"dies-at": 1}),
+        Entry("broken", server | {"broken": 1}),
+        Entry("peer", server | {"step": 4, "shift": 1}, is_exact=False),
     ]
-    probes = mock.Mock(**{"bytes_per_second.side_effect": [1.0, 3.0, 2.0]})
-    probes.operations_per_second.side_effect = [4.0, 5.0, 6.0]
-    results, *limits = race.race(entries, requests_of(race), probes)
-    _, plain, peer = race.race_report.table(results, 15, is_greedy=True)
-    assert limits == [3, 6]
+    between = mock.Mock()
+    results = run_in_turns(entries, REQUESTS, between)
+    _, plain, peer = report.table(results, 15, is_greedy=True)
+    assert between.call_count == 3
     assert [*plain[1:6], plain[-1]] == ["100.0", "1.00", "2.00", "500", "10", "3 of 3"]
     assert [*peer[:3], peer[-1]] == ["peer (not exact)", "250.0", "2.50 [2.50, 2.50]", "0 of 3"]
-    choices = race.race_report.choices(results)
+    choices = report.choices(results)
     assert "- peer (not exact): `program=server step=4 shift=1`" in choices
-    race.race_report.chart(results, 120, "A processor", tmp_path / "race.svg")
+    report.chart(results, 120, "A processor", tmp_path / "race.svg")
     assert all(text in (tmp_path / "race.svg").read_text() for text in (">250<", "A processor"))
 
 
 @pytest.mark.parametrize("way", ["plain", "lookup", "assistant"])
-def test_transformers_tokens_and_passes_are_counted(race, tmp_path, plain, way):
+def test_transformers_tokens_and_passes_are_counted(tmp_path, plain, way):
     """As its own assistant, the target accepts every draft."""
-    torch, worker = pytest.importorskip("torch"), importlib.import_module("race_worker")
+    torch = pytest.importorskip("torch")
     prompt, folder = [5, 6, 7] * 3, str(write_target(tmp_path))
     write_json(tmp_path / "generation_config.json", {"eos_token_id": END})
     own = {
@@ -134,14 +131,14 @@ def test_transformers_tokens_and_passes_are_counted(race, tmp_path, plain, way):
         },
     }[way]
     answer = worker.start_transformers(torch.get_num_threads(), folder, dtype="float32", **own)
-    lap = race.Lap(**answer(prompt, 12, 0.0, 0))
+    lap = Lap(**answer(prompt, 12, 0.0, 0))
     assert lap.tokens == plain.generate(prompt, temperature=0, max_new_tokens=12).tokens
     if way != "lookup":  # The first pass counts as prefill, with all that it yields.
         assert (lap.decoded, lap.rounds) == {"plain": (11, 11), "assistant": (9, 3)}[way]
 
 
-def test_options_that_cannot_work_are_refused_before_the_heats(race, tmp_path):
-    with pytest.raises(SystemExit, match="neither takes part"):
-        race.main(["a.jsonl"], ["b.jsonl"], tmp_path, transformers=False, assistant="small")
-    with pytest.raises(SystemExit, match="other prompts"):
-        race.main(["a.jsonl"], ["./a.jsonl"], tmp_path)
+def test_options_that_cannot_work_are_refused_before_the_heats(tmp_path):
+    with pytest.raises(SpecjaxError, match="neither takes part"):
+        main(["a.jsonl"], ["b.jsonl"], tmp_path, transformers=False, assistant="small")
+    with pytest.raises(SpecjaxError, match="other prompts"):
+        main(["a.jsonl"], ["./a.jsonl"], tmp_path)

@@ -11,7 +11,7 @@ import pytest
 from scipy.special import log_softmax
 
 import specjax
-from eval.shapes import GEMMA4_E4B
+from eval.common.shapes import GEMMA4_E4B
 from pallas_kernels import picked_products, prepare_stack
 from specjax import SpecjaxError, core
 from specjax.checkpoints.weights import Inventory

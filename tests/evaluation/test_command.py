@@ -19,7 +19,7 @@ from specjax.evaluation.plan import read_plan
 from specjax.evaluation.sharing import sharing_weights
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs/eval"
 FORMULA = "=cmd|<b>[x](y)$a$"
 DIALOGUES = [("abab", "and?", FORMULA), ("xyxyx", "more", "plain"), ("1 1 1", "why", "PLAIN")]
 
@@ -239,7 +239,7 @@ def plan_of(path, **given):
     return read_plan(read_recipe(str(path), [*evaluate.SETTINGS, "methods"]), given)
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.glob("eval-*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.toml")), ids=lambda path: path.name)
 def test_a_shipped_recipe_gives_a_plan(path, caplog):
     plan = plan_of(path, **{"prompts": ["FILE"]} if "--prompts FILE" in path.read_text() else {})
     loading = ("target", "dtype", "mesh")
@@ -252,7 +252,7 @@ def test_a_shipped_recipe_gives_a_plan(path, caplog):
 
 def test_flags_override_a_recipes_methods_and_sets():
     def arms(**given):
-        plan = plan_of(CONFIGS / "eval-mfd.toml", **given)
+        plan = plan_of(CONFIGS / "mfd.toml", **given)
         return [(arm.method, *arm.settings["drafter"], arm.settings["nodes"]) for arm in plan.arms]
 
     assert len(arms()) == 13
@@ -262,7 +262,7 @@ def test_flags_override_a_recipes_methods_and_sets():
     ]
     assert arms(drafters=["a", "b"], also=["c"], nodes=7)[1] == ("b + c", "b", "c", 7)
     for given, limits in (({}, [128, 128, 164, 128, 128]), ({"limit": 2, "prompts": ["a"]}, [2])):
-        sources = plan_of(CONFIGS / "eval-mfd.toml", **given).sources
+        sources = plan_of(CONFIGS / "mfd.toml", **given).sources
         assert [source.limit for source in sources.values()] == limits
 
 

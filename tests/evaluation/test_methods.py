@@ -45,8 +45,7 @@ def test_one_command_makes_the_table_and_redoes_only_what_changed(
     (tmp_path / "recipe.toml").write_text(recipe)
     for name in ("first", "second"):
         shutil.copytree(small_drafter, tmp_path / "drafters" / name)
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval")
-    script = importlib.import_module("methods")
+    script = importlib.import_module("eval.methods.__main__")
     monkeypatch.setattr(script, "train", lambda **settings: {"steps": 1234})
     monkeypatch.setattr(script, "prepare_for_training", lambda: None)
 

@@ -5,7 +5,6 @@ The interpreted checks that are too slow for the default suite are here as well.
 
 import functools
 import importlib
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -87,9 +86,8 @@ def test_the_baseline_compiles_without_spills(rule):
     assert program.resources("delta_snapshots").spilled_bytes == 0
 
 
-def test_a_tree_of_64_takes_a_twentieth_of_the_snapshots_memory(report, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval")
-    rounds, memory = map(importlib.import_module, ("treewy_rounds", "treewy_memory"))
+def test_a_tree_of_64_takes_a_twentieth_of_the_snapshots_memory(report):
+    rounds, memory = map(importlib.import_module, ("eval.treewy.rounds", "eval.treewy.memory"))
     model = rounds.QWEN
     given = rounds.random_round(model.rule, 64)
     ours, theirs = (

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import Mesh
 
 from eval.common.random_models import NODES
-from eval.shapes import QWEN3_5_397B
+from eval.common.shapes import QWEN3_5_397B
 from pallas_kernels import Backend, DeltaState, KeyValues, Matrix
 from specjax.checkpoints.weights import Weights
 from specjax.core import loop

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 from eval.common.random_models import NODES, random_drafter, random_target
-from eval.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
+from eval.common.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
 from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax.core import loop
 from specjax.core.sampling import Sampler, Stop

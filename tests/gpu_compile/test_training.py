@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from eval.shapes import QWEN3_4B, QWEN3_5_4B
+from eval.common.shapes import QWEN3_4B, QWEN3_5_4B
 from pallas_kernels import Backend
 from specjax.checkpoints.weights import RandomWeights
 from specjax.core.sampling import Sampler, Stop
@@ -50,7 +50,7 @@ def size(tree):
     ],
 )
 def test_a_step_fits(name, layers, report):
-    path = Path(__file__).parents[2] / "configs" / f"train-qwen{name}.toml"
+    path = Path(__file__).parents[2] / "configs/train" / f"qwen{name.replace('8b', '4b')}.toml"
     model = next(model for model in MODELS if name.startswith(model))
     values = {**tomllib.loads(path.read_text()), "data": "x", "out": "x"}
     if values.pop("init", None):  # The released drafter's shape.

@@ -238,11 +238,10 @@ def test_gpu_kernels_lower_for_cuda_with_no_select_of_a_python_number(shape):
     assert weak_selects(kernel_equations(traced.jaxpr)) == []
 
 
-def test_the_benchmark_fails_if_the_results_differ(capsys, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "eval")
-    main = runpy.run_path(str(Path(__file__).parents[2] / "eval/experts.py"))["main"]
-    assert main(["--tiny"]) == 0
+def test_the_benchmark_fails_if_the_results_differ(capsys):
+    main = runpy.run_path(str(Path(__file__).parents[2] / "eval/experts/__main__.py"))["main"]
+    assert main(tiny=True) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[0] == "3"
     make, seeds = main.__globals__["random_mixture"], itertools.count()
     main.__globals__["random_mixture"] = lambda layer, _, name: make(layer, next(seeds), name)
-    assert main(["--tiny"]) == 1
+    assert main(tiny=True) == 1

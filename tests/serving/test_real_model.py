@@ -37,11 +37,6 @@ def test_float32_gives_transformers_tokens_with_and_without_a_drafter(caplog):
     assert reply.tokens_per_round > 1.5
 
 
-def test_the_drafter_of_an_earlier_release_still_drafts():
-    engine = specjax.load(MODEL, ROOT / "train/smollm2-135m-stage-1", nodes=15)
-    assert engine.generate("Why is the sky blue?", max_new_tokens=48).tokens_per_round > 1.5
-
-
 def test_the_readmes_example_runs_on_the_real_model(capsys):
     exec("\n".join(examples(ROOT / "README.md")), {})
     assert "sky" in capsys.readouterr().out

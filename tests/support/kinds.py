@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
-from eval.mfd_ubtree import MFDUBTree
+from eval.methods.mfd_ubtree import MFDUBTree
 from specjax.drafters.kinds import add_trainable
 from tests.support import slow
 from tests.support.checkpoints import DRAFTER, edit_tensors, write_drafter

@@ -72,9 +72,9 @@ def test_defaults_follow_the_budget_and_the_device():
 def test_the_recipes_are_valid_and_the_papers_drafter_has_its_size():
     recipes = {
         path.stem: check_recipe(NEEDED | tomllib.loads(path.read_text()))
-        for path in (Path(__file__).parents[2] / "configs").glob("train-*.toml")
+        for path in (Path(__file__).parents[2] / "configs/train").glob("*.toml")
     }
-    plan = make_plan(recipes["train-qwen3-4b"], QWEN, None, "gpu")
+    plan = make_plan(recipes["qwen3-4b"], QWEN, None, "gpu")
     assert estimate.drafter_size(plan, QWEN) == 537_427_200
     assert (plan.learning_rate, plan.epochs, plan.minutes, plan.examples) == (6e-4, 6, None, None)
 
