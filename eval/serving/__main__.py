@@ -18,6 +18,7 @@ import jax
 import numpy as np
 import psutil
 from safetensors.numpy import load_file, save_file
+from specjax.serving.request import Update
 
 import specjax
 from eval.common.decoding import mixed_prompts
@@ -26,7 +27,6 @@ from eval.common.report import Row, print_table, run
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.drafters.auto import shipped_drafter
 from specjax.machine import device_name
-from specjax.serving.scheduler import Update
 
 
 def cycled_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:
@@ -54,6 +54,8 @@ class Arm:
     ) -> None:
         self.scheduler, self.seconds = engine.scheduler, 0.0
         self.ended: list[Update] = []
+        if controller := self.scheduler.controller:
+            controller.policies.clear()  # As in a new engine, "auto" has to learn the drafter.
         for seed, ids in enumerate(prompts):
             self.scheduler.add(engine.request(ids, {"seed": seed, **options}), batch)
 
@@ -108,9 +110,11 @@ def auto(
         chosen = {name: engine for name, engine in engines.items() if name not in too_wide}
         brief = {"temperature": temperature, "max_new_tokens": 2, "eos_token_id": []}
         interleave(chosen, [ids[0][:4]] * (batch + 1), batch, **brief)  # This compiles.
-        arms = interleave(
-            chosen, ids, batch, temperature=temperature, max_new_tokens=max_new_tokens
-        )
+        options = {"temperature": temperature, "max_new_tokens": max_new_tokens}
+        while True:  # Longer texts may need more programs. A run that compiled is repeated.
+            arms = interleave(chosen, ids, batch, **options)
+            if not any(u.seconds["compile"] for arm in arms.values() for u in arm.ended):
+                break
         speed = {name: sum(arm.rounds()) / arm.seconds for name, arm in arms.items()}
         texts = [{u.request.options.seed: u.tokens for u in arm.ended} for arm in arms.values()]
         best = max(speed[name] for name in arms if name not in ("auto", "useless"))

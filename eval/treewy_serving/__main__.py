@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from specjax.serving.request import Request, Update
 
 from eval.common.decoding import KnownText
 from eval.common.random_models import random_target
@@ -30,7 +31,7 @@ from specjax.machine import device_name
 from specjax.serving import memory
 from specjax.serving.options import Options
 from specjax.serving.programs import Programs, prefill_chunk
-from specjax.serving.scheduler import Request, Scheduler, Update
+from specjax.serving.scheduler import Scheduler
 from specjax.targets import Decoder
 
 HYBRID = {
@@ -121,8 +122,7 @@ def main(
         )
 
     def scheduler_of(model: Decoder, drafter: Any) -> Scheduler:
-        programs = Programs(model, drafter, prompt_tokens + new_tokens, fixed=True)
-        return Scheduler(programs, vocabulary, drafter.nodes)
+        return Scheduler(Programs(model, drafter, prompt_tokens + new_tokens, fixed=True))
 
     random = np.random.default_rng(0)
     prompts = random.integers(vocabulary, size=(requests, prompt_tokens))
