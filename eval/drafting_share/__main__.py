@@ -39,7 +39,7 @@ class Replay(NamedTuple):
 @jax.jit
 def next_tree(models: FlatModules, sampler: core.Sampler, state: core.State) -> core.Tree:
     target, drafter = models.modules()
-    return loop.draft_tree(target, drafter, sampler, state)
+    return loop.draft_tree(target, drafter, sampler, state)[0]
 
 
 def replayed(target: core.Target, call: DecodeCall) -> DecodeCall:

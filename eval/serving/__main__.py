@@ -111,10 +111,12 @@ def auto(
         brief = {"temperature": temperature, "max_new_tokens": 2, "eos_token_id": []}
         interleave(chosen, [ids[0][:4]] * (batch + 1), batch, **brief)  # This compiles.
         options = {"temperature": temperature, "max_new_tokens": max_new_tokens}
-        while True:  # Longer texts may need more programs. A run that compiled is repeated.
+        for _ in range(3):  # Longer texts may need more programs. A run that compiled is repeated.
             arms = interleave(chosen, ids, batch, **options)
-            if not any(u.seconds["compile"] for arm in arms.values() for u in arm.ended):
+            if not any(u.seconds.get("compile") for arm in arms.values() for u in arm.ended):
                 break
+        else:
+            raise SystemExit("Each of three runs compiled, so none could be timed.")
         speed = {name: sum(arm.rounds()) / arm.seconds for name, arm in arms.items()}
         texts = [{u.request.options.seed: u.tokens for u in arm.ended} for arm in arms.values()]
         best = max(speed[name] for name in arms if name not in ("auto", "useless"))

@@ -1,13 +1,15 @@
 """The benchmarks that decode, on toy targets: each prints its figures, and the texts agree."""
 
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from eval.drafting_share import __main__ as drafting_share
 from eval.roofline import __main__ as roofline
 from eval.serving import __main__ as serving
-from eval.treewy_serving import __main__ as treewy_serving
 from pallas_kernels import default_implementation, uses_cpu_kernels
 from tests.support.checkpoints import write_target
 
@@ -24,9 +26,9 @@ def prompts(tmp_path):
     return str(path)
 
 
-def table(capsys, lines_before):
+def table(capture, lines_before):
     """The rows, with each cell under its title."""
-    lines = capsys.readouterr().out.splitlines()[lines_before:]
+    lines = capture.readouterr().out.splitlines()[lines_before:]
     titles, *rows = (re.split(r"  +", line.strip()) for line in lines)
     return [dict(zip(titles, row, strict=True)) for row in rows]
 
@@ -41,9 +43,21 @@ def test_auto_is_compared_with_plain_and_the_budgets_that_fit(target, prompts, c
     assert float(row["auto/best"]) == pytest.approx(speed["auto"] / best, rel=0.01, abs=0.002)
 
 
-def test_both_methods_of_treewy_serve_plain_decodings_text(capsys):
-    treewy_serving.main(caps=(), requests=2, prompt_tokens=4, new_tokens=8, repeats=1, tiny=True)
-    found = [(row["method"], row["batch"], row["plain's text"]) for row in table(capsys, 1)]
+def test_memory_is_measured_by_context_and_by_requests(target, prompts, capsys):
+    serving.context([prompts], target, "lookup", lengths=(80,), max_new_tokens=4)
+    rows = table(capsys, 1)
+    assert [row["drafter"] for row in rows] == ["none", "lookup"] * 2
+    assert all(float(row["memory MB"]) > 0 for row in rows)
+    serving.many(target, "lookup", requests=2)
+    assert [row["answered"] for row in table(capsys, 1)] == ["1", "2"]
+
+
+def test_both_methods_of_treewy_serve_plain_decodings_text(capfd):
+    """In its own process, since the suite's type checks refuse a layer that returns snapshots."""
+    flags = "--tiny --caps --requests 2 --prompt-tokens 4 --new-tokens 8 --repeats 1"
+    command = [sys.executable, "-m", "eval.treewy_serving", *flags.split()]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    found = [(row["method"], row["batch"], row["plain's text"]) for row in table(capfd, 1)]
     assert found == [("TreeWY", "2", "2 of 2"), ("snapshots", "2", "2 of 2")]
 
 
