@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 import specjax
-from pallas_kernels import Implementation
 from pallas_kernels.cpu import build
 from pallas_kernels.cpu.limits import Probes
 from specjax.layers.delta import DeltaConfig
@@ -19,7 +18,7 @@ from specjax.machine import device_name
 class Limits:
     """Samples of the memory's bytes a second, and of the arithmetic's operations a second."""
 
-    def __init__(self, kernels: Implementation, **options: int) -> None:
+    def __init__(self, kernels: str, **options: int) -> None:
         if kernels not in build.VARIANTS:
             raise specjax.SpecjaxError(f"This benchmark needs the CPU kernels, not {kernels}.")
         self._probes = Probes(kernels, **options)
