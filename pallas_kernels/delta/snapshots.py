@@ -1,6 +1,6 @@
 """The recurrence as it is defined, and the usual way to take it over a tree: a state per node.
 
-This is TreeWY's slow twin, and the baseline of `eval.treewy`. So that the comparison is fair,
+This is TreeWY's slow twin, and the baseline of `eval/treewy.py`. So that the comparison is fair,
 the method also exists as kernels. Decoding never uses it.
 """
 
