@@ -23,6 +23,7 @@ from specjax.evaluation.comparison import Grid, MethodStudy, write_table
 from specjax.evaluation.experiment import SECTIONS, read_experiment
 from specjax.evaluation.prompt_sets import first_prompts, open_prompts
 from specjax.machine import device_name
+from specjax.training.recipe import check_recipe
 
 
 @dataclasses.dataclass
@@ -51,7 +52,9 @@ def compare(flags: Flags) -> dict[str, Any]:
     add_trainable(MFDUBTree)
     grid, recipe = flags.grid, read_recipe(str(flags.recipe), SECTIONS)
     grid.check()
-    study = read_experiment(recipe, flags.recipe.parent, flags.data, flags.out, grid.temperatures)
+    study = read_experiment(
+        recipe, flags.recipe.parent, flags.data, flags.out, grid.temperatures, check_recipe
+    )
     if not flags.prompts and flags.only != "train":
         raise specjax.SpecjaxError("Name the files of prompts to measure on: --prompts FILE.")
     files = open_prompts(flags.prompts)

@@ -1,12 +1,30 @@
-"""Checked access to settings, such as those of a checkpoint's JSON files."""
+"""Checked settings: the options that a user gives, and the keys of a checkpoint's JSON files.
 
+An option is declared once, as a dataclass field with a `Range` and a docstring:
+
+    top_k: Annotated[int, whole(0)] = 0
+    "Sample among this many of the likeliest tokens."
+
+Its check, its flag, its help and its row in the manual all come from that declaration.
+"""
+
+import ast
 import dataclasses
+import functools
+import inspect
+import itertools
+import os
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from numbers import Integral
-from typing import Any
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import pydantic
 
 from specjax.errors import SpecjaxError
+
+_MAX_INT32 = 2**31 - 1
 
 
 def is_whole(value: Any, least: int, most: int) -> bool:
@@ -15,8 +33,104 @@ def is_whole(value: Any, least: int, most: int) -> bool:
     )
 
 
-def is_real(value: Any, least: float, most: float) -> bool:
-    return type(value) in (int, float) and least <= value <= most
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The values that an option takes."""
+
+    words: str  # completes "x must be ..."
+    schema: Any  # a type, which pydantic checks strictly
+    flag_type: Any  # what the command line parses: see `cli.flags`
+    metavar: str | None = None
+    test: Callable[[Any], Any] = lambda _: True  # for what the schema cannot say
+    advice: str = ""
+
+    def check(self, name: str, value: Any) -> Any:
+        """Return the value in plain Python types, or raise an error that names the option."""
+        try:
+            checked = self._adapter.validate_python(value := _plain(value), strict=True)
+            if self.test(checked):
+                return checked
+        except pydantic.ValidationError:
+            pass
+        raise SpecjaxError(f"{name} must be {self.words}, not {reprlib.repr(value)}.{self.advice}")
+
+    @functools.cached_property
+    def _adapter(self) -> pydantic.TypeAdapter[Any]:
+        return pydantic.TypeAdapter(self.schema)
+
+
+def whole(least: int, most: int = _MAX_INT32) -> Range:
+    schema = Annotated[int, pydantic.Field(ge=least, le=most)]
+    bounds = f", at least {least}" if most == _MAX_INT32 else f" from {least} to {most}"
+    return Range(f"a whole number{bounds}", schema, int, "N")
+
+
+def real(least: float, most: float) -> Range:
+    schema = Annotated[float, pydantic.Field(ge=least, le=most, allow_inf_nan=False)]
+    words = f"a number from {least:g} to {most:g}".replace("e+0", "e").replace("e-0", "e-")
+    return Range(words, schema, float, "X")
+
+
+def one_of(*choices: str) -> Range:
+    return Range(" or ".join(choices), str, str, "|".join(choices), choices.__contains__)
+
+
+def named(metavar: str) -> Range:
+    """A name or a path."""
+    return Range("a name", str, str, metavar, lambda text: text.strip() and "\0" not in text)
+
+
+def list_of(item: Range, words: str, *, is_set: bool = False, appends: bool = True) -> Range:
+    """One item or several, as a tuple. Only a set may be empty. A repeated flag `appends`."""
+
+    def listed(value: Any) -> tuple[Any, ...]:
+        is_many = isinstance(value, (list, tuple, set, frozenset) if is_set else (list, tuple))
+        return tuple(map(_plain, value)) if is_many else (value,)
+
+    return Range(
+        words,
+        Annotated[tuple[item.schema, ...], pydantic.BeforeValidator(listed)],
+        list[list[item.flag_type]] if appends else tuple[item.flag_type, ...],
+        f"{item.metavar} ...",
+        lambda values: (values or is_set) and all(map(item.test, values)),
+    )
+
+
+SWITCH = Range("True or False", bool, bool)
+ON_OFF = dataclasses.replace(SWITCH, flag_type=Literal["on", "off"], metavar="on|off")
+_DICT = Annotated[Mapping[str, Any], pydantic.AfterValidator(dict)]
+KEYWORDS = Range("a dictionary with strings as keys", _DICT, dict, "JSON")
+
+
+class Option(NamedTuple):
+    name: str
+    help: str
+    range: str
+
+
+@functools.cache
+def ranges(declared: type) -> dict[str, Range]:
+    """The range of each option of a dataclass, by name."""
+    fields: Any = dataclasses.fields(declared)
+    return {field.name: field.type.__metadata__[0] for field in fields}
+
+
+def describe(declared: type) -> list[Option]:
+    """The options of a dataclass, for `--help` and the manual's tables."""
+    helps = {}
+    for owner in filter(dataclasses.is_dataclass, reversed(declared.__mro__)):
+        source: Any = ast.parse(inspect.getsource(owner)).body[0]
+        for field, after in itertools.pairwise(source.body):
+            match field, after:
+                case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(docstring))):
+                    helps[name] = " ".join(docstring.split())
+    return [Option(name, helps[name], each.words) for name, each in ranges(declared).items()]
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "__array__"):
+        return np.asarray(value).tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 @dataclasses.dataclass(frozen=True)

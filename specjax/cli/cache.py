@@ -4,13 +4,10 @@ import dataclasses
 import json
 import logging
 from collections.abc import Sequence
-from typing import Annotated
-
-import tyro
 
 from pallas_kernels import cache_folder
 from specjax import cache
-from specjax.cli.flags import PARSING, flag
+from specjax.cli.flags import Switch, parse
 from specjax.cli.terminal import write
 from specjax.errors import SpecjaxError
 from specjax.machine import shown
@@ -29,18 +26,16 @@ _MEANINGS = {
 
 @dataclasses.dataclass
 class Flags:
-    clear: Annotated[bool, flag()] = False
+    clear: Switch = False
     """Remove all but the answers. It is made again when it is needed."""
-    answers: Annotated[bool, flag()] = False
+    answers: Switch = False
     """With --clear, remove the answers too, which the target would have to write again."""
-    json: Annotated[bool, flag()] = False
+    json: Switch = False
     """Print JSON, with sizes in bytes."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = tyro.cli(
-        Flags, prog="specjax cache", description=SUMMARY, args=arguments, config=PARSING
-    )
+    flags, _ = parse("cache", SUMMARY, arguments, Flags, {})
     if flags.answers and not flags.clear:
         raise SpecjaxError("--answers says what to remove. Add --clear.")
     limit = cache.limit()

@@ -6,18 +6,19 @@ import json
 import logging
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
-import tyro
-
-from specjax.cli.flags import DEFAULT_TARGET, PARSING, ReadingFlags, SharedFlags, flag, open_engine
+from specjax.cli.flags import DECODING_FILES, Switch, flag, parse, spelled, take_reading
+from specjax.cli.process import keep_compiled_programs
 from specjax.cli.terminal import write
-from specjax.data import BadRow, Row, Template, read_prompts
+from specjax.data import BadRow, Reading, Row, Template, read_prompts
 from specjax.errors import SpecjaxError, cause_of
+from specjax.evaluation.engines import open_engine
 from specjax.evaluation.rows import encode_rows, for_token_ids
 from specjax.parity import request, save_reference
 from specjax.parity.run import check_against
 from specjax.serving.model import TargetFiles
+from specjax.serving.options import DEFAULT_TARGET
 from specjax.settings import is_whole
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ _LIMIT = 20
 
 
 @dataclasses.dataclass
-class Flags(ReadingFlags, SharedFlags):
+class Flags:
     against: Annotated[str | None, flag("WHAT")] = None
     """transformers (the default), a file that --save wrote, or plain for plain decoding alone."""
     save: Annotated[str | None, flag("FILE")] = None
@@ -47,14 +48,17 @@ class Flags(ReadingFlags, SharedFlags):
     """The most sampled replies that decode together. By default, it follows from free memory."""
     torch_device: Annotated[str | None, flag("DEVICE")] = None
     """Where PyTorch runs, such as cuda:1 (default: cpu)."""
+    json: Switch = False
+    """Print JSON."""
 
 
 def run(arguments: Sequence[str]) -> int:
-    flags = tyro.cli(
-        Flags, prog="specjax compare", description=_DESCRIPTION, args=arguments, config=PARSING
-    )
+    flags, given = parse("compare", _DESCRIPTION, arguments, Flags, DECODING_FILES)
+    reading = take_reading(given, has_file=flags.prompts is not None)
     try:
-        return _compare(flags) if flags.save is None else _save(flags, flags.save)
+        if flags.save is None:
+            return _compare(flags, given, reading)
+        return _save(flags, given, reading, flags.save)
     except Exception as error:  # Python would exit with 1, which here means a mismatch.
         if cause_of(error):
             raise
@@ -62,10 +66,11 @@ def run(arguments: Sequence[str]) -> int:
         return 3
 
 
-def _compare(flags: Flags) -> int:
+def _compare(flags: Flags, given: dict[str, Any], reading: Reading) -> int:
     against = check_against("transformers" if flags.against is None else flags.against)
-    rows = _rows(flags)
-    engine, options = open_engine(flags.given())
+    rows = _rows(flags, reading)
+    keep_compiled_programs()
+    engine, options = open_engine(given)
     prompts = None if rows is None else list(encode_rows(engine, rows, options))
     comparison = engine.compare(
         against,
@@ -79,16 +84,15 @@ def _compare(flags: Flags) -> int:
     return 0 if comparison.passed else 1
 
 
-def _save(flags: Flags, path: str) -> int:
-    given = flags.given()
+def _save(flags: Flags, given: dict[str, Any], reading: Reading, path: str) -> int:
     target = given.pop("target", DEFAULT_TARGET)
     own = [name for name in ("against", "samples", "batch_size") if vars(flags)[name] is not None]
     if unused := [*sorted(given.keys() - {"max_new_tokens", "chat_template_kwargs"}), *own]:
         raise SpecjaxError(
-            f"--save only runs transformers, so it has no use for --{unused[0].replace('_', '-')}. "
+            f"--save only runs transformers, so it has no use for {spelled(unused[0])}. "
             "Give that later, with --against FILE."
         )
-    given, rows, prompts = request.check_given(given), _rows(flags), None
+    given, rows, prompts = request.check_given(given), _rows(flags, reading), None
     files = TargetFiles(target)
     if rows is not None:
         kwargs = given.pop("chat_template_kwargs", {})
@@ -101,9 +105,8 @@ def _save(flags: Flags, path: str) -> int:
     return 0
 
 
-def _rows(flags: Flags) -> Iterator[Row] | None:
-    """They are read at once, which refuses a wrong file before a model loads."""
-    reading = flags.reading(has_file=flags.prompts is not None)
+def _rows(flags: Flags, reading: Reading) -> Iterator[Row] | None:
+    """Reads all the rows at once, so that a wrong file is refused before a model loads."""
     if flags.prompts is None:
         if flags.limit is not None:
             raise SpecjaxError("--limit applies to a file: --prompts FILE.")

@@ -9,28 +9,30 @@ from typing import Annotated
 import tyro
 
 from specjax.atomic import replacing
-from specjax.cli.flags import PARSING, SharedFlags, flag, open_engine
+from specjax.cli.flags import DECODING, Switch, flag, parse
+from specjax.cli.process import keep_compiled_programs
 from specjax.cli.terminal import show, write
 from specjax.errors import SpecjaxError
+from specjax.evaluation.engines import open_engine
 from specjax.pictures.tree_svg import is_tree_file
 
 SUMMARY = "Draw the tree of one round, with its probabilities and the accepted path."
 
 
 @dataclasses.dataclass
-class Flags(SharedFlags):
+class Flags:
     prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
     """One user turn."""
     round: Annotated[int, flag("N")] = 0
     """The round to draw, counted from 0 (the default)."""
     svg: Annotated[str | None, flag("FILE")] = None
     """Also write the picture to this .svg file."""
+    json: Switch = False
+    """Print JSON."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = tyro.cli(
-        Flags, prog="specjax draft", description=SUMMARY, args=arguments, config=PARSING
-    )
+    flags, given = parse("draft", SUMMARY, arguments, Flags, DECODING)
     if flags.prompt is None:
         raise SpecjaxError(
             'Give a prompt: draft "PROMPT". It must come before --stop and --eos-token-id, which '
@@ -41,7 +43,8 @@ def run(arguments: Sequence[str]) -> None:
         raise SpecjaxError(f"--svg must name a .svg file in a folder that exists, not {flags.svg}.")
     if path and path.exists() and not (path.is_file() and is_tree_file(path.read_bytes())):
         raise SpecjaxError(f"{path} exists, and is not a tree that specjax drew. Name another.")
-    engine, options = open_engine(flags.given())
+    keep_compiled_programs()
+    engine, options = open_engine(given)
     draft = engine.draft(flags.prompt, round=flags.round, **options)
     if flags.json:
         nodes = [node._asdict() for node in draft.nodes]

@@ -1,162 +1,121 @@
-"""The flags that the commands share: `load`'s arguments and the generation options."""
+"""Turns declared options into flags, and parses a command's arguments with tyro."""
 
 import dataclasses
-import inspect
 import json
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeVar, get_origin
 
 import tyro
 
-from specjax.cli.process import keep_compiled_programs
 from specjax.data import Reading
-from specjax.engine import Engine, load
+from specjax.drafters.options import Drafting
 from specjax.errors import SpecjaxError
-from specjax.serving.options import DEFAULT_TARGET, check_options
+from specjax.serving.options import DEFAULT_TARGET, Options
+from specjax.settings import ON_OFF, Range, describe, list_of, named, ranges, whole
+from specjax.training.recipe import DTYPE, MESH, FileOptions
 
-_LISTS = ("eos_token_id", "stop", "suppress_tokens", "begin_suppress_tokens", "ignore_settings")
-PARSING = (tyro.conf.DisallowNone, tyro.conf.FlagCreatePairsOff)
+_Flags = TypeVar("_Flags")
+_MORE_DRAFTERS = dataclasses.replace(
+    list_of(named("DRAFTER"), "drafters"), flag_type=list[tuple[str]], metavar="DRAFTER"
+)
 
 
-def flag(metavar: str | None = None) -> Any:
-    return tyro.conf.arg(metavar=metavar, help_behavior_hint="")
+@dataclasses.dataclass(frozen=True)
+class Loading:
+    """The target and the drafter to load."""
 
-
-@dataclasses.dataclass
-class SharedFlags:
-    """None stands for a flag that was not given."""
-
-    target: Annotated[str | None, flag("MODEL")] = None
+    target: Annotated[str, named("MODEL")] = DEFAULT_TARGET
     """A hub id or a folder (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
-    drafter: Annotated[str | None, flag("DRAFTER")] = None
+    drafter: Annotated[str, named("DRAFTER")] = "auto"
     """A hub id or a folder; mtp; lookup; none for plain decoding; or auto (the default)."""
-    also: Annotated[tyro.conf.UseAppendAction[list[str]], flag("DRAFTER")] = dataclasses.field(
-        default_factory=list
-    )
+    also: Annotated[tuple[str, ...], _MORE_DRAFTERS] = ()
     """Another drafter, for one tree from all."""
-    dtype: Annotated[str | None, flag("TYPE")] = None
-    """float32, bfloat16, or auto for the checkpoint's (the default)."""
-    nodes: Annotated[int | Literal["auto"] | None, flag("N")] = None
-    """Draft nodes verified per round, or auto (the default)."""
-    width: Annotated[int | None, flag("N")] = None
-    """Paths kept per depth; 1 gives a chain."""
-    noise_aware: Annotated[Literal["on", "off"] | None, flag("on|off")] = None
-    """When sampling, build trees with the sampler's own noise. The text is the same."""
-    prior: Annotated[str | None, flag("PRIOR")] = None
-    """Over an MFD drafter's modes: uniform (the default) or gate."""
-    mode_switch: Annotated[int | None, flag("N")] = None
-    """An MFD-D drafter runs without modes in batches of N rows or more."""
-    sliding: Annotated[str | None, flag("RULE")] = None
-    """What a drafter's sliding layers see: causal, window or full."""
-    confidence: Annotated[float | None, flag("X")] = None
-    """A token-by-token drafter stops drafting once no path is this likely."""
-    mesh: Annotated[str | None, flag("AXES")] = None
+    dtype: Annotated[str, DTYPE] = "auto"
+    """The type to compute in. The default, auto, is the checkpoint's."""
+    mesh: Annotated[str | None, MESH] = None
     """Spread the models over devices, as in data=2,expert=2,model=4."""
-    max_length: Annotated[int | None, flag("N")] = None
+    max_length: Annotated[int | None, whole(2)] = None
     """The most tokens that a request may hold."""
-    max_new_tokens: Annotated[int | None, flag("N")] = None
-    """This and the next options default to the checkpoint's generation_config.json."""
-    min_new_tokens: Annotated[int | None, flag("N")] = None
-    """No end token comes before this many."""
-    temperature: Annotated[float | None, flag("X")] = None
-    """0 is greedy."""
-    top_k: Annotated[int | None, flag("N")] = None
-    """Sample among the N likeliest tokens; 0 is off."""
-    top_p: Annotated[float | None, flag("X")] = None
-    """Sample among the likeliest tokens that hold this much probability."""
-    min_p: Annotated[float | None, flag("X")] = None
-    """Leave out tokens less than this share as likely as the best."""
-    repetition_penalty: Annotated[float | None, flag("X")] = None
-    """Above 1, discourages the tokens of the prompt and the reply."""
-    presence_penalty: Annotated[float | None, flag("X")] = None
-    """Subtracted from the logits of the reply's tokens."""
-    eos_token_id: Annotated[tyro.conf.UseAppendAction[list[list[int]]], flag("[ID ...]")] = (
-        dataclasses.field(default_factory=list)
+
+
+DECODING = {"model": Loading, "drafting": Drafting, "generation": Options}
+DECODING_FILES = DECODING | {"file": FileOptions}
+
+
+def flag(metavar: str | None = None, **more: Any) -> Any:
+    """Annotates a flag of one command. Its help states its default, so tyro's hint is off."""
+    return tyro.conf.arg(metavar=metavar, help_behavior_hint="", **more)
+
+
+Switch = Annotated[tyro.conf.FlagCreatePairsOff[bool], flag()]
+
+
+def parse(
+    command: str,
+    description: str,
+    arguments: Sequence[str],
+    own: type[_Flags],
+    groups: Mapping[str, type],
+) -> tuple[_Flags, dict[str, Any]]:
+    """Parse the command's `own` flags and the declared options of `groups`, by their titles.
+
+    Also returns the options that were given, in Python's names and types and not yet checked.
+    """
+    sections = [(title, _section(declared)) for title, declared in groups.items()]
+    parsed = tyro.cli(
+        dataclasses.make_dataclass("Flags", sections, bases=(own,), kw_only=True),
+        prog=f"specjax {command}",
+        description=description,
+        args=arguments,
+        config=(tyro.conf.DisallowNone, tyro.conf.OmitArgPrefixes),
     )
-    """The end tokens. With no id, the text never ends early."""
-    stop: Annotated[tyro.conf.UseAppendAction[list[list[str]]], flag("TEXT ...")] = (
-        dataclasses.field(default_factory=list)
-    )
-    """Strings that end the reply."""
-    suppress_tokens: Annotated[tyro.conf.UseAppendAction[list[list[int]]], flag("[ID ...]")] = (
-        dataclasses.field(default_factory=list)
-    )
-    """Tokens that are never chosen."""
-    begin_suppress_tokens: Annotated[
-        tyro.conf.UseAppendAction[list[list[int]]], flag("[ID ...]")
-    ] = dataclasses.field(default_factory=list)
-    """Tokens that cannot begin the reply."""
-    skip_special_tokens: Annotated[Literal["on", "off"] | None, flag("on|off")] = None
-    """off keeps every special token in the text."""
-    ignore_settings: Annotated[tyro.conf.UseAppendAction[list[list[str]]], flag("NAME ...")] = (
-        dataclasses.field(default_factory=list)
-    )
-    """Settings of generation_config.json that specjax does not implement, to decode without."""
-    seed: Annotated[int | None, flag("N")] = None
-    """One seed gives one text, whatever the drafter."""
-    chat_template_kwargs: Annotated[str | None, flag("JSON")] = None
-    """For the chat template, such as '{"enable_thinking": false}'."""
-    json: Annotated[bool, flag()] = False
-    """Print JSON."""
-
-    def given(self) -> dict[str, Any]:
-        """The shared flags that were given, under their Python names and in their Python types."""
-        names = (field.name for field in dataclasses.fields(SharedFlags))
-        values = {name: getattr(self, name) for name in names if name != "json"}
-        values["also"] = self.also or None
-        for name in ("noise_aware", "skip_special_tokens"):
-            values[name] = values[name] and values[name] == "on"
-        if [] in self.stop:
-            raise SpecjaxError("--stop needs a text to stop at.")
-        for name in _LISTS:
-            values[name] = [x for group in values[name] for x in group] if values[name] else None
-        values["chat_template_kwargs"] = parse_json(
-            "--chat-template-kwargs", self.chat_template_kwargs
-        )
-        return {name: value for name, value in values.items() if value is not None}
-
-
-@dataclasses.dataclass
-class ReadingFlags:
-    prompt_column: Annotated[list[str] | None, flag("NAME ...")] = None
-    """The file's column of prompts, or several to join. By default, a usual name."""
-    encoding: Annotated[str | None, flag("NAME")] = None
-    """The file's encoding, such as cp1250. By default, the likeliest."""
-    data_format: Annotated[str | None, flag("lines|json|csv")] = None
-    """How to read a text file, whatever its name and its first lines suggest."""
-
-    def reading(self, *, has_file: bool) -> Reading:
-        reading = Reading.of(vars(self))
-        if not has_file and (given := reading.given()):
-            raise SpecjaxError(
-                f"--{min(given).replace('_', '-')} applies to a file: --prompts FILE."
-            )
-        return reading
-
-
-def parse_json(name: str, text: str | None) -> Any:
-    try:
-        return None if text is None else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SpecjaxError(f"{name} must be JSON ({error}).") from None
-
-
-def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
-    """Load the engine that these settings describe. Also returns the rest, which are options."""
-    parameters = inspect.signature(load).parameters
-    arguments: dict[str, Any] = {"target": DEFAULT_TARGET} | {
-        k: v for k, v in settings.items() if k in parameters
+    given = {
+        name: _from_flag(name, value, ranges(declared)[name])
+        for title, declared in groups.items()
+        for name, value in vars(getattr(parsed, title)).items()
+        if value is not None and value != []
     }
-    options = check_options({k: v for k, v in settings.items() if k not in (*parameters, "also")})
-    arguments["drafter"] = drafter_argument(settings)
-    keep_compiled_programs()
-    return load(**arguments), options
+    return parsed, {name: value for name, value in given.items() if value is not None}
 
 
-def drafter_argument(settings: Mapping[str, Any]) -> list[Any]:
-    return [None if name in ("none", "None") else name for name in drafter_names(settings)]
+def take_reading(given: dict[str, Any], *, has_file: bool) -> Reading:
+    """Remove the `FileOptions` from `given`, and check them."""
+    reading = Reading.of({name: given.pop(name, None) for name in ranges(FileOptions)})
+    if not has_file and (names := reading.given()):
+        raise SpecjaxError(f"{spelled(min(names))} applies to a file: --prompts FILE.")
+    return reading
 
 
-def drafter_names(settings: Mapping[str, Any]) -> list[Any]:
-    given = settings.get("drafter", "auto"), settings.get("also", [])
-    return [name for part in given for name in (part if isinstance(part, list) else [part])]
+def spelled(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _section(declared: type) -> type:
+    """A dataclass for tyro, in which a flag that is not given is None or an empty list."""
+    fields = []
+    for name, text, words in describe(declared):
+        allowed = ranges(declared)[name]
+        kind = str if allowed.flag_type is dict else allowed.flag_type
+        text += f" [{words}]" if kind in (int, float) else ""
+        if get_origin(kind) is list:
+            kind, default = tyro.conf.UseAppendAction[kind], dataclasses.field(default_factory=list)
+        else:
+            kind, default = kind | None, None
+        if name != "logprobs":  # Only `generate` prints them, and it has its own flag.
+            fields.append((name, Annotated[kind, flag(allowed.metavar, help=text)], default))
+    return dataclasses.make_dataclass("Section", fields, namespace={"__doc__": declared.__doc__})
+
+
+def _from_flag(name: str, value: Any, allowed: Range) -> Any:
+    if allowed is ON_OFF:
+        return value == "on"
+    if allowed.flag_type is dict:
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise SpecjaxError(f"{spelled(name)} must be JSON ({error}).") from None
+    if get_origin(allowed.flag_type) is list:  # one list for each time that the flag was given
+        if name == "stop" and [] in value:
+            raise SpecjaxError("--stop needs a text to stop at.")
+        return [item for items in value for item in items]
+    return value

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 
 import tyro
 
-from specjax.cli.flags import PARSING, ReadingFlags, SharedFlags, flag, open_engine
+from specjax.cli.flags import DECODING_FILES, Switch, flag, parse, take_reading
+from specjax.cli.process import keep_compiled_programs
 from specjax.cli.progress import progress_paused
 from specjax.cli.terminal import show, write
 from specjax.data import BadRow, Tally, read_prompts
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
+from specjax.evaluation.engines import open_engine
 from specjax.evaluation.rows import encode_rows, for_token_ids
 from specjax.serving.reply import Reply
 
@@ -24,25 +26,25 @@ SUMMARY = "Answer a prompt, or each prompt of a file."
 
 
 @dataclasses.dataclass
-class Flags(ReadingFlags, SharedFlags):
+class Flags:
     prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
     """One user turn."""
     prompts: Annotated[str | None, flag("FILE")] = None
     """A JSON, CSV, Parquet or .txt file, a folder of them, or a hub data set."""
     batch_size: Annotated[int | None, flag("N")] = None
     """The most prompts that decode together. By default, it follows from free memory."""
-    keep_going: Annotated[bool, flag()] = False
+    keep_going: Switch = False
     """Answer the good rows of a file, and name each bad one in its place."""
-    logprobs: Annotated[bool, flag()] = False
+    logprobs: Switch = False
     """With --json, include each token's log-probability."""
-    by_round: Annotated[bool, flag()] = False
+    by_round: Switch = False
     """Print the text at the end, coloured by round. Without colours, a bar parts the rounds."""
+    json: Switch = False
+    """Print JSON."""
 
 
 def run(arguments: Sequence[str]) -> None:
-    flags = tyro.cli(
-        Flags, prog="specjax generate", description=SUMMARY, args=arguments, config=PARSING
-    )
+    flags, given = parse("generate", SUMMARY, arguments, Flags, DECODING_FILES)
     if (flags.prompt is None) == (flags.prompts is None):
         raise SpecjaxError(
             'Give either a prompt or a file: generate "PROMPT", or --prompts FILE. A prompt must '
@@ -55,11 +57,12 @@ def run(arguments: Sequence[str]) -> None:
     if flags.prompts is None and (flags.keep_going or flags.batch_size is not None):
         raise SpecjaxError("--batch-size and --keep-going apply to a file: --prompts FILE.")
     faults = _Faults() if flags.keep_going else None
-    reading = flags.reading(has_file=flags.prompts is not None)
+    reading = take_reading(given, has_file=flags.prompts is not None)
     rows = read_prompts(flags.prompts, faults, reading) if flags.prompts is not None else iter(())
     # A wrong file is refused before a model loads. Faults must be noted in the order of the rows.
     rows = itertools.chain(list(itertools.islice(rows, 1 if faults else None)), rows)
-    engine, options = open_engine({**flags.given(), "logprobs": flags.logprobs})
+    keep_compiled_programs()
+    engine, options = open_engine({**given, "logprobs": flags.logprobs})
 
     if flags.prompt is None:
         prompts = list(encode_rows(engine, rows, options, faults))

@@ -36,7 +36,7 @@ def keep_compiled_programs() -> None:
 
 def prepare_for_training() -> None:
     _keep_freed_memory()
-    importlib.import_module("specjax.training")  # Orbax must come first, to create its logger.
+    importlib.import_module("specjax.training.run")  # Orbax must create its logger first.
     for name in ("absl", "asyncio"):  # Orbax logs what it also raises.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     usual = sys.unraisablehook

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -10,34 +9,36 @@ from typing import Annotated, Any
 import psutil
 import tyro
 
-from specjax.cli.flags import flag, parse_json
+from specjax.cli.flags import Switch, flag, parse
 from specjax.cli.process import keep_compiled_programs, prepare_for_training
 from specjax.cli.progress import progress_bar
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, write
 from specjax.errors import SpecjaxError
-from specjax.training.recipe import BUDGETS, Recipe, check_recipe, without_effect
-
-logger = logging.getLogger(__name__)
+from specjax.settings import ranges
+from specjax.training import recipe
 
 SUMMARY = "Train a drafter for a target, from prompts."
+GROUPS = {
+    "main": recipe.MainOptions,
+    "file": recipe.FileOptions,
+    "answer": recipe.AnswerOptions,
+    "drafter": recipe.DrafterOptions,
+    "learning": recipe.LearningOptions,
+    "method": recipe.MethodOptions,
+    "run": recipe.RunOptions,
+}
 
 
-@dataclasses.dataclass(frozen=True)
-class Flags(Recipe):
+@dataclasses.dataclass
+class Flags:
     recipe: Annotated[tyro.conf.Positional[str | None], flag("RECIPE")] = None
     """A TOML file of these settings, under their Python names. Flags override it."""
-    data: Annotated[tyro.conf.UseAppendAction[list[list[str]]], flag("FILE ...")] = (  # pyright: ignore[reportIncompatibleVariableOverride]
-        dataclasses.field(default_factory=list)
-    )
-    """Files, folders or hub data sets of prompts."""
-    chat_template_kwargs: Annotated[str | None, flag("JSON")] = None  # pyright: ignore[reportIncompatibleVariableOverride]
-    """The template's mode, such as '{"enable_thinking": false}'. Decode with the same."""
-    dry_run: Annotated[tyro.conf.FlagCreatePairsOff[bool], flag()] = False
+    dry_run: Switch = False
     """Read the data, state the memory and the disk that training needs, and stop."""
     show_example: Annotated[int | None, flag("N")] = None
     """Print example N with the tokens that are trained on marked, and stop."""
-    json: Annotated[tyro.conf.FlagCreatePairsOff[bool], flag()] = False
+    json: Switch = False
     """Print the result as JSON."""
 
 
@@ -45,29 +46,13 @@ def run(arguments: Sequence[str]) -> None:
     # Starting Python counts towards the minutes, unless this process has been at other things.
     age = time.time() - psutil.Process().create_time()
     began = time.monotonic() - (age if 0 < age < 15 else 0)
-    flags = tyro.cli(
-        Flags,
-        prog="specjax train",
-        description=f"{SUMMARY} What you leave out is sized from the target and the budget.",
-        args=arguments,
-        config=(tyro.conf.DisallowNone,),
-    )
-    known = [field.name for field in dataclasses.fields(Recipe)]
-    given = {name: getattr(flags, name) for name in known} | {
-        "data": [name for group in flags.data for name in group] or None,
-        "chat_template_kwargs": parse_json("--chat-template-kwargs", flags.chat_template_kwargs),
-    }
-    given = {name: value for name, value in given.items() if value is not None}
-    settings = {} if flags.recipe is None else read_recipe(flags.recipe, known)
-    if given.keys() & BUDGETS:  # A budget on the command line replaces the recipe's.
-        settings = {name: value for name, value in settings.items() if name not in BUDGETS}
-    for name in without_effect(settings | given).keys() - without_effect(settings) - given.keys():
-        logger.info("The flags supersede the recipe's %s", name)
-        del settings[name]
-    settings |= given
+    description = f"{SUMMARY} What you leave out is sized from the target and the budget."
+    flags, given = parse("train", description, arguments, Flags, GROUPS)
+    stored = {} if flags.recipe is None else read_recipe(flags.recipe, [*ranges(recipe.Recipe)])
+    settings = recipe.override(stored, given)
     if flags.dry_run and flags.show_example is not None:
         raise SpecjaxError("Choose one of --dry-run and --show-example.")
-    check_recipe(settings)
+    recipe.check_recipe(settings)
 
     keep_compiled_programs()
     prepare_for_training()

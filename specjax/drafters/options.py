@@ -1,65 +1,53 @@
 """The arguments of `load` that shape the drafts."""
 
 import dataclasses
-import reprlib
-from numbers import Real
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from specjax.core.interfaces import Drafter
 from specjax.core.tree import MAX_NODES
-from specjax.errors import SpecjaxError
-from specjax.settings import is_whole
+from specjax.settings import ON_OFF, Range, one_of, ranges, real, whole
+
+_COUNT = whole(1, MAX_NODES)
+_BUDGET = Range(
+    f"auto or {_COUNT.words}",
+    _COUNT.schema | Literal["auto"],
+    int | Literal["auto"],
+    "N|auto",
+    advice=" For plain decoding, choose no drafter.",
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Drafting:
-    """The arguments of `load` that shape the drafts."""
+    """How the draft trees are built."""
 
-    nodes: Any = "auto"
-    width: Any = None
-    noise_aware: Any = None
-    prior: Any = None
-    mode_switch: Any = None
-    sliding: Any = None
-    confidence: Any = None
+    nodes: Annotated[int | str, _BUDGET] = "auto"
+    """Draft nodes verified per round. The default, auto, follows measured cost and acceptance."""
+    width: Annotated[int | None, _COUNT] = None
+    """Paths kept per depth; 1 gives a chain."""
+    noise_aware: Annotated[bool | None, ON_OFF] = None
+    """When sampling, build trees with the sampler's own noise. The text is the same."""
+    prior: Annotated[str | None, one_of("uniform", "gate")] = None
+    """The prior over an MFD drafter's modes (default: uniform)."""
+    mode_switch: Annotated[int | None, _COUNT] = None
+    """An MFD-D drafter runs without modes in batches of this many rows or more."""
+    sliding: Annotated[str | None, one_of("causal", "window", "full")] = None
+    """What a drafter's sliding layers see."""
+    confidence: Annotated[float | None, real(0, 1)] = None
+    """A token-by-token drafter stops drafting once no path is this likely; 0 is off."""
 
     def __post_init__(self) -> None:
-        if not self.is_automatic and not is_whole(self.nodes, 1, MAX_NODES):
-            raise SpecjaxError(
-                f"nodes must be auto or a whole number from 1 to {MAX_NODES}, not {self.nodes!r}. "
-                "For plain decoding, choose no drafter."
-            )
-        for name in ("width", "mode_switch"):
-            if (value := getattr(self, name)) is not None and not is_whole(value, 1, MAX_NODES):
-                raise SpecjaxError(
-                    f"{name} must be a whole number from 1 to {MAX_NODES}, not {value!r}."
-                )
-        if self.confidence is not None and not (
-            isinstance(self.confidence, Real)
-            and not isinstance(self.confidence, bool)
-            and 0 <= float(self.confidence) <= 1
-        ):
-            raise SpecjaxError(
-                "confidence must be a number from 0 (off) to 1, "
-                f"not {reprlib.repr(self.confidence)}."
-            )
-        for name, choices in (
-            ("noise_aware", (True, False)),
-            ("prior", ("uniform", "gate")),
-            ("sliding", ("causal", "window", "full")),
-        ):
-            value = getattr(self, name)
-            if value is not None and not (type(value) is type(choices[0]) and value in choices):
-                words = " or ".join(map(str, choices))
-                raise SpecjaxError(f"{name} must be {words}, not {reprlib.repr(value)}.")
+        for name, allowed in ranges(Drafting).items():
+            if (value := getattr(self, name)) is not None or name == "nodes":
+                object.__setattr__(self, name, allowed.check(name, value))
 
     def given(self) -> list[str]:
         return [name for name, value in vars(self).items() if value != getattr(Drafting, name)]
 
     @property
     def is_automatic(self) -> bool:
-        return isinstance(self.nodes, str) and self.nodes == "auto"
+        return self.nodes == "auto"
 
     def adapts(self, name: Any) -> bool:
-        """Whether a controller cuts the trees. A width, or an object, settles their shape."""
+        """Whether the engine sizes the trees. A width, or a user's own drafter, fixes them."""
         return self.is_automatic and self.width is None and not isinstance(name, Drafter)

@@ -15,7 +15,6 @@ import jax
 from specjax.drafters.sidecars import RECORD
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.training.recipe import check_recipe
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +84,7 @@ def read_experiment(
     data: Sequence[str],
     out: Path,
     temperatures: Sequence[float],
+    check_recipe: Callable[[Mapping[str, Any]], Any],
 ) -> Experiment:
     """Check all that can be checked before training. An `init` is relative to `folder`.
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import jax
 
-from specjax.cli.flags import DEFAULT_TARGET, drafter_argument, open_engine
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation import store
 from specjax.evaluation.breakdown import break_down
+from specjax.evaluation.engines import drafter_argument, open_engine
 from specjax.evaluation.plan import EvalPlan
 from specjax.evaluation.prompt_sets import choose, later_turn, open_set
 from specjax.evaluation.publish import FORMAT, MEASUREMENTS, check_folder
@@ -22,6 +22,7 @@ from specjax.evaluation.sharing import sharing_weights
 from specjax.evaluation.sweep import Sweep
 from specjax.evaluation.widths import memory_by_width
 from specjax.machine import device_name
+from specjax.serving.options import DEFAULT_TARGET
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.cli.flags import DEFAULT_TARGET, drafter_names
 from specjax.data import Reading, reading
 from specjax.data.benchmarks import known_name, parse_benchmark
 from specjax.data.sources import check_apart
@@ -17,8 +16,9 @@ from specjax.drafters.load import Drafting
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.breakdown import DOUBLINGS
+from specjax.evaluation.engines import drafter_names
 from specjax.evaluation.publish import PLOT_FORMATS
-from specjax.serving.options import MAX_BATCH, check_options, several
+from specjax.serving.options import DEFAULT_TARGET, MAX_BATCH, check_options, several
 from specjax.settings import is_whole
 
 logger = logging.getLogger(__name__)

@@ -1,19 +1,17 @@
 """Generation options and their ranges."""
 
 import dataclasses
-import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, Any
 
 from specjax.core.sampling import Sampler, Stop
 from specjax.errors import SpecjaxError, suggestion
-from specjax.settings import is_real, is_whole
+from specjax.settings import KEYWORDS, ON_OFF, SWITCH, Range, list_of, one_of, ranges, real, whole
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_MAX_NEW_TOKENS = 512
 MAX_BATCH = 2**14
+BATCH_SIZE = whole(1, MAX_BATCH)
 # Settings of transformers that change the text, each with the value that turns it off.
 NOT_IMPLEMENTED = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
@@ -23,32 +21,60 @@ NOT_IMPLEMENTED = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "dola_layers", "top_h"), None),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "max_time"), None),
 }
+_TOKENS = list_of(whole(0), "a token id or a list of them", is_set=True)
+_STOPS = list_of(
+    Range("a text", str, str, "TEXT", bool), "a string or a list of them, none empty", is_set=True
+)
+_IGNORED = list_of(
+    dataclasses.replace(one_of(*NOT_IMPLEMENTED), metavar="NAME"),
+    f"a list out of {', '.join(NOT_IMPLEMENTED)}",
+    is_set=True,
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The checked options of one request."""
+    """The options of a request. They default to the checkpoint's generation_config.json."""
 
-    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
-    min_new_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    eos_token_id: tuple[int, ...] = ()
-    seed: int = 0
-    stop: tuple[str, ...] = ()
-    logprobs: bool = False
-    chat_template_kwargs: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    suppress_tokens: tuple[int, ...] = ()
-    begin_suppress_tokens: tuple[int, ...] = ()
-    skip_special_tokens: bool = True
-    ignore_settings: tuple[str, ...] = ()
+    max_new_tokens: Annotated[int, whole(1)] = DEFAULT_MAX_NEW_TOKENS
+    """The most tokens in the reply."""
+    min_new_tokens: Annotated[int, whole(0)] = 0
+    """No end token comes before this many."""
+    temperature: Annotated[float, real(0, 1e6)] = 0.0
+    """Divides the logits; 0 is greedy."""
+    top_k: Annotated[int, whole(0)] = 0
+    """Sample among this many of the likeliest tokens; 0 is off."""
+    top_p: Annotated[float, real(0, 1)] = 1.0
+    """Sample among the likeliest tokens that hold this much probability; 1 is off."""
+    min_p: Annotated[float, real(0, 1)] = 0.0
+    """Leave out tokens less than this share as likely as the best; 0 is off."""
+    repetition_penalty: Annotated[float, real(1e-6, 1e6)] = 1.0
+    """Above 1, discourages the tokens of the prompt and the reply."""
+    presence_penalty: Annotated[float, real(-1e6, 1e6)] = 0.0
+    """Subtracted from the logits of the reply's tokens."""
+    eos_token_id: Annotated[tuple[int, ...], _TOKENS] = ()
+    """The ids of the end tokens. With no id, the text never ends early."""
+    seed: Annotated[int, whole(0, 2**64 - 1)] = 0
+    """One seed gives one text, whatever the drafter."""
+    stop: Annotated[tuple[str, ...], _STOPS] = ()
+    """Strings that end the reply."""
+    logprobs: Annotated[bool, SWITCH] = False
+    """Include each token's log-probability in the reply."""
+    chat_template_kwargs: Annotated[Mapping[str, Any], KEYWORDS] = dataclasses.field(
+        default_factory=dict
+    )
+    """Arguments of the chat template, such as '{"enable_thinking": false}'."""
+    suppress_tokens: Annotated[tuple[int, ...], _TOKENS] = ()
+    """The ids of tokens that are never chosen."""
+    begin_suppress_tokens: Annotated[tuple[int, ...], _TOKENS] = ()
+    """The ids of tokens that cannot begin the reply."""
+    skip_special_tokens: Annotated[bool, ON_OFF] = True
+    """Leave special tokens out of the text."""
+    ignore_settings: Annotated[tuple[str, ...], _IGNORED] = ()
+    """Settings of generation_config.json that specjax does not implement, to decode without."""
 
     def for_loop(self, seeds: Sequence[int], vocab_size: int) -> tuple[Sampler, Stop]:
-        """What the loop takes, with a batch row for each seed."""
+        """The sampler and the stopping rule of a batch with one row for each seed."""
         sampler = Sampler.create(
             seeds,
             temperature=self.temperature,
@@ -79,73 +105,21 @@ def several(name: str, value: Any) -> list[Any]:
     return values
 
 
-def _listed(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
-
-
-# Each option's test, its range in words, and its conversion.
-_RULES: dict[str, tuple[Callable[[Any], bool], str, Callable[[Any], Any]]] = {
-    "max_new_tokens": (lambda v: is_whole(v, 1, 2**31 - 1), "a whole number, at least 1", int),
-    "min_new_tokens": (lambda v: is_whole(v, 0, 2**31 - 1), "a whole number, at least 0", int),
-    "temperature": (lambda v: is_real(v, 0, 1e6), "a number from 0 (greedy) to 1e6", float),
-    "top_k": (lambda v: is_whole(v, 0, 2**31 - 1), "a whole number, at least 0 (off)", int),
-    "top_p": (lambda v: is_real(v, 0, 1), "a number from 0 to 1 (off)", float),
-    "min_p": (lambda v: is_real(v, 0, 1), "a number from 0 (off) to 1", float),
-    "repetition_penalty": (lambda v: is_real(v, 1e-6, 1e6), "a number from 1e-6 to 1e6", float),
-    "presence_penalty": (lambda v: is_real(v, -1e6, 1e6), "a number from -1e6 to 1e6", float),
-    **dict.fromkeys(
-        ("eos_token_id", "suppress_tokens", "begin_suppress_tokens"),
-        (
-            lambda v: all(is_whole(token, 0, 2**31 - 1) for token in _listed(v)),
-            "a token id or a list of them",
-            lambda v: tuple(map(int, _listed(v))),
-        ),
-    ),
-    "seed": (lambda v: is_whole(v, 0, 2**64 - 1), "a whole number from 0 to 2**64 - 1", int),
-    "stop": (
-        lambda v: all(isinstance(text, str) and text for text in _listed(v)),
-        "a string or a list of them, none empty",
-        _listed,
-    ),
-    **dict.fromkeys(
-        ("logprobs", "skip_special_tokens"), (lambda v: isinstance(v, bool), "True or False", bool)
-    ),
-    "ignore_settings": (
-        lambda v: all(isinstance(name, str) and name in NOT_IMPLEMENTED for name in _listed(v)),
-        f"a list out of {', '.join(NOT_IMPLEMENTED)}",
-        _listed,
-    ),
-    "chat_template_kwargs": (
-        lambda v: isinstance(v, Mapping) and all(isinstance(key, str) for key in v),
-        "a dictionary with strings as keys",
-        dict,
-    ),
-}
-
-
 def check_options(given: Mapping[str, Any]) -> dict[str, Any]:
     """The given options in their plain types, without those that are None."""
-    checked = {}
-    for name, value in given.items():
-        if name not in _RULES:
-            hint = suggestion(str(name), _RULES)
+    known = ranges(Options)
+    for name in given:
+        if name not in known:
+            hint = suggestion(str(name), known)
             if name == "do_sample":
                 hint = "Set temperature instead: 0 is greedy, and above 0 samples."
             raise SpecjaxError(f"Unknown option {name}. {hint}")
-        if value is not None:
-            value = np.asarray(value).tolist() if hasattr(value, "__array__") else value
-            is_valid, expected, convert = _RULES[name]
-            if not is_valid(value):
-                raise SpecjaxError(f"{name} must be {expected}, not {reprlib.repr(value)}.")
-            checked[name] = convert(value)
-    return checked
+    return {name: known[name].check(name, x) for name, x in given.items() if x is not None}
 
 
 def check_batch_size(batch_size: Any) -> None:
-    if batch_size is not None and not is_whole(batch_size, 1, MAX_BATCH):
-        raise SpecjaxError(
-            f"batch_size must be a whole number from 1 to {MAX_BATCH}, not {batch_size!r}."
-        )
+    if batch_size is not None:
+        BATCH_SIZE.check("batch_size", batch_size)
 
 
 def fit_length(options: Options, prompt_length: int, limit: int, *, explicit: bool) -> Options:

@@ -64,10 +64,10 @@ class TrainingJob:
             self._read_target = files.plan(recipe.dtype or "auto", mesh)
             self.tokenizer = files.tokenizer()
             self._dtype = files.resolve_dtype(recipe.dtype or "auto")
-            data_digest, recorded = digest(data), self.folder.target_digest()
+            data_digest = digest(data)
 
         self._sources = {
-            "target": target_digest(files, broadcast(recorded, mesh), mesh),
+            "target": target_digest(files, mesh),
             "dtype": self._dtype,
             # A file's ending says how it is read.
             "data": [data_digest, *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],

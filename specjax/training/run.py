@@ -1,4 +1,4 @@
-"""`train`: from prompts to a drafter, resuming wherever an earlier attempt stopped."""
+"""A training run: from prompts to a drafter, resuming wherever an earlier attempt stopped."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from specjax.layers.placement import place_modules
 from specjax.machine import device_name
 from specjax.serving.programs import FlatModules
 from specjax.sharding.hosts import broadcast, once
-from specjax.training import acceptance
+from specjax.training import Progress, acceptance
 from specjax.training.dataset.corpus import Corpus, split
 from specjax.training.estimate import drafter_size
 from specjax.training.fit import Hooks, Trainer
@@ -41,17 +41,6 @@ logger = logging.getLogger(__name__)
 
 _USAGE_STEPS = 20
 _PLOT_SECONDS = 60  # between two plots, of which each takes about one
-
-Progress = Callable[[str, float, str], None]
-"""Told the stage, the share of it that is done, and a few words on how it goes."""
-
-
-def train(*, progress: Progress | None = None, **settings: Any) -> dict[str, Any]:
-    """Train a drafter. The settings are the flags of `specjax train`, under their Python names.
-
-    Returns what `training.json` in the folder `out` records, with `tokens_per_round` among it.
-    """
-    return run_job(settings, progress or (lambda *_: None), time.monotonic())
 
 
 def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from specjax import Reply, SpecjaxError, cli
-from specjax.cli import flags, terminal
-from specjax.evaluation import speed
+from specjax.cli import terminal
+from specjax.evaluation import engines, speed
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_also_adds_a_drafter_and_a_later_flag_overrides(run, monkeypatch):
     def stop(drafter, noise_aware=None, target=None, dtype=None):
         raise SpecjaxError(f"{drafter} {noise_aware}")
 
-    monkeypatch.setattr(flags, "load", stop)
+    monkeypatch.setattr(engines, "load", stop)
     for given, expected in (
         ("--drafter a --also lookup --also b --noise-aware on", "['a', 'lookup', 'b'] True"),
         ("--drafter a --drafter none", "[None] None"),

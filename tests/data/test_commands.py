@@ -6,7 +6,7 @@ import json
 import pytest
 
 from specjax import Engine, Reply, cli
-from specjax.cli import flags
+from specjax.evaluation import engines
 
 TEMPLATE = "<|start|>{{ tools }}{{ messages[0].content }}<|end|>"
 KWARGS = {"chat_template": TEMPLATE}
@@ -23,7 +23,7 @@ def run(plain, monkeypatch, capsys, write):
             reply = Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
             return iter([reply] * len(jobs))
 
-        monkeypatch.setattr(flags, "load", functools.wraps(flags.load)(lambda **_: plain))
+        monkeypatch.setattr(engines, "load", functools.wraps(engines.load)(lambda **_: plain))
         monkeypatch.setattr(Engine, "_answer", answer)
         path = write("\n".join(lines))
         options = ["--chat-template-kwargs", json.dumps(KWARGS), *arguments]

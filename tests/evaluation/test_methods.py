@@ -10,6 +10,7 @@ from specjax import SpecjaxError
 from specjax.evaluation import experiment, report
 from specjax.evaluation.replay import record, replay
 from specjax.evaluation.speed import time_rounds
+from specjax.training.recipe import check_recipe
 from tests.evaluation.conftest import PROMPTS, TAPS
 from tests.support.checkpoints import edit_tensors
 
@@ -34,7 +35,9 @@ temperatures = [1]
 
 
 def read(recipe, folder):
-    return experiment.read_experiment(tomllib.loads(recipe), folder, ["data"], folder, (0.0, 1.0))
+    return experiment.read_experiment(
+        tomllib.loads(recipe), folder, ["data"], folder, (0.0, 1.0), check_recipe
+    )
 
 
 def test_one_command_makes_the_table_and_redoes_only_what_changed(

@@ -428,11 +428,9 @@ def test_a_recipe_gives_way_to_flags(settings, drafter_folder, tmp_path, capsys)
 def test_files_that_others_add_to_the_hubs_cache_do_not_make_another_target(tiny_folder, tmp_path):
     files = TargetFiles(folder := shutil.copytree(tiny_folder, tmp_path / "snapshot"))
     files.checkpoint.revision, files.checkpoint.find = "commit", lambda name: folder / name
-    before = target_digest(files, None)
+    before = target_digest(files)
     (folder / "merges.txt").write_text("a b")
-    assert target_digest(files, None) == target_digest(files, "other") == before
-    counting_all = target_digest(TargetFiles(folder), None)
-    assert target_digest(files, counting_all) == counting_all != before
+    assert target_digest(files) == before != target_digest(TargetFiles(folder))
 
 
 def test_a_later_stage_skips_the_examples_of_an_earlier_one(settings, tmp_path):

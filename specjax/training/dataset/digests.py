@@ -25,19 +25,12 @@ def digest(paths: Sequence[Path], mesh: Mesh | None = None) -> str:
     return hashlib.sha256(bytes.fromhex("".join(parts))).hexdigest()
 
 
-def target_digest(files: TargetFiles, recorded: str | None, mesh: Mesh | None = None) -> str:
-    """Other programs add files to the hub's cache, so there only those count that are read.
-
-    A run whose `recorded` digest has counted them all keeps it.
-    """
-    read = ("generation_config.json", *tokenizer.FILES)
-    every, checkpoint = (*read, *tokenizer.OLDER_FILES), files.checkpoint
-    if not (checkpoint.revision and checkpoint.find("tokenizer.json")):
-        return checkpoint_digest(files, every, mesh)
-    found = checkpoint_digest(files, read, mesh)
-    if recorded and recorded != found and recorded == checkpoint_digest(files, every, mesh):
-        return recorded
-    return found
+def target_digest(files: TargetFiles, mesh: Mesh | None = None) -> str:
+    """Other programs add files to the hub's cache, so there only the files that are read count."""
+    names = ("generation_config.json", *tokenizer.FILES)
+    if not (files.checkpoint.revision and files.checkpoint.find("tokenizer.json")):
+        names += tokenizer.OLDER_FILES
+    return checkpoint_digest(files, names, mesh)
 
 
 def checkpoint_digest(

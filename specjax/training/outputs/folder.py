@@ -64,12 +64,6 @@ class RunFolder:
                         "overwritten: name a new or empty folder as out."
                     )
 
-    def target_digest(self) -> str | None:
-        """That of the run which has begun here."""
-        path = self.path / _RECORD
-        identity = read_versioned(path, FORMAT).get("identity") if path.exists() else None
-        return identity.get("target") if isinstance(identity, dict) else None
-
     def read(self, identity: Mapping[str, Any], recipe: Recipe) -> Record | None:
         """This run's record, if it has begun. It keeps its plan, whatever the defaults are now."""
         if not (self.path / _RECORD).exists():
