@@ -98,8 +98,10 @@ def list_of(item: Range, words: str, *, is_set: bool = False, appends: bool = Tr
 
 SWITCH = Range("True or False", bool, bool)
 ON_OFF = dataclasses.replace(SWITCH, flag_type=Literal["on", "off"], metavar="on|off")
-_DICT = Annotated[Mapping[str, Any], pydantic.AfterValidator(dict)]
-KEYWORDS = Range("a dictionary with strings as keys", _DICT, dict, "JSON")
+_AS_DICT = pydantic.BeforeValidator(lambda x: dict(x) if isinstance(x, Mapping) else x)
+KEYWORDS = Range(
+    "a dictionary with strings as keys", Annotated[dict[str, Any], _AS_DICT], dict, "JSON"
+)
 
 
 class Option(NamedTuple):
@@ -118,7 +120,7 @@ def ranges(declared: type) -> dict[str, Range]:
 def describe(declared: type) -> list[Option]:
     """The options of a dataclass, for `--help` and the manual's tables."""
     helps = {}
-    for owner in filter(dataclasses.is_dataclass, reversed(declared.__mro__)):
+    for owner in reversed(declared.__mro__[:-1]):
         source: Any = ast.parse(inspect.getsource(owner)).body[0]
         for field, after in itertools.pairwise(source.body):
             match field, after:

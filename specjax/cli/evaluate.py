@@ -1,96 +1,89 @@
 """`specjax eval`."""
 
 import dataclasses
-import itertools
 import json
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated
 
 import jax
 import tyro
 
-from specjax.cli.flags import DECODING_FILES, Switch, flag, parse, spelled
+from specjax.cli.flags import DECODING_FILES, Switch, flag, parse
 from specjax.cli.process import keep_compiled_programs
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import write
+from specjax.drafters.options import BUDGET
 from specjax.errors import SpecjaxError
 from specjax.evaluation import sheets
 from specjax.evaluation.measure import measure
 from specjax.evaluation.plan import read_plan
-from specjax.evaluation.publish import publish
-from specjax.settings import ranges
+from specjax.evaluation.publish import PLOT_FORMATS, publish
+from specjax.serving.options import BATCH_SIZE, Options
+from specjax.settings import SWITCH, list_of, named, one_of, ranges, whole
 
 SUMMARY = "Measure tokens per round, and speed against plain decoding."
-_Item = TypeVar("_Item")
-_Several = tyro.conf.UseAppendAction[tuple[list[_Item], ...]]
+_TEMPERATURE = ranges(Options)["temperature"]
 
 
 @dataclasses.dataclass
 class Flags:
     recipe: Annotated[tyro.conf.Positional[str | None], flag("RECIPE")] = None
     """A TOML file of these settings, under their Python names. Flags override it."""
-    prompts: Annotated[_Several[str], flag("FILE ...")] = ()
-    """Files, folders or hub data sets of prompts, each reported apart."""
-    benchmarks: Annotated[_Several[str], flag("NAME[=PATH] ...")] = ()
-    """In the papers' wording, from the hub or a local copy: gsm8k, math500, aime24, aime25,
-    humaneval, mbpp, livecodebench, swe-bench, mt-bench, alpaca, longbench-v2."""
-    limit: Annotated[int | None, flag("N")] = None
-    """Use the first N usable prompts of each set (default: 20); 0 uses all."""
-    shuffle: Switch = False
-    """Take them from the shuffle that the papers use."""
-    drafters: Annotated[_Several[str], flag("DRAFTER ...")] = ()
-    """Several drafters, each measured apart. A run has every combination of these four lists."""
-    budgets: Annotated[_Several[int | Literal["auto"]], flag("N ...")] = ()
-    """Several values of --nodes."""
-    temperatures: Annotated[_Several[float], flag("X ...")] = ()
-    """Several values of --temperature."""
-    batch_sizes: Annotated[_Several[int], flag("N ...")] = ()
-    """Several values of --batch-size."""
-    batch_size: Annotated[int | None, flag("N")] = None
-    """Requests that decode together (default: 1)."""
-    chimeras: Switch = False
-    """Also give the share of draft nodes that mix two futures, from a pass that is not timed."""
-    lengths: Annotated[_Several[int], flag("N ...")] = ()
-    """The upper ends of the groups of prompt lengths, in tokens (default: powers of two)."""
-    average: Annotated[Literal["pooled", "replies"] | None, flag("pooled|replies")] = None
-    """What the table of methods shows: ratios of sums (the default), or means over replies."""
-    details: Switch = False
-    """Print every table: by set, category, turn, length and position."""
-    out: Annotated[str | None, flag("DIR")] = None
-    """Write JSON, CSV, Markdown and plots here. A second run measures only what is missing."""
-    plots: Annotated[Literal["png", "svg", "pdf"] | None, flag("png|svg|pdf")] = None
-    """The plots' format (default: png)."""
     json: Switch = False
     """Print JSON."""
 
-    def given(self) -> dict[str, Any]:
-        given = {}
-        for name in _OWN:
-            value = getattr(self, name)
-            if isinstance(value, tuple) and [] in value:
-                raise SpecjaxError(f"{spelled(name)} needs one value or more.")
-            if isinstance(value, tuple) and value:
-                given[name] = list(itertools.chain(*value))
-            elif value is not None and value is not False and value != ():
-                given[name] = value
-        return given
+
+@dataclasses.dataclass(frozen=True)
+class EvalOptions:
+    """What to measure, and what to report."""
+
+    prompts: Annotated[tuple[str, ...], list_of(named("FILE"), "names")] = ()
+    """Files, folders or hub data sets of prompts, each reported apart."""
+    benchmarks: Annotated[tuple[str, ...], list_of(named("NAME[=PATH]"), "names")] = ()
+    """In the papers' wording, from the hub or a local copy: gsm8k, math500, aime24, aime25,
+    humaneval, mbpp, livecodebench, swe-bench, mt-bench, alpaca, longbench-v2."""
+    limit: Annotated[int | None, whole(0)] = None
+    """Use the first N usable prompts of each set (default: 20); 0 uses all."""
+    shuffle: Annotated[bool, SWITCH] = False
+    """Take the prompts from the shuffle that the papers use."""
+    drafters: Annotated[tuple[str, ...], list_of(named("DRAFTER"), "names")] = ()
+    """Several drafters, each measured apart. A run has every combination of these four lists."""
+    budgets: Annotated[tuple[int | str, ...], list_of(BUDGET, "values of nodes")] = ()
+    """Several values of --nodes."""
+    temperatures: Annotated[tuple[float, ...], list_of(_TEMPERATURE, "temperatures")] = ()
+    """Several values of --temperature."""
+    batch_sizes: Annotated[tuple[int, ...], list_of(BATCH_SIZE, "batch sizes")] = ()
+    """Several values of --batch-size."""
+    batch_size: Annotated[int | None, BATCH_SIZE] = None
+    """Requests that decode together (default: 1)."""
+    chimeras: Annotated[bool, SWITCH] = False
+    """Also give the share of draft nodes that mix two futures, from a pass that is not timed."""
+    lengths: Annotated[tuple[int, ...], list_of(whole(1), "whole numbers, at least 1")] = ()
+    """The upper ends of the groups of prompt lengths, in tokens (default: powers of two)."""
+    average: Annotated[str | None, one_of("pooled", "replies")] = None
+    """What the table of methods shows: ratios of sums (the default), or means over replies."""
+    details: Annotated[bool, SWITCH] = False
+    """Print every table: by set, category, turn, length and position."""
+    out: Annotated[str | None, named("DIR")] = None
+    """Write JSON, CSV, Markdown and plots here. A second run measures only what is missing."""
+    plots: Annotated[str | None, one_of(*PLOT_FORMATS)] = None
+    """The plots' format (default: png)."""
 
 
-_OWN = [f.name for f in dataclasses.fields(Flags) if f.name not in ("recipe", "json")]
-_SHARED = [name for group in DECODING_FILES.values() for name in ranges(group)]
-SETTINGS = [name for name in (*_SHARED, *_OWN) if name != "logprobs"]
+GROUPS = {"evaluation": EvalOptions, **DECODING_FILES}
+SETTINGS = [name for group in GROUPS.values() for name in ranges(group) if name != "logprobs"]
 
 
 def run(arguments: Sequence[str]) -> None:
     description = f"{SUMMARY} By default: greedy, at most 128 new tokens, seed 0."
-    flags, given = parse("eval", description, arguments, Flags, DECODING_FILES)
+    flags, given = parse("eval", description, arguments, Flags, GROUPS)
     if flags.recipe and flags.recipe.replace(".", "").isdigit():
         raise SpecjaxError(
             f"{flags.recipe} is left over. Several values go under --budgets, --temperatures or "
             "--batch-sizes."
         )
     recipe = {} if flags.recipe is None else read_recipe(flags.recipe, [*SETTINGS, "methods"])
-    plan = read_plan(recipe, given | flags.given())
+    plan = read_plan(recipe, given)
     keep_compiled_programs()
     report = measure(plan)
     # A single cell's figures also stand at the top.

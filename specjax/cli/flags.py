@@ -115,7 +115,7 @@ def _from_flag(name: str, value: Any, allowed: Range) -> Any:
         except (ValueError, RecursionError) as error:
             raise SpecjaxError(f"{spelled(name)} must be JSON ({error}).") from None
     if get_origin(allowed.flag_type) is list:  # one list for each time that the flag was given
-        if name == "stop" and [] in value:
-            raise SpecjaxError("--stop needs a text to stop at.")
+        if [] in value and (name == "stop" or not allowed.test(())):
+            raise SpecjaxError(f"{spelled(name)} needs one value or more.")
         return [item for items in value for item in items]
     return value

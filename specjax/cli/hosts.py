@@ -14,7 +14,7 @@ VARIABLE = "SPECJAX_HOSTS"
 
 
 def join_hosts() -> None:
-    """If the environment names them. It must come before JAX is asked for any device."""
+    """Join the hosts that the environment names. Call this before JAX is asked for a device."""
     if not (text := os.environ.get(VARIABLE)) or jax.distributed.is_initialized():
         return
     found = re.fullmatch(r"([^\s,]+:([0-9]{1,5})),([0-9]{1,6}),([0-9]{1,6})", text)

@@ -27,7 +27,7 @@ def take_memory_as_needed() -> None:
 
 
 def keep_compiled_programs() -> None:
-    """On a GPU, where compiling takes longest."""
+    """Turn on JAX's compilation cache on a GPU, where compiling takes longest."""
     cache.trim()
     if jax.default_backend() != "cpu" and not jax.config.values["jax_compilation_cache_dir"]:
         with contextlib.suppress(OSError):

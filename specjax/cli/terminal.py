@@ -14,12 +14,12 @@ def printable(text: str) -> str:
 
 
 def write(text: str) -> None:
-    """To standard output, at once. A file or a pipe gets the text as it is."""
+    """Write to standard output and flush. A file or a pipe gets the text as it is."""
     _print(printable(text) if sys.stdout.isatty() else text)
 
 
 def show(picture: Any) -> None:
-    """One of `specjax.pictures` to standard output, in colour on a terminal."""
+    """Print one of `specjax.pictures`, in colour on a terminal."""
     console = Console(soft_wrap=True, force_jupyter=False)
     with console.capture() as drawn:
         console.print(picture)

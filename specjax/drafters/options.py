@@ -8,7 +8,7 @@ from specjax.core.tree import MAX_NODES
 from specjax.settings import ON_OFF, Range, one_of, ranges, real, whole
 
 _COUNT = whole(1, MAX_NODES)
-_BUDGET = Range(
+BUDGET = Range(
     f"auto or {_COUNT.words}",
     _COUNT.schema | Literal["auto"],
     int | Literal["auto"],
@@ -21,7 +21,7 @@ _BUDGET = Range(
 class Drafting:
     """How the draft trees are built."""
 
-    nodes: Annotated[int | str, _BUDGET] = "auto"
+    nodes: Annotated[int | str, BUDGET] = "auto"
     """Draft nodes verified per round. The default, auto, follows measured cost and acceptance."""
     width: Annotated[int | None, _COUNT] = None
     """Paths kept per depth; 1 gives a chain."""

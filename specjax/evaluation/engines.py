@@ -14,7 +14,8 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
     arguments: dict[str, Any] = {"target": DEFAULT_TARGET}
     arguments |= {k: v for k, v in settings.items() if k in parameters}
     options = check_options({k: v for k, v in settings.items() if k not in (*parameters, "also")})
-    return load(**arguments | {"drafter": drafter_argument(settings)}), options
+    arguments["drafter"] = drafter_argument(settings)
+    return load(**arguments), options
 
 
 def drafter_argument(settings: Mapping[str, Any]) -> list[Any]:

@@ -36,14 +36,14 @@ class Defaults(NamedTuple):
     never_ends: bool = False  # whether its list of end tokens is empty on purpose
 
     def ending_at(self, tokens: set[int]) -> "Defaults":
-        """With these end tokens too."""
+        """These defaults with more end tokens."""
         if self.never_ends:
             return self
         ends = tuple(dict.fromkeys([*self.options.eos_token_id, *sorted(tokens)]))
         return self._replace(options=dataclasses.replace(self.options, eos_token_id=ends))
 
     def resolve(self, given: Mapping[str, Any], vocab_size: int) -> Options:
-        """The given options over these. Without a seed, each call draws a new one."""
+        """The given options over the defaults. Without a seed, each call draws a new one."""
         checked = check_options(given)
         options = dataclasses.replace(self.options, **{"seed": secrets.randbits(32), **checked})
         for name in _TOKEN_LISTS:
@@ -66,7 +66,7 @@ class Defaults(NamedTuple):
         return options
 
     def fit(self, options: Options, given: Mapping[str, Any], prompt: int, limit: int) -> Options:
-        """Settle the numbers of new tokens after a `prompt` of so many, within `limit` in all."""
+        """Fit the bounds on new tokens to a prompt of `prompt` tokens, and `limit` in all."""
         if given.get("min_new_tokens") is None and self.min_length > prompt:
             options = dataclasses.replace(options, min_new_tokens=self.min_length - prompt)
         explicit = given.get("max_new_tokens") is not None
@@ -92,7 +92,7 @@ class Defaults(NamedTuple):
 
 
 def read_defaults(generation: Settings | None, config: Settings, vocab_size: int) -> Defaults:
-    """Those of `generation_config.json`, or of `config.json` if there is no such file."""
+    """Read the defaults from `generation_config.json` or, without that file, `config.json`."""
     settings = generation or config
     values = {name: settings.get(name) for name in _SAME_NAMES}
     stated_ends = config.get("eos_token_id", config.section("text_config").get("eos_token_id"))

@@ -21,7 +21,7 @@ _HEAD_SIZE = 128  # of every released drafter
 
 
 def choose_kind(recipe: Recipe, init: AnyFiles | None) -> type[Trained]:
-    """That of `init`, unless the recipe names one that adds to it."""
+    """The kind of `init`, unless the recipe names a kind that extends it."""
     if isinstance(init, DrafterFiles):
         if init.config.kind not in TRAINABLE:
             title = KINDS[init.config.kind].title

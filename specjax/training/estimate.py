@@ -27,7 +27,7 @@ def drafter_size(plan: Plan, target: DecoderConfig) -> int:
 
 
 def feature_bytes(plan: Plan, target: DecoderConfig, dtype: str) -> int:
-    """For each token."""
+    """The bytes of one token's features."""
     return (len(plan.drafter(target).taps) + 1) * target.hidden_size * jnp.dtype(dtype).itemsize
 
 

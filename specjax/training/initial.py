@@ -129,7 +129,7 @@ def warm_start(
 def added_start(
     config: DrafterConfig, shapes: Mapping[str, Shape], target: Decoder, seed: int
 ) -> Start:
-    """Those of `shapes` that the drafter's kind adds to DFlash."""
+    """First weights for the tensors of `shapes` that the drafter's kind adds to DFlash."""
     size = float(np.sqrt(np.mean(_embed(target, _spread(np.arange(config.vocab_size))) ** 2)))
     sizes = KINDS[config.kind].first_sizes(config, size)
     if isinstance(config, DFlashConfig) and config.modes > 1:  # Modes join the block's embeddings.

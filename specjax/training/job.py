@@ -146,7 +146,7 @@ class TrainingJob:
 
     @contextlib.contextmanager
     def using_store(self) -> Iterator[None]:
-        """After `prepare`. In the cache, older features make room, and these may go afterwards."""
+        """Call `prepare` first. Evicts older features from the cache to make room."""
         is_cached = leads(self.mesh) and not self.recipe.store
         try:
             with cache.in_use(self.store.folder):
@@ -158,7 +158,7 @@ class TrainingJob:
                 cache.trim()
 
     def check_unchanged(self) -> None:
-        """Once the folder is claimed: another process may have had it meanwhile."""
+        """Refuse a folder in which another process began a run before this one claimed it."""
         with fail_together(self.mesh):
             if self._is_new and self.folder.read(self._identity, self.recipe):
                 raise SpecjaxError(
@@ -186,7 +186,7 @@ class TrainingJob:
         return Corpus(self.store, self._read_target(), plan, self.options).answer_one(number)
 
     def description(self) -> dict[str, Any]:
-        """For the model card, which others may see, so of a path only its last part."""
+        """Facts for the model card. Others may see it, so a path is cut to its last part."""
         recipe = self.recipe
         return {
             "target": _public(recipe.target or ""),
@@ -202,7 +202,7 @@ class TrainingJob:
         }
 
     def _settle(self, plan: Plan) -> None:
-        """All take the first process's plan, with a batch of answers that the mesh divides."""
+        """All processes take the first one's plan, with an `answer_batch` that the mesh divides."""
         values = broadcast(dataclasses.asdict(plan), self.mesh)
         values["answer_batch"] = round_up(values["answer_batch"], replica_count(self.mesh))
         self.record.plan = Plan(**values)

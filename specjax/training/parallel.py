@@ -52,7 +52,7 @@ def deal(given: Pass, mesh: Mesh | None) -> Pass:
 
 
 def own_rows(count: int, mesh: Mesh | None) -> list[int]:
-    """Those that `deal` gives to this process's devices."""
+    """The rows that `deal` gives to this process's devices."""
     if mesh is None:
         return list(range(count))
     spans = NamedSharding(mesh, _DEALT).addressable_devices_indices_map((count,)).values()
@@ -107,9 +107,9 @@ def totals(figures: Tree, mesh: Mesh | None) -> Tree:
 
 @functools.cache
 def programs(mesh: Mesh | None) -> tuple[Any, Any, Any]:
-    """`step.programs`, with the same arguments."""
+    """The jitted `begin_step`, `add_pass` and `update`, with the arguments of those in `step`."""
     if mesh is None:
-        return step.programs()
+        return step.jitted(step.begin_step, step.add_pass, step.update)
     return step.jitted(*(functools.partial(part, mesh) for part in (begin_step, add_pass, update)))
 
 

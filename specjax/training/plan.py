@@ -74,11 +74,11 @@ class Plan:
 
     @property
     def sequences(self) -> int:
-        """Of a step."""
+        """The sequences in one step."""
         return self.batch * self.accumulate
 
     def at_once(self, devices: int) -> int:
-        """The sequences that these devices take in one pass. None takes more than `batch`."""
+        """The sequences that these devices take in one pass, at most `batch` each."""
         passes = math.ceil(self.sequences / (devices * self.batch))
         return devices * math.ceil(self.sequences / (devices * passes))
 

@@ -91,7 +91,7 @@ def show_example(settings: dict[str, Any], number: int) -> dict[str, Any]:
 
 
 def _missing_files(job: TrainingJob, result: dict[str, Any] | None) -> list[str]:
-    """Of those that a finished run has."""
+    """The files of a finished run that the folder lacks."""
     names = [export.WEIGHTS, "config.json", sidecars.RECORD]
     size = job.record.plan.config.get("vocab_size", 0)
     names += [sidecars.VOCABULARY] * bool(result and result.get("draft_vocabulary", size) < size)
@@ -99,7 +99,7 @@ def _missing_files(job: TrainingJob, result: dict[str, Any] | None) -> list[str]
 
 
 def _measure_again(job: TrainingJob, result: dict[str, Any]) -> None:
-    """A finished drafter with another number of nodes. Only the figures change."""
+    """Measure a finished drafter with another number of nodes. Only the figures change."""
     engine, plan = job.load(), job.record.plan
     found, _ = _acceptance(job, engine, job.record.examples or 0)
     logger.info("At %d nodes: %s", plan.nodes, found)
@@ -112,20 +112,15 @@ def _measure_again(job: TrainingJob, result: dict[str, Any]) -> None:
 def _acceptance(
     job: TrainingJob, plain: Engine, examples: int
 ) -> tuple[acceptance.Acceptance, int]:
-    """Of the drafter as it was saved, and the number of prompts: held-out ones if possible."""
+    """The saved drafter's acceptance, and the number of prompts, which are held out if possible."""
     plan = job.record.plan
     rows = (job.store.examples[index] for index in range(min(examples, plan.held_out)))
     prompts = split(job.store, plan)[1] or [
         row.tokens[: row.prompt_length].tolist() for row in rows
     ]
-    given = (
-        job.folder.path,
-        prompts,
-        job.options,
-        plan.nodes,
-        plan.drafter(plain.target.config).depth,
-    )
-    return acceptance.measure(plain, *given), len(prompts)
+    depth = plan.drafter(plain.target.config).depth
+    found = acceptance.measure(plain, job.folder.path, prompts, job.options, plan.nodes, depth)
+    return found, len(prompts)
 
 
 @contextlib.contextmanager
@@ -192,13 +187,13 @@ class _Run:
             checkpoints = stack.enter_context(
                 contextlib.closing(Checkpoints(self.out / "checkpoints"))
             )
-            beginning = Initializer(plan, self.target, self.job.init, self.corpus, self.examples)
+            initializer = Initializer(plan, self.target, self.job.init, self.corpus, self.examples)
             if checkpoints.exist():
-                state, position = checkpoints.restore(beginning.shapes(), self.mesh)
+                state, position = checkpoints.restore(initializer.shapes(), self.mesh)
                 logger.info("Resuming from step %d", position.step)
                 position.seconds += self._clock() - self.record.seconds
             else:
-                state, position = beginning.state(), Position()
+                state, position = initializer.state(), Position()
                 position.seconds = self._clock()
             self.had_ended = broadcast(self.job.has_ended() and position.progress >= 1, self.mesh)
             if position.progress < 1:
@@ -207,8 +202,8 @@ class _Run:
             if self.job.init and position.step == 0:  # What training has to beat.
                 self._measure(state, position)
                 position.seconds = self._clock()
-            precision = Backend(plan.precision, "xla")
-            head = draft_head(self.target, np.asarray(state.vocabulary), precision)
+            backend = Backend(plan.precision, "xla")
+            head = draft_head(self.target, np.asarray(state.vocabulary), backend)
             frozen = FlatModules.of((self.target, place_modules(head, self.mesh)))
             trainer = Trainer(plan, self.setup, frozen, batches, self.mesh)
             recipe, reserve = self.job.recipe, min(2 * (plan.minutes or 0), 60)

@@ -40,7 +40,7 @@ class Optimizer:
     clip: float
 
     def build(self) -> optax.GradientTransformation:
-        """At the peak rate. The schedule scales its updates."""
+        """The optimiser at the peak learning rate. The schedule scales its updates."""
         if self.optimizer == "muon":
 
             def axes(tensor: Array) -> optax.contrib.MuonDimensionNumbers | None:
@@ -87,7 +87,7 @@ class TrainState(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """Of the passes of one step. One whose loss or gradient is not finite is left out."""
+    """Sums over the passes of a step, less any pass whose loss or gradient is not finite."""
 
     gradient: FlatModules
     loss: Loss
@@ -172,12 +172,6 @@ def update(
     parameters = jax.tree.map(lambda x, rate, step: x + rate * step, state.parameters, own, updates)
     new = state._replace(parameters=parameters, optimizer=moments)
     return jax.tree.map(functools.partial(jnp.where, jnp.isfinite(norm)), new, state), norm
-
-
-@functools.cache
-def programs() -> tuple[Any, Any, Any]:
-    """`begin_step`, `add_pass` and `update`, jitted."""
-    return jitted(begin_step, add_pass, update)
 
 
 def jitted(begin_step: Any, add_pass: Any, update: Any) -> tuple[Any, Any, Any]:

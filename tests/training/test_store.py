@@ -93,16 +93,16 @@ def test_a_sweep_spreads_anchors_over_the_answers(sizes, anchors, seed):
         table = TokenTable(Path(name) / "t")
         table.append(rows_of(sizes))
         batches, again = (
-            Batches(table, len(sizes), 1, anchors, seed, lambda numbers, *_: numbers) for _ in "ab"
+            Batches(table, len(sizes), anchors, seed, lambda numbers, *_: numbers) for _ in "ab"
         )
         seen = collections.defaultdict(list)
         for number in range(batches.per_sweep, 2 * batches.per_sweep):
-            given = batches[number]
+            given = batches.take(range(number, number + 1), 1)
             chosen = given.anchors[0, : given.anchor_count[0]].tolist()
             assert len(set(chosen)) == len(chosen)
             assert given.tokens[0, 0] == 1000 * given.features[0]
             seen[given.features[0]] += chosen
-        assert np.array_equal(again[number].anchors, given.anchors)
+        assert np.array_equal(again.take(range(number, number + 1), 1).anchors, given.anchors)
     for row, (prompt, answer) in enumerate(sizes):
         assert set(seen[row]) <= set(range(prompt, prompt + answer - 1))
         assert len(set(seen[row])) >= answer - 1 - anchors / 2
@@ -113,4 +113,4 @@ def test_answers_of_one_token_are_an_error(tmp_path):
     table = TokenTable(tmp_path / "t")
     table.append(rows_of([(4, 1)] * 3))
     with pytest.raises(SpecjaxError, match="nothing to learn"):
-        Batches(table, 3, 1, 4, 0, None)
+        Batches(table, 3, 4, 0, None)

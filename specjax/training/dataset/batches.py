@@ -34,16 +34,10 @@ class Batches:
     """
 
     def __init__(
-        self,
-        table: TokenTable,
-        rows: int,
-        batch: int,
-        anchors: int,
-        seed: int,
-        source: FeatureSource,
+        self, table: TokenTable, rows: int, anchors: int, seed: int, source: FeatureSource
     ) -> None:
         self._table, self._source = table, source
-        self._batch, self._anchors, self._seed = batch, anchors, seed
+        self._anchors, self._seed = anchors, seed
         entries = table.entries(0, rows)
         self.rows = rows
         self._longest = int(entries["length"].max())
@@ -62,9 +56,6 @@ class Batches:
         self._order = functools.lru_cache(2)(
             lambda sweep: np.random.RandomState([seed, sweep]).permutation(self.per_sweep)
         )
-
-    def __getitem__(self, number: int) -> Pass:
-        return self.take(range(number * self._batch, (number + 1) * self._batch), self._batch)
 
     def take(self, visits: range, batch: int) -> Pass:
         """These visits, counted from the run's first. Rows without anchors fill up the batch."""

@@ -106,7 +106,7 @@ class Corpus:
 
     def batches(self, rows: int) -> Batches:
         plan, source = self._plan, functools.partial(self._features, dealt=True)
-        return Batches(self._store.answers, rows, plan.batch, plan.anchors, plan.seed, source)
+        return Batches(self._store.answers, rows, plan.anchors, plan.seed, source)
 
     def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
         """In rising order, and their share of the answers. Prompts break ties, then low ids."""

@@ -50,8 +50,13 @@ class TokenTable:
         start, prompt_length, length = self.entries(row, 1)[0].item()
         return TokenRow(_read(self._tokens, _TOKEN, start, length), prompt_length)
 
+    def end(self) -> int:
+        """The number of tokens up to the end of the last row."""
+        last = self.entries(max(len(self) - 1, 0))
+        return int(last["start"].sum() + last["length"].sum())
+
     def rows(self) -> Iterator[TokenRow]:
-        """All of them, in one pass. A cut file is refused at once."""
+        """All the rows, in one pass. A cut file is refused at once."""
         entries = self.entries()
         end = int(np.max(entries["start"] + entries["length"], initial=0))
         if size_of(self._tokens) < end * _TOKEN.itemsize:
@@ -69,9 +74,7 @@ class TokenTable:
 
     def append(self, rows: Sequence[TokenRow]) -> None:
         """Whatever an interrupted call left behind is overwritten."""
-        count = len(self)
-        last = self.entries(max(count - 1, 0))
-        end = int(last["start"].sum() + last["length"].sum())
+        count, end = len(self), self.end()
         entries = np.array([(0, row.prompt_length, len(row.tokens)) for row in rows], _ENTRY)
         entries["start"] = end + np.cumsum(entries["length"]) - entries["length"]
         tokens = np.concatenate([row.tokens for row in rows]).astype(_TOKEN)
@@ -156,11 +159,9 @@ class Store:
                 raise cut_short(self.folder / "answers.tokens")
 
     def drop_stray_features(self, bytes_per_layer: int) -> None:
-        """Those past the last answer, as after a cut index, would be taken for the next ones'."""
-        last = self.answers.entries(max(len(self.answers) - 1, 0))
-        tokens = int(last["start"].sum() + last["length"].sum())
+        """Cut off features past the last answer, which would be read as the next answers'."""
         for path in self.folder.glob("features-*.vectors"):
-            size = tokens * (path.stem.count("-") + 1) * bytes_per_layer
+            size = self.answers.end() * (path.stem.count("-") + 1) * bytes_per_layer
             if size_of(path) > size:
                 write_at(path, size, b"")
 

@@ -54,7 +54,7 @@ def plot_curves(metrics: Path, picture: Path, title: str) -> None:
 
 
 def _means(steps: Sequence[int], values: Sequence[Any]) -> Float[np.ndarray, "2 points"]:
-    """Of runs of steps, since one step's batch is noisy. A step without a value is left out."""
+    """Means over consecutive steps, as one batch is noisy. Steps without a value are skipped."""
     pairs = np.array([steps, values], float)
     pairs = pairs[:, np.isfinite(pairs[1])]
     if (count := pairs.shape[1]) <= _POINTS // _FEWEST_IN_A_MEAN:

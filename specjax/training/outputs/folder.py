@@ -45,7 +45,7 @@ def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Of a mesh's processes, the first claims and writes it, while the others wait."""
+    """With several processes, the first claims and writes the folder while the others wait."""
 
     def __init__(self, path: Path, store: Path | None = None, mesh: Mesh | None = None) -> None:
         self.path, self._mesh = path, mesh
