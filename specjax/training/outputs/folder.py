@@ -45,7 +45,7 @@ def identify(recipe: Recipe, contents: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Of a mesh's processes, the first claims and writes it, while the others wait."""
+    """With several processes, the first claims and writes the folder while the others wait."""
 
     def __init__(self, path: Path, store: Path | None = None, mesh: Mesh | None = None) -> None:
         self.path, self._mesh = path, mesh
@@ -63,12 +63,6 @@ class RunFolder:
                         f"{path} holds {entry.name} and is not a run of specjax's. Nothing is "
                         "overwritten: name a new or empty folder as out."
                     )
-
-    def target_digest(self) -> str | None:
-        """That of the run which has begun here."""
-        path = self.path / _RECORD
-        identity = read_versioned(path, FORMAT).get("identity") if path.exists() else None
-        return identity.get("target") if isinstance(identity, dict) else None
 
     def read(self, identity: Mapping[str, Any], recipe: Recipe) -> Record | None:
         """This run's record, if it has begun. It keeps its plan, whatever the defaults are now."""
