@@ -6,7 +6,9 @@ import specjax
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.cli.progress import progress_on_stderr
 from specjax.cli.terminal import write
-from specjax.evaluation.speed import run_pairs, summarise
+from specjax.evaluation.figures import figures
+from specjax.evaluation.outcomes import Outcome
+from specjax.evaluation.speed import in_turn
 
 QUESTION = "Write a Python function that checks whether a number is prime."
 
@@ -28,15 +30,19 @@ def main(
         write(piece)
     write(f"\n{'-' * 80}\n")
 
-    found = summarise(run_pairs(engine, plain, [question] * 2, 0, options))
-    if found.speedup is None:
+    pairs = [
+        in_turn((engine, plain), turn, lambda arm: arm.generate(question, **options))
+        for turn in range(2)
+    ]
+    found = figures([[Outcome.of(*pair)] for pair in pairs])
+    if found["speedup"] is None:
         raise SystemExit("The answer was one token long, so there was no round to time.")
     write(
-        f"speculative {found.tokens_per_second:6.1f} tokens/s, "
-        f"{found.tokens_per_round:.2f} tokens a round\n"
-        f"plain       {found.plain_tokens_per_second:6.1f} tokens/s\n"
-        f"{found.speedup:.2f} times as fast, and the text is "
-        f"{'the same' if found.same_as_plain == found.prompts else 'different'}.\n"
+        f"speculative {found['tokens_per_second']:6.1f} tokens/s, "
+        f"{found['tokens_per_round']:.2f} tokens a round\n"
+        f"plain       {found['plain_tokens_per_second']:6.1f} tokens/s\n"
+        f"{found['speedup']:.2f} times as fast, and the text is "
+        f"{'the same' if found['same_as_plain'] == found['prompts'] else 'different'}.\n"
     )
 
 

@@ -18,7 +18,6 @@ import jax
 import numpy as np
 import psutil
 from safetensors.numpy import load_file, save_file
-from specjax.serving.request import Update
 
 import specjax
 from eval.common.decoding import mixed_prompts
@@ -27,6 +26,7 @@ from eval.common.report import Row, print_table, run
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.drafters.auto import shipped_drafter
 from specjax.machine import device_name
+from specjax.serving.request import Update
 
 
 def cycled_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> list[list[int]]:

@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from specjax.serving.request import Request, Update
 
 from eval.common.decoding import KnownText
 from eval.common.random_models import random_target
@@ -31,6 +30,7 @@ from specjax.machine import device_name
 from specjax.serving import memory
 from specjax.serving.options import Options
 from specjax.serving.programs import Programs, prefill_chunk
+from specjax.serving.request import Request, Update
 from specjax.serving.scheduler import Scheduler
 from specjax.targets import Decoder
 

@@ -1,48 +1,19 @@
-"""Tokens per round, and speed against plain decoding on the same prompts in the same run."""
+"""Times engines in turn on the same prompts, so that a drifting machine is fair to all."""
 
-import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from specjax.engine import Engine
-from specjax.evaluation.figures import figures
-from specjax.evaluation.outcomes import Outcome
 from specjax.evaluation.recording import Recording
 from specjax.serving.reply import Reply
-
-logger = logging.getLogger(__name__)
 
 # A timing decodes only the beginnings of answers, so that a few seconds hold several prompts.
 _TIMED_TOKENS, _PLAIN_TOKENS = 48, 24
 
 _Result = TypeVar("_Result")
-
-
-class Pair(NamedTuple):
-    drafted: Reply
-    plain: Reply
-
-
-@dataclasses.dataclass(frozen=True)
-class Summary:
-    """Figures pooled over all rounds. A ratio with nothing to divide by is None."""
-
-    prompts: int
-    tokens: int
-    tokens_per_round: float | None
-    tokens_per_second: float | None
-    plain_tokens_per_second: float | None
-    speedup: float | None
-    """The speed-up of decoding alone."""
-    end_to_end_speedup: float | None
-    """The speed-up with prefill, and without compilation."""
-    same_as_plain: int
-    """The prompts on which both gave the same tokens."""
-    compile_seconds: float
 
 
 class Timing(NamedTuple):
@@ -65,19 +36,6 @@ def in_turn(
     order = np.roll(range(len(engines)), -turn).tolist()
     results = {index: work(engines[index]) for index in order}
     return [results[index] for index in range(len(engines))]
-
-
-def run_pairs(
-    engine: Engine, plain: Engine, prompts: Sequence[Any], seed: int, options: dict[str, Any]
-) -> list[Pair]:
-    """Both engines answer each prompt in turn."""
-    pairs = []
-    for index, prompt in enumerate(prompts):
-        logger.info("Prompt %d of %d", index + 1, len(prompts))
-        request = {"prompt": prompt, "seed": (seed + index) % 2**64, **options}
-        replies = in_turn((engine, plain), index, lambda arm, own=request: arm.generate(**own))
-        pairs.append(Pair(*replies))
-    return pairs
 
 
 def time_rounds(
@@ -111,11 +69,6 @@ def time_rounds(
             break
     paces = _seconds_per_round(drafted), _seconds_per_round(undrafted)
     return Timing(*paces, len(drafted), same_text, same_rounds)
-
-
-def summarise(pairs: Sequence[Pair]) -> Summary:
-    found = figures([[Outcome.of(*pair)] for pair in pairs])
-    return Summary(*(found[field.name] for field in dataclasses.fields(Summary)))
 
 
 def _seconds_per_round(replies: Sequence[Reply]) -> float | None:

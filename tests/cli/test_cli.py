@@ -6,6 +6,8 @@ import pytest
 from specjax import Reply, SpecjaxError, cli
 from specjax.cli import terminal
 from specjax.evaluation import engines, speed
+from specjax.evaluation.figures import figures
+from specjax.evaluation.outcomes import Outcome
 
 
 @pytest.fixture
@@ -127,10 +129,13 @@ def reply(rounds, seconds):
 
 def test_figures_are_pooled_over_rounds():
     pairs = [
-        speed.Pair(reply([6], 1), reply([1] * 6, 3)),
-        speed.Pair(reply([1, 1], 1), reply([1], 4)),
+        Outcome.of(reply([6], 1), reply([1] * 6, 3)),
+        Outcome.of(reply([1, 1], 1), reply([1], 4)),
     ]
-    assert speed.summarise(pairs) == speed.Summary(2, 10, 8 / 3, 4, 1, 4, 2.5, 1, 20)
+    expected = {"prompts": 2, "tokens": 10, "tokens_per_round": 8 / 3, "tokens_per_second": 4}
+    expected |= {"plain_tokens_per_second": 1, "speedup": 4, "end_to_end_speedup": 2.5}
+    expected |= {"same_as_plain": 1, "compile_seconds": 20}
+    assert expected.items() <= figures([[pair] for pair in pairs]).items()
 
 
 def test_the_two_engines_take_turns_to_go_first():
@@ -141,9 +146,10 @@ def test_the_two_engines_take_turns_to_go_first():
             calls.append(f"{self}{seed}")
             return calls[-1]
 
-    pairs = speed.run_pairs(Arm("d"), Arm("p"), "abc", 5, {})
+    arms = Arm("d"), Arm("p")
+    pairs = [speed.in_turn(arms, n, lambda arm, n=n: arm.generate("", 5 + n)) for n in range(3)]
     assert calls == ["d5", "p5", "p6", "d6", "d7", "p7"]
-    assert pairs == [("d5", "p5"), ("d6", "p6"), ("d7", "p7")]
+    assert pairs == [["d5", "p5"], ["d6", "p6"], ["d7", "p7"]]
 
 
 @pytest.mark.parametrize(
