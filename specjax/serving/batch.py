@@ -44,7 +44,9 @@ class Batch:
         sampler, stop = options.for_loop([options.seed], programs.vocab_size)
         row = programs.prefill(seconds, request.prompt, sampler, stop, capacity)
         if self.state is None:
-            self.state = programs.widen(seconds, row, size)
+            # A first request that has ended already leaves the batch empty, and is read as it is.
+            has_ended = size > 1 and programs.get(row.state.done)[0]
+            self.state = row if has_ended else programs.widen(seconds, row, size)
         else:
             self.state = programs.widen(seconds, self.state, size)
             self._grow(seconds, capacity)

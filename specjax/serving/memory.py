@@ -96,6 +96,7 @@ class Footprint:
         if wanted == size:  # Whoever asked for this size has checked that it fits.
             return size
         held = self._programs.bucket(max(slot.request.max_length for slot in batch.busy))
+        held = max(held, batch.state.state.tokens.shape[1])
         length = max(held, self._programs.bucket(request.max_length))
         if length == held and len(batch.busy) < size:
             return size

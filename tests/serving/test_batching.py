@@ -44,6 +44,11 @@ def tokens(replies):
     return [reply.tokens for reply in replies]
 
 
+def elsewhere(call, *arguments, **options):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(call, *arguments, **options).result(120)
+
+
 def device_bytes():
     gc.collect()
     return sum(array.nbytes for array in jax.live_arrays())
@@ -154,7 +159,7 @@ def test_a_reader_that_falls_behind_still_ends_at_its_stop_string(small):
     expected = small.generate([1], stop=stop, **options)
     stream = small.stream([1], stop=stop, **options)
     start = next(stream)
-    small.generate([1], **options)
+    elsewhere(small.generate, [1], **options)
     assert start + "".join(stream) == expected.text and stream.reply.rounds == expected.rounds
 
 
@@ -248,11 +253,11 @@ def test_threads_share_a_batch(small, monkeypatch):
     expected = [small.generate(f"{i}", seed=i, **options).text for i in range(12)]
     assert all(expected[:4])
     arrived, rows, decode = threading.Semaphore(0), [], programs.Programs.decode
-    add, step = small.scheduler._add, small.scheduler.step
+    add, step = small.scheduler._add, small.scheduler._step
 
     def first_step():  # It waits for four requests, however the threads are scheduled.
         assert all(arrived.acquire(timeout=60) for _ in range(4))
-        monkeypatch.setattr(small.scheduler, "step", step)
+        monkeypatch.setattr(small.scheduler, "_step", step)
         return step()
 
     def ask(i):
@@ -261,7 +266,7 @@ def test_threads_share_a_batch(small, monkeypatch):
         return small.generate(f"{i}", seed=i, **options).text
 
     monkeypatch.setattr(small.scheduler, "_add", lambda entry: (add(entry), arrived.release())[0])
-    monkeypatch.setattr(small.scheduler, "step", first_step)
+    monkeypatch.setattr(small.scheduler, "_step", first_step)
     monkeypatch.setattr(programs.Programs, "decode", lambda *x: rows.append(x[4]) or decode(*x))
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, range(12))) == expected
@@ -278,8 +283,36 @@ def test_an_interrupt_costs_the_other_requests_of_the_batch_nothing(small, monke
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(programs.Programs, "decode", interrupt)
-        small.generate([2], **options)
+        elsewhere(small.generate, [2], **options)
     assert start + "".join(stream) == expected.text
+
+
+def test_a_stream_that_is_left_unread_does_not_join_its_threads_next_call(small, monkeypatch):
+    options = {"max_new_tokens": 30, "temperature": 1.0, "seed": 0, "eos_token_id": POISON}
+    stream, shapes, decode = small.stream([1], **options), set(), programs.Programs.decode
+    start = next(stream)
+    monkeypatch.setattr(
+        programs.Programs, "decode", lambda *x: shapes.add(len(x[2].state.done)) or decode(*x)
+    )
+    assert small.generate([1], **options).text == start + "".join(stream)
+    assert shapes == {1}
+
+
+def test_an_added_request_keeps_its_reply_and_its_error_to_itself(small, monkeypatch):
+    own, prefill, options = small.scheduler, programs.Programs.prefill, {"max_new_tokens": 3}
+
+    def failing(self, seconds, prompt, *rest):
+        if prompt == [9]:
+            raise MemoryError
+        return prefill(self, seconds, prompt, *rest)
+
+    monkeypatch.setattr(programs.Programs, "prefill", failing)
+    good, _ = (own.add(small.request([token], options)) for token in (1, 9))
+    expected = small.generate([1], max_new_tokens=9).tokens[:3]
+    with pytest.raises(MemoryError):
+        own.step()
+    assert [(update.id, update.tokens) for update in own.step()] == [(good, expected)]
+    assert own.is_idle
 
 
 def test_abandoned_requests_free_their_memory_and_leave_the_engine_usable(small):

@@ -100,12 +100,12 @@ def test_a_trained_drafter_that_rested_has_missed_nothing(kind, plain, tmp_path,
 def test_it_drafts_where_that_is_cheap_and_rests_where_it_is_dear(engine, monkeypatch):
     cheap = engine.generate(PROMPTS[0], **OPTIONS)
     assert cheap.tokens_per_round > 2
-    engine.scheduler.controller.start_batch()
+    engine.scheduler.controller.start_call()
     engine.scheduler.controller.policies.clear()
     stream = engine.stream(PROMPTS[0], **OPTIONS)
     assert "".join(stream) == cheap.text and stream.reply.rounds == cheap.rounds
 
-    engine.scheduler.controller.start_batch()
+    engine.scheduler.controller.start_call()
     engine.scheduler.controller.policies.clear()
     engine.scheduler.controller.costs.clear()
     monkeypatch.setattr(costs, "find", set_costs(drafting=40))

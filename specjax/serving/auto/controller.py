@@ -40,7 +40,7 @@ class Controller:
         self._programs = programs
         self._stretch: _Stretch | None = None
 
-    def start_batch(self) -> None:
+    def start_call(self) -> None:
         """Where budgets round differently, a seed repeats its text only if the choices repeat."""
         self._finish_stretch()
         target: Any = self._programs.target
