@@ -1,6 +1,5 @@
-"""`docs/api.md` lists every public name, with its present arguments, and no other."""
+"""The manual lists every public name and option, as it is declared, and no other."""
 
-import dataclasses
 import inspect
 import re
 
@@ -9,15 +8,15 @@ import pytest
 import specjax
 from specjax import core, training
 from specjax.pictures.nodes import Node
-from specjax.serving.options import Options
 from specjax.serving.reply import Stream
+from tests.manual import options
 from tests.manual.pages import ROOT
 
 
-def listed(heading):
+def listed(heading, page="api.md"):
     """The code in the first column of a section's tables."""
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    section = text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     cells = re.findall(r"^\|([^|]*)\|", section, re.MULTILINE)
     return {code for cell in cells for code in re.findall("`(.+?)`", cell)}
 
@@ -59,5 +58,14 @@ def test_a_class(kind, plain):
     assert listed(f"`{kind.__name__}`") == members(kind, instance)
 
 
-def test_the_options():
-    assert listed("Options") == {field.name for field in dataclasses.fields(Options)}
+def test_the_tables_of_options_are_their_declarations():
+    text = options.PAGE.read_text("utf-8")
+    assert text == options.with_tables(text), "Run python -m tests.manual.options."
+    stale = text.replace("| `top_k` | `0` |", "| `top_k` | `50` |")
+    assert stale != text and options.with_tables(stale) == text
+
+
+def test_every_argument_of_load_is_explained():
+    sections = ("Options of an engine", "Options of the draft tree")
+    explained = {name for heading in sections for name in listed(heading, "decoding.md")}
+    assert explained == set(inspect.signature(specjax.load).parameters)

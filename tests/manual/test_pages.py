@@ -79,8 +79,27 @@ def shell_faults(code):
         if program == "make":
             named = (word for word in arguments if "=" not in word)
             yield from (word for word in named if f"\n{word}:" not in targets)
+        elif program == "python" and arguments[:1] == ["-m"]:
+            yield from module_faults(arguments[1])
         elif program == "specjax" and not is_parsed(arguments):
             yield line
+
+
+def module_faults(name):
+    path = ROOT / name.replace(".", "/")
+    if not (path.with_suffix(".py").exists() or (path / "__main__.py").exists()):
+        yield name
+
+
+def path_faults(text):
+    """Code within a sentence that names a file of the repository, or runs a module."""
+    inline = (child for token in tokens(text) for child in token.children or [])
+    for code in (each.content for each in inline if each.type == "code_inline"):
+        for module in re.findall(r"python -m (\S+)", code):
+            yield from module_faults(module)
+        for path in re.findall(r"(?<!\S)(?:\w+/)+[\w.-]*(?:\.(?:py|toml|h|jsonl))(?!\S)", code):
+            if not any((ROOT / top / path).exists() for top in ("", "specjax", "specjax/drafters")):
+                yield path
 
 
 def is_parsed(arguments):
@@ -109,7 +128,7 @@ def anchors(path):
 
 
 def faults(text, page):
-    found = list(link_faults(text, page))
+    found = [*link_faults(text, page), *path_faults(text)]
     for language, code, is_excused in blocks(text):
         if is_excused and language == "python":
             found += python_faults(code)
@@ -130,12 +149,15 @@ def test_a_page_names_only_what_exists(page):
 @pytest.mark.parametrize(
     ("form", "right", "wrong"),
     [
-        ("[a]({})", "docs/pictures.md#training-curves", "docs/pictures.md#curves"),
+        ("[a]({})", "docs/training.md#stop-and-resume", "docs/training.md#resume"),
         ("![a]({})", "docs/tree.svg", "tree.svg"),
         ("```sh\nA=1 specjax generate 'Hi' \\\n {} 3 > out  # note\n```", "--nodes", "--knots"),
         ("```sh\nspecjax {} --json\n```", "train", "fit"),
         ("```sh\nmake {} PYTHON=python3\n```", "test", "tests"),
         ("```bash\npython {}\n```", "eval/demo.py", "eval/absent.py"),
+        ("```sh\npython -m {}\n```", "eval.demo", "eval.absent"),
+        ("Run `python -m {} --help`.", "eval.demo", "eval.absent"),
+        ("See `{}`.", "core/loop.py", "core/leap.py"),
         ("<!-- not run: big -->\n```python\nspecjax.load('a', {}=1)\n```", "nodes", "knots"),
         ("<!-- not run: big -->\n```python\nengine.{}('a', seed=1)\n```", "stream", "flow"),
         ("<!-- not run: big -->\n```python\nengine.generate_many([], {}=1)\n```", "top_k", "k"),
