@@ -21,7 +21,7 @@ def table(declared):
     for name, meaning, values in describe(declared):
         default = getattr(declared(), name)
         shown = "" if default in (None, (), {}) else f"`{default}`"
-        values = values.replace(f" to {2**31 - 1}", "").replace(str(2**64 - 1), "2^64 - 1")
+        values = values.replace(str(2**64 - 1), "2^64 - 1")
         rows.append(f"| `{name}` | {_FILLED_IN.get(name, shown)} | {meaning} | {values} |")
     return "\n".join(rows) + "\n"
 
