@@ -42,6 +42,9 @@ def folder(tmp_path_factory):
     # "auto" is then float32 too, so that all examples share their programs.
     edit_tensors(target, lambda t: t.update({k: v.astype(np.float32) for k, v in t.items()}))
     write_json(target / "generation_config.json", {"eos_token_id": 2})
+    # Like SmolLM2's, the template takes a turn of any role.
+    tokenizer = target / "tokenizer_config.json"
+    tokenizer.write_text(tokenizer.read_text().replace("raise_exception('no tools here')", "''"))
     shutil.copytree(target, folder / "HuggingFaceTB/SmolLM2-360M-Instruct")
     taps = {"mask_token_id": 259, "target_layer_ids": [0, 1, 2]}
     write_drafter(
