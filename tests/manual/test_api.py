@@ -39,9 +39,15 @@ def members(kind, instance=None):
     return {entry(name, getattr(kind, name, None)) for name in names if not name.startswith("_")}
 
 
+def exported(module):
+    """Without an `__all__`, a module exports the public functions and classes that it defines."""
+    own = (n for n, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__)
+    return getattr(module, "__all__", [name for name in own if not name.startswith("_")])
+
+
 @pytest.mark.parametrize("module", [specjax, core, training], ids=lambda module: module.__name__)
 def test_a_module(module):
-    expected = {entry(name, getattr(module, name)) for name in module.__all__}
+    expected = {entry(name, getattr(module, name)) for name in exported(module)}
     for name in core.__all__ if module is core else ():
         if inspect.isclass(kind := getattr(core, name)):
             own = members(kind) - set(getattr(kind, "_fields", ()))
