@@ -1,6 +1,5 @@
-"""`docs/api.md` lists every public name, with its present arguments, and no other."""
+"""The manual lists every public name and option, as it is declared, and no other."""
 
-import dataclasses
 import inspect
 import re
 
@@ -9,15 +8,15 @@ import pytest
 import specjax
 from specjax import core, training
 from specjax.pictures.nodes import Node
-from specjax.serving.options import Options
 from specjax.serving.reply import Stream
+from tests.manual import options
 from tests.manual.pages import ROOT
 
 
-def listed(heading):
+def listed(heading, page="api.md"):
     """The code in the first column of a section's tables."""
-    page = (ROOT / "docs/api.md").read_text("utf-8")
-    section = page.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    section = text.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     cells = re.findall(r"^\|([^|]*)\|", section, re.MULTILINE)
     return {code for cell in cells for code in re.findall("`(.+?)`", cell)}
 
@@ -40,9 +39,15 @@ def members(kind, instance=None):
     return {entry(name, getattr(kind, name, None)) for name in names if not name.startswith("_")}
 
 
+def exported(module):
+    """Without an `__all__`, a module exports the public functions and classes that it defines."""
+    own = (n for n, x in vars(module).items() if getattr(x, "__module__", "") == module.__name__)
+    return getattr(module, "__all__", [name for name in own if not name.startswith("_")])
+
+
 @pytest.mark.parametrize("module", [specjax, core, training], ids=lambda module: module.__name__)
 def test_a_module(module):
-    expected = {entry(name, getattr(module, name)) for name in module.__all__}
+    expected = {entry(name, getattr(module, name)) for name in exported(module)}
     for name in core.__all__ if module is core else ():
         if inspect.isclass(kind := getattr(core, name)):
             own = members(kind) - set(getattr(kind, "_fields", ()))
@@ -59,5 +64,14 @@ def test_a_class(kind, plain):
     assert listed(f"`{kind.__name__}`") == members(kind, instance)
 
 
-def test_the_options():
-    assert listed("Options") == {field.name for field in dataclasses.fields(Options)}
+def test_the_tables_of_options_are_their_declarations():
+    text = options.PAGE.read_text("utf-8")
+    assert text == options.with_tables(text), "Run python -m tests.manual.options."
+    stale = text.replace("| `top_k` | `0` |", "| `top_k` | `50` |")
+    assert stale != text and options.with_tables(stale) == text
+
+
+def test_every_argument_of_load_is_explained():
+    sections = ("Options of an engine", "Options of the draft tree")
+    explained = {name for heading in sections for name in listed(heading, "decoding.md")}
+    assert explained == set(inspect.signature(specjax.load).parameters)
