@@ -12,6 +12,7 @@ from eval.roofline import __main__ as roofline
 from eval.serving import __main__ as serving
 from pallas_kernels import default_implementation, uses_cpu_kernels
 from tests.support.checkpoints import write_target
+from tests.support.thorough import THOROUGH
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,7 @@ def test_auto_is_compared_with_plain_and_the_budgets_that_fit(target, prompts, c
     assert float(row["auto/best"]) == pytest.approx(speed["auto"] / best, rel=0.01, abs=0.002)
 
 
+@THOROUGH
 def test_memory_is_measured_by_context_and_by_requests(target, prompts, capsys):
     serving.context([prompts], target, "lookup", lengths=(80,), max_new_tokens=4)
     rows = table(capsys, 1)
@@ -52,6 +54,7 @@ def test_memory_is_measured_by_context_and_by_requests(target, prompts, capsys):
     assert [row["answered"] for row in table(capsys, 1)] == ["1", "2"]
 
 
+@THOROUGH
 def test_both_methods_of_treewy_serve_plain_decodings_text(capfd):
     """In its own process, since the suite's type checks refuse a layer that returns snapshots."""
     flags = "--tiny --caps --requests 2 --prompt-tokens 4 --new-tokens 8 --repeats 1"

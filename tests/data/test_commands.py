@@ -18,13 +18,16 @@ def run(plain, monkeypatch, capsys, write):
     def run(command, lines, *arguments):
         prompts = []
 
-        def answer(self, jobs, *_):
+        def answer(scheduler, jobs, *_, **__):
             prompts.extend(job.prompt for job in jobs)
             reply = Reply([0, 0], "", "length", None, [1], 0.0, 0.0, 1, 0, 0.0, 1.0, 1.0)
             return iter([reply] * len(jobs))
 
         monkeypatch.setattr(engines, "load", functools.wraps(engines.load)(lambda **_: plain))
-        monkeypatch.setattr(Engine, "_answer", answer)
+        monkeypatch.setattr("specjax.serving.detokenize.replies", answer)
+        monkeypatch.setattr(
+            Engine, "generate", lambda e, prompt, **x: e.generate_many([prompt], **x)[0]
+        )
         path = write("\n".join(lines))
         options = ["--chat-template-kwargs", json.dumps(KWARGS), *arguments]
         return (

@@ -13,7 +13,7 @@ from tests.gpu_compile.compiler import compile_for
 from tests.gpu_compile.test_programs import LAYERS, named_shapes, shapes
 from tests.gpu_compile.traffic import round_launches
 
-# Launches, and MB of weights and caches and of other arrays, as docs/gpu.md gives them.
+# Launches, and MB of weights and caches and of other arrays, as docs/results.md gives them.
 COUNTS = {
     ("qwen3-4b-2-layers", "dflash"): (172, 2587, 710),
     ("qwen3-4b", "plain"): (573, 9254, 72),

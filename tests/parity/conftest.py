@@ -1,18 +1,10 @@
 import functools
-import os
 
 import pytest
 
 import specjax
 
 PROMPTS = ["abc abc abc ab", "Why?"]
-THOROUGH = pytest.mark.skipif(
-    not os.environ.get("SPECJAX_THOROUGH"), reason="more cases of the same; set SPECJAX_THOROUGH=1"
-)
-
-
-def thorough(*values):
-    return pytest.param(*values, marks=THOROUGH)
 
 
 @pytest.fixture(scope="package", autouse=True)

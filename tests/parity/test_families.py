@@ -8,10 +8,11 @@ import specjax
 from specjax.checkpoints.files import Checkpoint
 from specjax.parity import reference
 from specjax.targets import _FAMILIES
-from tests.parity.conftest import PROMPTS, THOROUGH, named, thorough
+from tests.parity.conftest import PROMPTS, named
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 from tests.support.gemma import write_gemma
 from tests.support.hybrids import write_hybrid
+from tests.support.thorough import THOROUGH, thorough
 from tests.targets.test_gemma import released
 
 

@@ -12,8 +12,9 @@ import specjax
 from specjax.core import Tree
 from specjax.serving.options import Options
 from specjax.targets import Decoder
-from tests.parity.conftest import PROMPTS, THOROUGH, failed, named, thorough
+from tests.parity.conftest import PROMPTS, failed, named
 from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.thorough import THOROUGH, thorough
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", thorough("bfloat16")])
 LOGITS, TREES = ("transformers", "logits"), ("plain decoding", "logits in trees")

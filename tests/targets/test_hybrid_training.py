@@ -6,12 +6,13 @@ import specjax
 from specjax.training import acceptance, train
 from tests.support.hybrids import write_hybrid
 from tests.support.kinds import MFDUBTree
+from tests.support.thorough import thorough
 from tests.training.test_run import FRESH, SHAPES, lines, write_prompts
 
 
 @pytest.mark.parametrize(
     ("family", "kind"),
-    [("qwen3_5_moe", {"kind": "dflash"}), ("ling", {"kind": MFDUBTree.kind, "modes": 2})],
+    [("qwen3_5_moe", {"kind": "dflash"}), thorough("ling", {"kind": MFDUBTree.kind, "modes": 2})],
 )
 def test_a_drafter_learns_a_hybrid_moe(tmp_path, monkeypatch, family, kind):
     # Measuring would compile decoding with a drafter, which other tests cover.

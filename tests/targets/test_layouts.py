@@ -11,6 +11,7 @@ import specjax
 from specjax.settings import Settings
 from specjax.targets import read_target_config
 from tests.support.checkpoints import TARGET, edit_json, edit_tensors, write_target
+from tests.support.thorough import thorough
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ORIGINAL = "original_max_position_embeddings"
@@ -87,7 +88,7 @@ print(1024 * (kibibytes("VmHWM") - before))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
-@pytest.mark.parametrize("kernels", ["", "xla"])
+@pytest.mark.parametrize("kernels", ["", thorough("xla")])
 def test_loading_never_holds_two_copies_of_the_weights(tiny_folder, tmp_path, monkeypatch, kernels):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "vocab_size": 32768}
     write_target(tmp_path, num_hidden_layers=20, **sizes)

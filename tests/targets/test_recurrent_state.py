@@ -49,7 +49,7 @@ def target():
         read_target_config(Settings({**sizes, "model_type": family}, family))
         for sizes, family in ((QWEN3_5, "qwen3_5"), (LING, "bailing_hybrid"))
     )
-    return Decoder(LongMemory(), dataclasses.replace(qwen, blocks=qwen.layers + ling.layers))
+    return Decoder(LongMemory(), dataclasses.replace(qwen, layers=qwen.layers + ling.layers))
 
 
 def stop_after(limits, ends=()):

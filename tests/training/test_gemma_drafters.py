@@ -131,7 +131,7 @@ def test_a_block_drafter_has_the_scale_and_the_cap_that_it_states(
     loss = jax.jit(DFlash.loss, static_argnums=4)(training, target, head, batch, objective)
     labels = text[anchor + 1 :][: len(expected)]
     chances = jax.nn.log_softmax(expected)[np.arange(len(labels)), labels]
-    assert loss.total / loss.weight == pytest.approx(-chances.mean(), abs=1e-3)
+    assert float(loss.total / loss.weight) == pytest.approx(-float(chances.mean()), abs=1e-3)
 
 
 def test_a_new_drafter_states_its_targets_scale_and_cap(edge, tmp_path):

@@ -22,6 +22,7 @@ from specjax.training.plan import make_plan
 from specjax.training.recipe import check_recipe
 from tests.drafters.test_losses import ANCHORS, TEXTS, XLA, batch_of
 from tests.support.core import padded, prefilled
+from tests.support.thorough import THOROUGH
 from tests.training.test_plan import NEEDED
 from tests.training.test_run import SHAPES, assert_same_run, at_step, lines, write_prompts
 
@@ -72,6 +73,7 @@ def test_training_unrolls_the_passes_of_decoding(plain, learnt):
             np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
+@THOROUGH
 def test_a_run_resumes(settings, learnt, tmp_path):
     stop = at_step(7, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(KeyboardInterrupt):

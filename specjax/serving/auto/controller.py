@@ -53,6 +53,7 @@ class Controller:
         rows, shape = len(temperatures), batch.state.state.tokens.shape
         context = costs.context_of(sum(slot.length for slot in batch.busy) / rows, shape[1])
         if (work := (*shape, bool(temperatures.any()), context)) not in self.costs:
+            batch.state = costs.compile_budgets(self._programs, seconds, batch.state)
             batch.state, self.costs[work] = costs.find(
                 self._programs, seconds, batch.state, context
             )

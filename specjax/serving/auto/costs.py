@@ -107,15 +107,20 @@ def grid_for(programs: Programs, batch: int) -> CostGrid:
     return CostGrid.of(sizes, batch, skips_padding=skips_padding)
 
 
+def compile_budgets(programs: Programs, seconds: Seconds, rows: BatchState) -> BatchState:
+    """Every program for a batch of this shape, so that no later request has to wait for one."""
+    grid, spent = grid_for(programs, len(rows.state.done)), Seconds(float)
+    for room in sorted({room for room, _ in grid.trees}):
+        rows, _ = programs.decode(spent, rows, 0, 1, _forcing(room, 0), grid.widest)
+    seconds["compile"] += spent["compile"]
+    return rows
+
+
 def find(
     programs: Programs, seconds: Seconds, rows: BatchState, context: int
 ) -> tuple[BatchState, Costs]:
     """The costs for a batch of this shape, and the batch as it was. Processes agree on them."""
     grid = grid_for(programs, len(rows.state.done))
-    for room in {room for room, _ in grid.trees}:  # so that no later request waits for a program
-        spent = Seconds(float)
-        rows, _ = programs.decode(spent, rows, 0, 1, _forcing(room, 0), grid.widest)
-        seconds["compile"] += sum(spent.values())
     samples = bool(programs.get(rows.sampler.temperature).any())
     path = _path(programs, (*rows.state.tokens.shape, samples, context), grid)
     times = broadcast(_read(path, grid), programs.mesh)
