@@ -42,7 +42,6 @@ class Layer(nnx.Module, Generic[_Attention, _MLP]):
         self.self_attn: _Attention = build_attention(own, attention, hidden, eps)
         self.mlp: _MLP = build_mlp(weights.at("mlp"), hidden, config.mlp)
 
-    @jax.jit  # Equal layers are then traced once.
     def __call__(
         self,
         x: Float[Array, "batch nodes hidden"],
@@ -55,11 +54,7 @@ class Layer(nnx.Module, Generic[_Attention, _MLP]):
 
         Only `Attention` takes `earlier`.
         """
-        norm, rest = self.input_layernorm.operand, () if earlier is None else (earlier,)
-        with jax.named_scope("attention"):
-            x, pending = self.self_attn(x, norm, cache, visibility, rotation, *rest)
-        with jax.named_scope("mlp"):
-            return self.mlp(x, self.post_attention_layernorm.operand, visibility.size), pending
+        return _run_layer(self, x, cache, visibility, rotation, earlier)
 
 
 class Block(Layer[Attention, MLP]):
@@ -72,3 +67,19 @@ def build_attention(weights: Weights, config: Any, hidden: int, eps: float) -> A
 
 def build_mlp(weights: Weights, hidden: int, config: Any) -> Any:
     return spread(lambda own, part: _MODULES[type(part)](own, hidden, part), weights, config)
+
+
+@jax.jit  # Equal layers are then traced once.
+def _run_layer(
+    layer: Layer,
+    x: Float[Array, "batch nodes hidden"],
+    cache: Any,
+    visibility: Visibility,
+    rotation: Rotation | None,
+    earlier: KeyValues | None,
+) -> tuple[Float[Array, "batch nodes hidden"], Any]:
+    norm, rest = layer.input_layernorm.operand, () if earlier is None else (earlier,)
+    with jax.named_scope("attention"):
+        x, pending = layer.self_attn(x, norm, cache, visibility, rotation, *rest)
+    with jax.named_scope("mlp"):
+        return layer.mlp(x, layer.post_attention_layernorm.operand, visibility.size), pending

@@ -46,7 +46,6 @@ class SandwichLayer(nnx.Module):
         self.input_gate = _InputGate(weights, config) if config.input_size else None
         self.layer_scalar = nnx.Param(weights.vector("layer_scalar", 1))
 
-    @jax.jit  # Equal layers are then traced once.
     def __call__(
         self,
         x: Float[Array, "batch nodes hidden"],
@@ -56,20 +55,30 @@ class SandwichLayer(nnx.Module):
         own_input: Float[Array, "batch nodes input"] | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
         """The layer's output, and the nodes' keys and values."""
-        size, attention, mlp = visibility.size, self.self_attn, self.mlp
-        with jax.named_scope("attention"):
-            mixed, new = attention.branch(
-                x, self.input_layernorm.operand, cache, visibility, rotation
-            )
-            x += self.post_attention_layernorm(mixed)
-        with jax.named_scope("mlp"):
-            branch = mlp.branch(x, self.pre_feedforward_layernorm.operand, size)
-            if self.experts:
-                branch = self.experts(x, branch, size)
-            x += self.post_feedforward_layernorm(branch)
-        if self.input_gate and own_input is not None:
-            x += self.input_gate(x, own_input, size)
-        return x * self.layer_scalar.get_value(), new
+        return _run_layer(self, x, cache, visibility, rotation, own_input)
+
+
+@jax.jit  # Equal layers are then traced once.
+def _run_layer(
+    layer: SandwichLayer,
+    x: Float[Array, "batch nodes hidden"],
+    cache: KeyValues | Borrowed,
+    visibility: Visibility,
+    rotation: Rotation,
+    own_input: Float[Array, "batch nodes input"] | None,
+) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
+    size, attention, mlp = visibility.size, layer.self_attn, layer.mlp
+    with jax.named_scope("attention"):
+        mixed, new = attention.branch(x, layer.input_layernorm.operand, cache, visibility, rotation)
+        x += layer.post_attention_layernorm(mixed)
+    with jax.named_scope("mlp"):
+        branch = mlp.branch(x, layer.pre_feedforward_layernorm.operand, size)
+        if layer.experts:
+            branch = layer.experts(x, branch, size)
+        x += layer.post_feedforward_layernorm(branch)
+    if layer.input_gate and own_input is not None:
+        x += layer.input_gate(x, own_input, size)
+    return x * layer.layer_scalar.get_value(), new
 
 
 class _SideExperts(nnx.Module):

@@ -10,7 +10,7 @@ from specjax.parity.evidence import FALSE_ALARM_RATE, Evidence
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.parity.trace import Trace
 from specjax.serving.options import Options
-from tests.parity.conftest import thorough
+from tests.support.thorough import thorough
 
 SEEDS = st.integers(0, 2**32 - 1)
 
