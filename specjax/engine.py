@@ -110,9 +110,8 @@ class Engine:
     A prompt is a string (one user turn under the chat template, or plain text if there is none), a
     list of `{"role", "content"}` messages, or a list of token ids.
 
-    The options are `max_new_tokens`, `min_new_tokens`, `temperature`, `top_k`, `top_p`, `min_p`,
-    `repetition_penalty`, `presence_penalty`, `eos_token_id`, `seed`, `stop`, `logprobs`,
-    `chat_template_kwargs`, `suppress_tokens`, `begin_suppress_tokens`, `skip_special_tokens` and
+    The options are the fields of `specjax.serving.options.Options`, such as `max_new_tokens`,
+    `temperature`, `seed` and `stop`. They default to the checkpoint's `generation_config.json`.
     `ignore_settings`. They default to the checkpoint's `generation_config.json`.
 
     Attributes:

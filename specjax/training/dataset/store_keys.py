@@ -57,7 +57,10 @@ def open_store(
             yield TokenRow(np.array(tokens), prompt_length)
 
     values = dataclasses.asdict(options)
-    keyed = [*_ALWAYS_KEYED, *(name for name in _KEYED_IF_SET if values[name])]
+    keyed = [
+        *_ALWAYS_KEYED,
+        *(name for name in _KEYED_IF_SET if values[name] != getattr(Options, name)),
+    ]
     inputs = {
         **sources,
         **reading.given(),
