@@ -35,6 +35,17 @@ else:
     hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 25_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def real_costs():
     """`nodes="auto"` gets set costs, so that no test depends on a clock. Yields the real way."""

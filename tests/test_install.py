@@ -55,6 +55,7 @@ def test_the_wheel_holds_the_packages_and_the_drafter(wheel):
 def test_a_fresh_environment_decodes(version, wheel, tmp_path, tiny_folder, plain, monkeypatch):
     """Each Python resolves the dependencies in its own way. The newest also installs from git."""
     monkeypatch.delenv("XLA_FLAGS")  # A user's programs are optimised.
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
 
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout

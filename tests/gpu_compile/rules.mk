@@ -16,6 +16,6 @@ test-gpu-compile-quick: $(GPU_VENV)/.compiler  ## The same checks on fewer shape
 # The `-local` extra brings the plugin without cuBLAS and cuDNN, which compiling does not need.
 $(GPU_VENV)/.compiler: pyproject.toml tests/gpu_compile/rules.mk
 	$(PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python -m pip install --quiet --editable . "jax[cuda13-local]" \
+	$(GPU_VENV)/bin/python -m pip install --quiet --no-compile --editable . "jax[cuda13-local]" \
 		"nvidia-cuda-nvcc>=13,<14" "nvidia-nvvm>=13,<14" pytest
 	touch $@
