@@ -61,7 +61,7 @@ class Controller:
         began = time.perf_counter()
         kind = shape[0], rows.bit_length(), round(2 * temperatures.mean())
         if kind not in self.policies:
-            self.policies[kind] = Policy(rows, self.costs[work].grid.widest)
+            self.policies[kind] = Policy(shape[0], self.costs[work].grid.widest)
         policy, stretch = self.policies[kind], self._stretch
         if not (stretch and stretch.rounds_left and stretch.policy is policy):
             self._finish_stretch()

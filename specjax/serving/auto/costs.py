@@ -37,8 +37,9 @@ _SHORTEST_CONTEXT = 256
 # Every point is timed once a pass, until so many times of each are this close to their median.
 _PASSES, _AGREEING, _STEADY = 7, 3, 1.05
 # A timed round leaves out the commit of accepted tokens and the return to Python, and the plain one
-# includes the drafter's observing. So drafting is taken to cost 5% more than was measured.
-_MARGIN = 1.05
+# includes the drafter's observing. So drafting is taken to cost 5% more than was measured. In a
+# batch it also makes rows end apart, which leaves slots idle, so the margin grows with the rows.
+_MARGIN, _MARGIN_PER_DOUBLING, _WIDEST_MARGIN = 1.05, 0.05, 1.2
 # The rows of a pass beyond which it is bound by arithmetic. For the CPU kernels, that is where they
 # cost this many one-row passes.
 _GPU_ROWS, _XLA_ROWS, _CPU_PASSES = 512, 32, 0.8
@@ -71,7 +72,8 @@ class Costs(NamedTuple):
     def curves(self, rows: int) -> Curves:
         times = np.array([np.interp(rows, self.grid.rows, column) for column in self.seconds.T])
         rooms, drafts = np.array(self.grid.trees).T
-        relative = _MARGIN * times / times[0]
+        margin = min(_MARGIN + _MARGIN_PER_DOUBLING * np.log2(rows), _WIDEST_MARGIN)
+        relative = margin * times / times[0]
         return {
             room: np.interp(np.arange(room + 1), drafts[rooms == room], relative[rooms == room])
             for room in set(rooms.tolist()) - {0}

@@ -25,7 +25,7 @@ _REST = Budget(np.zeros((1, 1), np.float32), np.float32(1))
 
 
 class Policy:
-    """The choices for batches of about so many `rows`, with trees of at most `drafts` drafts."""
+    """The choices for a batch of at most so many `rows`, with trees of at most `drafts` drafts."""
 
     def __init__(self, rows: int, drafts: int) -> None:
         self.balance, self._savings = _OPENING / rows, _SAVINGS / rows
