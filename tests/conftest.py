@@ -35,6 +35,16 @@ else:
     hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """A test that runs the GPU kernels' interpreter has "interpret" among its parameters."""
+    from pallas_kernels.common.backend import has_mosaic
+
+    for item in () if has_mosaic() else items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(value, str) and value == "interpret" for value in values):
+            item.add_marker(pytest.mark.skip(reason="the GPU kernels need jax 0.11.2"))
+
+
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
     """Each compiled program maps memory, and XLA crashes at Linux's limit of 65,530 mappings."""

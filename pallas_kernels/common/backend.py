@@ -40,7 +40,7 @@ def default_implementation(*, on_mesh: bool = False) -> Implementation:
     has_own_kernels = platform == "cpu" and not on_mesh
     if has_own_kernels:
         available = [*build.supported_variants(), *available]
-    elif platform == "gpu" and _runs_triton(jax.devices("gpu")[0]):
+    elif platform == "gpu" and _runs_kernels(jax.devices("gpu")[0]):
         available = ["pallas", *available]
 
     wanted = os.environ.get("SPECJAX_KERNELS")
@@ -72,6 +72,11 @@ def uses_cpu_kernels(implementation: Implementation, head_sizes: Iterable[int] =
     return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
 
 
+def has_mosaic() -> bool:
+    """Whether this JAX has what the GPU kernels need of Pallas's Mosaic GPU backend."""
+    return jax.__version_info__ >= (0, 11, 2)
+
+
 def is_pallas(implementation: Implementation) -> bool:
     return implementation in ("pallas", "interpret")
 
@@ -93,7 +98,7 @@ def _default_platform() -> str:
     return getattr(device, "platform", device) or jax.default_backend()
 
 
-def _runs_triton(device: object) -> bool:
+def _runs_kernels(device: object) -> bool:
     """Whether this is an NVIDIA card from Ampere on."""
     capability = str(getattr(device, "compute_capability", ""))
     return capability.replace(".", "").isdigit() and float(capability) >= 8

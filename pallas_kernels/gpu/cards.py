@@ -1,39 +1,52 @@
-"""The sizes of NVIDIA cards, from which the kernels choose their tiles."""
+"""What the kernels need to know of an NVIDIA card."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-from jax.experimental import pallas as pl
 
 
 class Card(NamedTuple):
+    """`generation` is the major compute capability: 8 for Ampere and Ada, and 9 for Hopper."""
+
+    generation: int
     processors: int
     shared_kib: int
+    interpret: bool = False
+
+    @property
+    def copies_in_bulk(self) -> bool:
+        return self.generation >= 9
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.generation == 9
 
 
-_CARDS = {
-    r"A[18]00": Card(108, 163),
-    r"G?H[128]00": Card(132, 227),
-    r"RTX 4090": Card(128, 99),
-    r"RTX PRO 6000": Card(188, 99),
+# A card that is only compiled for has nothing but its name.
+_NAMED = {
+    r"A[18]00": Card(8, 108, 163),
+    r"G?H[128]00": Card(9, 132, 227),
+    r"RTX 4090": Card(8, 128, 99),
+    r"RTX PRO 6000": Card(12, 188, 99),
 }
-# No card from Ampere on gives a program less shared memory.
-_UNKNOWN_CARD = Card(80, 99)
+# Pallas's interpreter has only Hopper's way of copying. Few processors keep its grids small.
+# In jax 0.11.2 it cannot accumulate with `wgmma`, and so stands for a Blackwell card.
+INTERPRETER = Card(9 if jax.__version_info__ >= (0, 12) else 12, 4, 227, interpret=True)
+_LEAST_SHARED_KIB = 99  # of any card from Ampere on
 
 
-def identify_card(device_kind: str) -> Card:
-    """The card of that name, or figures that are safe on any."""
-    known = (card for name, card in _CARDS.items() if re.search(rf"\b{name}\b", device_kind))
-    return next(known, _UNKNOWN_CARD)
+def identify_card(device: Any) -> Card:
+    """A real device states its figures. Mosaic takes one that it does not know for Hopper."""
+    kind = device.device_kind
+    named = (card for name, card in _NAMED.items() if re.search(rf"\b{name}\b", kind))
+    known = next(named, Card(9, 80, _LEAST_SHARED_KIB))
+    capability = getattr(device, "compute_capability", known.generation)
+    processors = getattr(device, "core_count", known.processors)
+    return Card(int(float(capability)), processors, known.shared_kib)
 
 
-def current_card() -> Card:
-    """The card being compiled for: that of the mesh in context, or else the default device."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
-    return identify_card(device.device_kind)
-
-
-def padded(size: int) -> int:
-    """The side of a tile that holds `size` elements and suits the tensor cores."""
-    return max(16, pl.next_power_of_2(size))
+def current_device() -> Any:
+    """The device being compiled for: a local one, or the description that a mesh has."""
+    described, local = jax.sharding.get_abstract_mesh().abstract_device, jax.local_devices()[0]
+    return local if described is None or described.device_kind == local.device_kind else described

@@ -1,35 +1,108 @@
-"""The one place that makes a Pallas call and sets Triton's options."""
+"""Launches a kernel on Pallas's Mosaic GPU backend, and streams tiles through shared memory."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
+from jax.experimental.pallas import mosaic_gpu
+from jaxtyping import Array, Int
+
+from pallas_kernels.gpu.cards import Card
+
+plgpu: Any = mosaic_gpu  # Its names differ between the releases of JAX that specjax supports.
+
+Ref = Any
+"""A kernel's view of an operand. Its class is private to JAX."""
+
+Index = Int[Array, ""] | int
+_Carry = TypeVar("_Carry")
 
 
-def kernel_call(
-    kernel: Callable[..., None],
+def launch(
+    body: Callable[[SimpleNamespace], None],
     name: str,
-    grid: tuple[int, ...],
-    out_shape: Any,
-    interpret: bool,
-    warps: int,
-    stages: int = 1,
-    aliases: dict[int, int] | None = None,
-) -> Callable[..., Any]:
-    """A function that launches the kernel. `aliases` maps inputs to outputs that reuse them."""
-    return pl.pallas_call(
+    card: Card,
+    grid: Mapping[str, int],
+    inputs: Mapping[str, Any],
+    outputs: Mapping[str, Any],
+    *,
+    updated: Mapping[str, Any] | None = None,
+    scratch: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Run `body` on a warpgroup at each point of the grid, whose last axis varies fastest.
+
+    Its argument has a reference under the name of each operand, and the program's index under the
+    name of each axis. Operands may be pytrees. Returns the `outputs`, which are given as shapes,
+    and the arrays that were `updated` in place.
+    """
+    in_place = jax.tree.map(jax.new_ref, dict(updated or {}))
+
+    def kernel(inputs: dict[str, Ref], outputs: dict[str, Ref], **scratch: Ref) -> None:
+        place = {axis: lax.axis_index(axis) for axis in grid}
+        body(SimpleNamespace(**inputs, **outputs, **in_place, **scratch, **place))
+
+    (results,) = plgpu.kernel(
         kernel,
-        out_shape,
-        grid=grid,
-        input_output_aliases=aliases or {},
-        compiler_params=triton.CompilerParams(num_warps=warps, num_stages=stages),
-        interpret=interpret,
-        name=name,
+        out_type=[dict(outputs)],
+        scratch_types=dict(scratch or {}),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        kernel_name=name,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if card.interpret else None,
+    )(dict(inputs))
+    return results | jax.tree.map(jax.ref.freeze, in_place)
+
+
+class Stream(NamedTuple):
+    """Tiles of the last two axes of `ref`. `place` gives a step's leading indices and corner.
+
+    A tile must lie inside the array, and start at a column that is a multiple of its width.
+    """
+
+    ref: Ref
+    shape: tuple[int, int]
+    place: Callable[[Array], tuple[Index, ...]]
+
+
+def stream(
+    card: Card,
+    streams: Sequence[Stream],
+    steps: Index,
+    stages: int,
+    step: Callable[[Array, Sequence[Ref], _Carry], _Carry],
+    carry: _Carry,
+) -> _Carry:
+    """Fold `step` over the streams' tiles, with the copies of `stages` steps under way at once."""
+
+    def spec(one: Stream) -> Any:
+        def place(index: Array) -> tuple[Array, ...]:
+            *leading, row, column = (lax.convert_element_type(x, "int32") for x in one.place(index))
+            return *leading, row, lax.div(column, one.shape[1])
+
+        return plgpu.BlockSpec(
+            (*[None] * (len(one.ref.shape) - 2), pl.Element(one.shape[0]), one.shape[1]),
+            place,
+            transforms=swizzled(one.ref.dtype),
+            oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
+        )
+
+    def body(indices: tuple[Array], *rest: Any) -> _Carry:
+        carry = step(indices[0], rest[:-1], rest[-1])
+        if card.copies_in_bulk:  # Or else the next copy may overtake this step's reads.
+            plgpu.commit_smem()
+        return carry
+
+    specs = list(map(spec, streams))
+    run = plgpu.emit_pipeline(
+        body, grid=(steps,), in_specs=specs, max_concurrent_steps=stages, init_carry=carry
     )
+    return run(*(one.ref for one in streams))
 
 
-def float32_shape(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def swizzled(dtype: Any) -> tuple[Any, ...]:
+    """The layout in shared memory that tensor cores read without bank conflicts."""
+    columns = 128 // jax.numpy.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(128)

@@ -15,8 +15,8 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.common.records import KeyValues, Norm
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import kernel_call
 
 _ELEMENTS_PER_PROGRAM = 1024
 

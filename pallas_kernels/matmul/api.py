@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.common.backend import uses_cpu_kernels
+from pallas_kernels.common.backend import is_pallas, uses_cpu_kernels
 from pallas_kernels.common.numerics import einsum
 from pallas_kernels.common.records import Norm
 from pallas_kernels.cpu import packing
@@ -30,13 +30,20 @@ def linear(
 
     When `gated`, the matrix has two parts and the activation is `silu(first) * second`, or with
     `gelu` the same with GELU's tanh form. Parts before `first_part` are left out, with their share
-    of the bias. A matrix with a `cut` takes only a bias and a residual.
+    of the bias. A matrix with a `cut` takes only a bias and a residual. A gated result may have
+    been rounded to the matrix's type.
     """
-    skipped = sum(matrix.parts[:first_part])
-    bias = None if bias is None else bias[skipped:]
     if matrix.cut:
-        y = matrix.cut.total(reference.linear(x, matrix.data))
+        y = matrix.cut.total(linear(x, dataclasses.replace(matrix, cut=None)))
         return sum((term for term in (bias, residual) if term is not None), y)
+    skipped = sum(matrix.parts[:first_part])
+    if is_pallas(matrix.implementation):
+        from pallas_kernels.matmul import gpu
+
+        product = gpu.Product(x, matrix.data, norm and norm.weight, bias)
+        settings = {"eps": norm.eps if norm else 0.0, "gated": gated, "gelu": gelu}
+        return gpu.linear(matrix.implementation, product, residual, skipped=skipped, **settings)
+    bias = None if bias is None else bias[skipped:]
     if uses_cpu_kernels(matrix.implementation):
         return cpu.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
     return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)

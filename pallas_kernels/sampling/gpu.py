@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import float32_shape, kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import float32_shape, kernel_call
 
 _MOST_LANES = 4096
 _MAGNITUDE = 0x7FFFFFFF

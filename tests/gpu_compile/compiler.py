@@ -1,14 +1,16 @@
-"""Runs XLA's whole GPU pipeline, through Triton to ptxas, and reads back what it made."""
+"""Runs XLA's whole GPU pipeline, through Mosaic to ptxas, and reads back what it made."""
 
 import importlib.metadata
+import os
 import re
-import subprocess
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental.mosaic.gpu import core, utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.gpu_compile.cards import Card, compile_only_device
@@ -30,28 +32,28 @@ class Program(NamedTuple):
     aliased_bytes: int
     temporary_bytes: int
     argument_bytes: int
+    dumps: dict[str, str]
 
-    def launches(self, kernel: str = r"\w+") -> int:
-        """How often a kernel, or any kernel, appears in the launch sequence."""
-        return len(self._launch_lines(kernel))
+    def launches(self, kernel: str | None = None) -> int:
+        """How often one of our kernels, or any kernel, stands in the program."""
+        if kernel is None:
+            return len(re.findall(r"\d+: k(?:\w*Kernel|CustomCall|Gemm|CublasLt\w+) ", self.thunks))
+        return len(re.findall(rf'"mosaic_gpu_v2".*?op_name="[^"]*/{kernel}/mpmd_map"', self.hlo))
+
+    def dump(self, kernel: str, kind: str) -> str:
+        """What Mosaic wrote of a kernel, such as its "ptx". The program has one of that name."""
+        pattern = rf"{kernel}(_\d+)?\.{kind}"
+        (text,) = {text for name, text in self.dumps.items() if re.fullmatch(pattern, name)}
+        return text
 
     def resources(self, kernel: str) -> Resources:
-        """What a kernel takes, by XLA's and ptxas's own reports."""
-        ptx = self.ptx[kernel]
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "kernel.ptx").write_text(ptx)
-            target = _first(r"\.target (\w+)", ptx)
-            command = [cuda_folder() / "bin/ptxas", "-v", f"-arch={target}", "kernel.ptx"]
-            done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
-        report = done.stderr[done.stderr.index(f"entry function '{kernel}'") :]
+        """What a kernel takes, by Mosaic's and ptxas's own reports."""
+        report = self.dump(kernel, "ptxas")
         return Resources(
-            int(_first(r"(?:shared_memory: |shmem_bytes=)(\d+)", self._launch_lines(kernel)[0])),
+            int(_first(r"smem_scratch_bytes=(\d+)", self.dump(kernel, "resources.txt"))),
             int(_first(r"Used (\d+) registers", report)),
             int(_first(r"(\d+) bytes spill stores", report)),
         )
-
-    def _launch_lines(self, kernel):
-        return re.findall(rf"k\w*Kernel +\[.*?\] +(?:kernel=)?{kernel}(?:_+\d+)*\b.*", self.thunks)
 
 
 def cuda_folder() -> Path:
@@ -64,10 +66,11 @@ def cuda_folder() -> Path:
     return folder
 
 
-def compile_for(card: Card, jitted, *arguments, shardings=None, **static) -> Program:
+def compile_for(card: Card, jitted, *arguments, shardings=None, inspect=False, **static) -> Program:
     """Compile a jitted function for arguments of these shapes. Nothing is allocated or run.
 
     With `shardings`, one for each array, it is for a mesh of such cards, and sizes are one card's.
+    `inspect` keeps what `Program.resources` reads.
     """
     if shardings is None:
         one = Mesh(np.array([compile_only_device(card)]), ("device",))
@@ -79,7 +82,12 @@ def compile_for(card: Card, jitted, *arguments, shardings=None, **static) -> Pro
     with (
         tempfile.TemporaryDirectory() as folder,
         jax.sharding.use_abstract_mesh(mesh.abstract_mesh),
+        # With no device, Mosaic assumes Hopper.
+        mock.patch.object(utils, "_infer_arch", lambda: card.capability),
+        mock.patch.object(core, "_infer_arch", lambda: card.capability, create=True),
+        mock.patch.dict(os.environ, {"MOSAIC_GPU_DUMP_TO": f"{folder}/mosaic"} if inspect else {}),
     ):
+        (dumped := Path(folder, "mosaic")).mkdir()
         options = {
             "xla_gpu_cuda_data_dir": str(cuda_folder()),
             "xla_dump_to": folder,
@@ -88,10 +96,11 @@ def compile_for(card: Card, jitted, *arguments, shardings=None, **static) -> Pro
         compiled = jitted.lower(*shapes, **static).compile(compiler_options=options)
         (thunks,) = (path.read_text() for path in Path(folder).glob("*.thunk_sequence.txt"))
         modules = [path.read_text() for path in Path(folder).glob("*.ptx")]
+        dumps = {path.name: path.read_text() for path in dumped.iterdir() if path.suffix != ".log"}
     ptx = {name: module for module in modules for name in re.findall(r"\.entry (\w+)", module)}
     sizes = compiled.memory_analysis()
     counts = sizes.alias_size_in_bytes, sizes.temp_size_in_bytes, sizes.argument_size_in_bytes
-    return Program(card, compiled.as_text(), thunks, ptx, *counts)
+    return Program(card, compiled.as_text(), thunks, ptx, *counts, dumps)
 
 
 def _first(pattern, text):

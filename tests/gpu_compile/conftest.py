@@ -1,4 +1,8 @@
-"""These tests need the CUDA compiler, so they are collected only under their `make` targets."""
+"""These tests need the CUDA compiler, so they are collected only under their `make` targets.
+
+Mosaic assembles all the kernels of a process for the card that it met first. So a run is for the
+one card that `SPECJAX_GPU_COMPILE` names, and a test without a `card` is for the H100.
+"""
 
 import os
 
@@ -11,6 +15,16 @@ collect_ignore_glob = [] if os.environ.get("SPECJAX_GPU_COMPILE") else ["*"]
 def report(request):
     """Adds a line to the figures that end the run."""
     return lambda figures: request.node.user_properties.append(("compiled", figures))
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(item):
+        card = item.callspec.params.get("card") if hasattr(item, "callspec") else None
+        return (card or "h100") == os.environ["SPECJAX_GPU_COMPILE"]
+
+    if not collect_ignore_glob:
+        config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_terminal_summary(terminalreporter):

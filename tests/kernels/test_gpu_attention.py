@@ -11,7 +11,7 @@ from pallas_kernels import KeyValues, tree_attention
 from pallas_kernels.attention import reference
 from pallas_kernels.attention.gpu.attention import attend_in_tiles
 from pallas_kernels.attention.gpu.tiles import Tiles, choose_tiles
-from pallas_kernels.gpu.cards import identify_card
+from pallas_kernels.gpu.triton_cards import identify_card
 from tests.kernels.gpu_cases import attention_inputs, watch_memory
 
 SCALE = 0.3

@@ -10,8 +10,8 @@ from jaxtyping import Array, Int
 
 from pallas_kernels.common.records import KeyValues
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import kernel_call
 
 _STEPS_PER_PROGRAM = 8
 

@@ -22,9 +22,9 @@ from pallas_kernels.attention.gpu.tiles import LARGEST_HEAD_BYTES, Tiles, choose
 from pallas_kernels.common.numerics import product_options
 from pallas_kernels.common.records import KeyValues, Visibility
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.cards import current_card
-from pallas_kernels.gpu.launch import float32_shape, kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_cards import current_card
+from pallas_kernels.gpu.triton_launch import float32_shape, kernel_call
 
 _WORD = 32
 

@@ -9,8 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import kernel_call
 
 EMPTY = -1e30
 """The logarithm of a sum over no keys. It is finite so that nothing computes inf - inf."""

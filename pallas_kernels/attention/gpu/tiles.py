@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu.cards import Card, padded
+from pallas_kernels.gpu.triton_cards import Card, padded
 
 
 class Tiles(NamedTuple):

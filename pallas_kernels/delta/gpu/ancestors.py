@@ -16,7 +16,7 @@ from pallas_kernels.delta import xla
 from pallas_kernels.delta.gpu.head import Head, tile_of
 from pallas_kernels.delta.gpu.tiles import Launcher
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.cards import padded
+from pallas_kernels.gpu.triton_cards import padded
 
 
 class Pairs(NamedTuple):

@@ -12,9 +12,9 @@ from jaxtyping import Array, Int
 from pallas_kernels.delta.gpu.tiles import Launcher, commit_tiles
 from pallas_kernels.delta.records import DeltaPending, DeltaState
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.cards import padded
-from pallas_kernels.gpu.launch import float32_shape
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_cards import padded
+from pallas_kernels.gpu.triton_launch import float32_shape
 
 
 @functools.partial(jax.jit, static_argnames="interpret")

@@ -15,9 +15,9 @@ from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.cards import padded
-from pallas_kernels.gpu.launch import float32_shape
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_cards import padded
+from pallas_kernels.gpu.triton_launch import float32_shape
 
 
 class Head:

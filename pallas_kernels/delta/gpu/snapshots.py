@@ -19,8 +19,8 @@ from pallas_kernels.delta.gpu.head import Head, operands, term_shapes, tile_of
 from pallas_kernels.delta.gpu.tiles import TERMS_TILE, DeltaTiles, Launcher
 from pallas_kernels.delta.records import DeltaRule, DeltaState, DeltaWeights, Snapshots
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.cards import padded
-from pallas_kernels.gpu.launch import float32_shape
+from pallas_kernels.gpu.triton_cards import padded
+from pallas_kernels.gpu.triton_launch import float32_shape
 
 _TILES = DeltaTiles(nodes=1, span=32, warps=4, precision="float32")
 """Here `span` counts columns of the state."""

@@ -15,9 +15,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.delta.records import DeltaRule
-from pallas_kernels.gpu.cards import padded
-from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_cards import padded
+from pallas_kernels.gpu.triton_launch import kernel_call
 
 PRECISIONS = {
     "bf16x3": lax.DotAlgorithmPreset.BF16_BF16_F32_X3,

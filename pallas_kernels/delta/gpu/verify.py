@@ -27,9 +27,9 @@ from pallas_kernels.delta.gpu import ancestors
 from pallas_kernels.delta.gpu.head import Head, channels, operands, term_shapes, tile_of
 from pallas_kernels.delta.gpu.tiles import TERMS_TILE, Launcher, verify_tiles
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
-from pallas_kernels.gpu.cards import padded
-from pallas_kernels.gpu.launch import float32_shape
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_cards import padded
+from pallas_kernels.gpu.triton_launch import float32_shape
 
 
 class _Block(NamedTuple):

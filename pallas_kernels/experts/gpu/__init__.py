@@ -9,7 +9,7 @@ from pallas_kernels.common.records import Norm
 from pallas_kernels.experts.gpu import grouped, one_row
 from pallas_kernels.experts.gpu.tiles import choose_tiling
 from pallas_kernels.experts.records import Mixture
-from pallas_kernels.gpu.cards import current_card
+from pallas_kernels.gpu.triton_cards import current_card
 
 
 # Jitted so that a model's layers share one trace and one lowering of the kernels.

@@ -19,8 +19,8 @@ from pallas_kernels.experts.gpu.routing import group, route
 from pallas_kernels.experts.gpu.tiles import Product, Tiling
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import kernel_call
 from pallas_kernels.matmul.reference import linear
 
 

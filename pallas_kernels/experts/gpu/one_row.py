@@ -19,8 +19,8 @@ from pallas_kernels.experts.gpu.routing import route
 from pallas_kernels.experts.gpu.tiles import Product, Tiling
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import float32_shape, kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import float32_shape, kernel_call
 
 _ROUTER_PROGRAMS = 128
 

@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from pallas_kernels.experts.records import Mixture, Picks, Routing
 from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.launch import kernel_call
 from pallas_kernels.gpu.memory import Ref
+from pallas_kernels.gpu.triton_launch import kernel_call
 
 _NEVER = -(2**31)
 _LARGEST_SCAN = 4096

@@ -6,7 +6,7 @@ The sizes come from the compiler's reports of shared memory and spills, not from
 from typing import NamedTuple
 
 from pallas_kernels.experts.records import Routing
-from pallas_kernels.gpu.cards import Card, padded
+from pallas_kernels.gpu.triton_cards import Card, padded
 
 
 class Product(NamedTuple):
