@@ -21,8 +21,9 @@ TOLERANCES = {
 
 
 def one_layer(method: Method, given: Round) -> tuple[Array, DeltaState]:
+    given = given._replace(state=method.prepare(given.state))
     mixed, pending = method.verify(*given[:4])
-    return mixed, method.commit(given.state, pending, given.path, given.count)
+    return mixed, method.commit(given.state, pending, given.path, given.count).settled()
 
 
 def largest_error(actual: Any, wanted: Any) -> float:

@@ -35,13 +35,15 @@ def memory_rows(model: Model, kernels: Implementation, nodes: Sequence[int]) -> 
     """From the compiler's analysis; nothing is run. A request also holds a state and a cache."""
     rounds = [random_round(model.rule, count) for count in nodes]
     programs = compile_all(
-        whole_pass(method(model.rule, kernels)).lower(given, [given.state] * model.layers)
+        whole_pass(method).lower(given, [method.prepare(given.state)] * model.layers)
         for given in rounds
-        for method in (treewy_method, snapshot_method)
+        for method in (treewy_method(model.rule, kernels), snapshot_method(model.rule, kernels))
     )
     analyses: list[Any] = [program.memory_analysis() for program in programs]
     working = [analysis.temp_size_in_bytes for analysis in analyses]
-    held = model.cache_bytes + model.layers * sum(x.nbytes for x in rounds[0].state)
+    held = model.cache_bytes + model.layers * sum(
+        x.nbytes for x in jax.tree.leaves(rounds[0].state)
+    )
     for count, treewy, snapshots in zip(nodes, working[::2], working[1::2], strict=True):
         yield {
             "nodes": count,

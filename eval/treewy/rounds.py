@@ -47,8 +47,11 @@ TINY = Model("tiny", DeltaRule(1, 2, 16, 16), layers=2)
 
 
 class Method(NamedTuple):
+    """`prepare` turns a settled state into one of the kind that the method decodes with."""
+
     verify: Callable[..., tuple[Array, Any]]
     commit: Callable[..., DeltaState]
+    prepare: Callable[[DeltaState], DeltaState] = DeltaState.settled
 
 
 class Round(NamedTuple):
@@ -63,9 +66,13 @@ class Round(NamedTuple):
 
 
 def treewy_method(rule: DeltaRule, kernels: Implementation, dtype: str = "bfloat16") -> Method:
+    def prepare(state: DeltaState) -> DeltaState:
+        return state._replace(deferred=rule.empty_state(len(state.recent), kernels).deferred)
+
     return Method(
         functools.partial(delta_verify, rule=rule, dtype=dtype, implementation=kernels),
         functools.partial(delta_commit, implementation=kernels),
+        prepare,
     )
 
 
@@ -100,10 +107,10 @@ def random_round(rule: DeltaRule, nodes: int, shape: str = "tree") -> Round:
         normal(rule.heads, rule.decays) - 3,  # type: ignore[arg-type]
         jnp.ones(rule.value_size),
     )
-    state = [normal(*x.shape) for x in jax.eval_shape(lambda: rule.empty_state(1))]
+    state = jax.tree.map(lambda x: normal(*x.shape), jax.eval_shape(lambda: rule.empty_state(1)))
     size = np.array([nodes], np.int32)
     tree = mask[None], depths[None], size, 0 * size
     projected, weights, state, tree, path, count = jax.device_put(
         (projected, weights, state, tree, path[None], depths.max(keepdims=True) + 1)
     )
-    return Round(projected, weights, DeltaState(*state), Visibility(*tree), path, count)
+    return Round(projected, weights, state, Visibility(*tree), path, count)

@@ -32,8 +32,8 @@ def many_rounds(method: Method) -> Any:
             # As in decoding, the path is known only when all layers have verified.
             count = given.count - jnp.isnan(sum(mixed[:, 0, 0] for mixed, _ in results))
             return [
-                (method.commit(state, pending, given.path, count), mixed, pending)
-                for (state, _, _), (mixed, pending) in zip(layers, results, strict=True)
+                (method.commit(state, pending, given.path, count), mixed, kept and pending)
+                for (state, _, kept), (mixed, pending) in zip(layers, results, strict=True)
             ]
 
         return lax.fori_loop(0, rounds, one_round, layers)
@@ -42,8 +42,14 @@ def many_rounds(method: Method) -> Any:
 
 
 def layer_shapes(model: Model, method: Method, given: Round) -> Any:
-    """The state, the output and the pending record of each layer that is timed."""
+    """The state, the output and the pending record of each layer that is timed.
+
+    Fresh memory costs time only on a CPU. A GPU's record shares buffers with the state and the
+    inputs, which keeping it would copy.
+    """
+    given = given._replace(state=method.prepare(given.state))
     mixed, pending = jax.eval_shape(method.verify, *given[:4])
+    pending = pending if jax.default_backend() == "cpu" else None
     count = TIMED_BYTES // (given.path.size * given.state.recurrent.nbytes)
     layer = given.state, jax.ShapeDtypeStruct(mixed.shape, jnp.bfloat16), pending
     return [layer] * min(model.layers, max(1, count))

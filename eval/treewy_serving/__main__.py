@@ -55,6 +55,9 @@ def with_snapshots(target: Decoder) -> Decoder:
         return snapshots.verify(*arguments, **named)
 
     class Snapshotting(delta.DeltaAttention):
+        def init_cache(self, batch: int, capacity: int) -> Any:
+            return self.config.empty_state(batch)  # Only TreeWY defers a node.
+
         def __call__(self, x: Array, *arguments: Any) -> Any:
             patched = mock.patch.object(delta, "delta_verify", verify)
             with contextlib.nullcontext() if x.shape[1] == chunk else patched:

@@ -9,9 +9,6 @@ from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import cpu, xla
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
 
-# Above this key or value size a tile outgrows a program's registers, and XLA takes over.
-_LARGEST_GPU_HEAD = 128
-
 
 def delta_verify(
     projected: Float[Array, "batch nodes width"],
@@ -33,19 +30,23 @@ def delta_verify(
         S = exp(log_decay) S;  update = sigmoid(beta) (value - S^T key);  S += key update^T
 
     and returns `norm(S^T query) * gate`, in float32. The result may have been rounded to `dtype`,
-    the type of the next product. The state is read, never written. Padding nodes' results are
-    finite. Passes of different shapes agree up to rounding, and to the bit where
-    `is_shape_invariant` holds for the key and value sizes.
+    the type of the next product. Padding nodes' results are finite. Passes of different shapes
+    agree up to rounding, and to the bit where `is_shape_invariant` holds for the key and value
+    sizes.
+
+    The state stays valid. One node on a state with room to defer it hands the recurrent array on
+    in its pending record: in place if only the commit's result is used later, and else as a copy.
     """
     _check(projected, weights, state, rule)
-    arguments = (projected.astype(jnp.float32), weights, state, visibility, rule)
+    arguments = (projected.astype(jnp.float32), weights, state, visibility)
     if cpu.can_run(implementation, state):
-        return cpu.verify(*arguments, implementation)[:2]
-    if _runs_on_pallas(implementation, state):
-        from pallas_kernels.delta.gpu.verify import verify
+        return cpu.verify(*arguments, rule, implementation)[:2]
+    if is_pallas(implementation):
+        from pallas_kernels.delta.gpu import step, verify
 
-        return verify(*arguments, jnp.dtype(dtype), interpret=implementation == "interpret")
-    return xla.verify(*arguments)
+        operation = step.step if xla.defers(projected, state) else verify.verify
+        return operation(implementation, *arguments, rule=rule, dtype=jnp.dtype(dtype).name)
+    return xla.verify(*arguments, rule)
 
 
 def delta_commit(
@@ -58,20 +59,16 @@ def delta_commit(
 ) -> DeltaState:
     """The state after the nodes `path[:count]`, which run from the root down; in place if donated.
 
-    A row whose `count` is 0 stays exactly as it is.
+    In a row whose `count` is 0, the settled state stays exactly as it is. `pending` must come from
+    the same implementation.
     """
     if cpu.can_run(implementation, state):
         return cpu.commit(state, pending, path, count, implementation)
-    if _runs_on_pallas(implementation, state):
+    if is_pallas(implementation):
         from pallas_kernels.delta.gpu.commit import commit
 
-        return commit(state, pending, path, count, interpret=implementation == "interpret")
+        return commit(implementation, state, pending, path, count)
     return xla.commit(state, pending, path, count)
-
-
-def _runs_on_pallas(implementation: Implementation, state: DeltaState) -> bool:
-    fits = max(state.recurrent.shape[2:]) <= _LARGEST_GPU_HEAD
-    return is_pallas(implementation) and fits
 
 
 def _check(projected: Array, weights: DeltaWeights, state: DeltaState, rule: DeltaRule) -> None:
@@ -88,8 +85,12 @@ def _check(projected: Array, weights: DeltaWeights, state: DeltaState, rule: Del
         "norm": (rule.value_size,),
         "recurrent": (len(projected), rule.heads, rule.key_size, rule.value_size),
         "recent": (len(projected), rule.taps - 1, rule.channels),
+        "keys": (len(projected), rule.heads, rule.key_size),
+        "updates": (len(projected), rule.heads, rule.value_size),
+        "log_decay": (len(projected), rule.heads, rule.key_size),
     }
-    for name, array in (weights._asdict() | state._asdict()).items():
+    arrays = weights._asdict() | {"recurrent": state.recurrent, "recent": state.recent}
+    for name, array in (arrays | (state.deferred._asdict() if state.deferred else {})).items():
         if array.shape != shapes[name] or array.dtype != jnp.float32:
             raise ValueError(
                 f"This delta rule needs `{name}` as float32 {shapes[name]}, "

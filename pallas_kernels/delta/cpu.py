@@ -18,7 +18,7 @@ from pallas_kernels.delta.records import (
 
 
 def can_run(implementation: Implementation, state: DeltaState) -> bool:
-    return uses_cpu_kernels(implementation, state.recurrent.shape[2:])
+    return state.deferred is None and uses_cpu_kernels(implementation, state.recurrent.shape[2:])
 
 
 def verify(
@@ -44,7 +44,8 @@ def verify(
     mixed, *pending, states = handler("delta_verify", variant, results)(
         projected,
         *weights,
-        *state,
+        state.recurrent,
+        state.recent,
         visibility.mask,
         integers(visibility.size),
         decay_floor=np.float32(rule.decay_floor or 0),
@@ -62,6 +63,6 @@ def commit(
     variant: str,
 ) -> DeltaState:
     name = "delta_restore" if isinstance(pending, Snapshots) else "delta_commit"
-    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in state]
+    results = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in jax.tree.leaves(state)]
     call = handler(name, variant, results, input_output_aliases={0: 0, 1: 1})
-    return DeltaState(*call(*state, *pending, integers(path), integers(count)))
+    return DeltaState(*call(*jax.tree.leaves((state, pending)), integers(path), integers(count)))

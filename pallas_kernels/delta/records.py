@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from pallas_kernels.common.backend import Implementation, is_pallas
+
 UNIT_EPS = 1e-6
 """Added to the sum of squares of a query or a key before it is scaled to unit length."""
 
@@ -62,10 +64,14 @@ class DeltaRule:
         """The width of the convolution, which covers queries, keys and values."""
         return sum(self.parts[:3])
 
-    def empty_state(self, batch: int) -> "DeltaState":
+    def empty_state(self, batch: int, implementation: Implementation = "xla") -> "DeltaState":
+        """Any implementation can continue it. The GPU kernels' has room for a deferred node."""
+        sizes = self.key_size, self.value_size, self.key_size
+        deferred = (jnp.zeros((batch, self.heads, size), jnp.float32) for size in sizes)
         return DeltaState(
             jnp.zeros((batch, self.heads, self.key_size, self.value_size), jnp.float32),
             jnp.zeros((batch, self.taps - 1, self.channels), jnp.float32),
+            Deferred(*deferred) if is_pallas(implementation) else None,
         )
 
 
@@ -82,23 +88,47 @@ class DeltaWeights(NamedTuple):
     norm: Float[Array, " value_size"]
 
 
+class Deferred(NamedTuple):
+    """A committed node that has yet to enter the recurrent state. Zeros change nothing."""
+
+    keys: Float[Array, "batch heads key_size"]
+    updates: Float[Array, "batch heads value_size"]
+    log_decay: Float[Array, "batch heads key_size"]
+
+
 class DeltaState(NamedTuple):
-    """The recurrent state and the convolution's last inputs, oldest first, both in float32."""
+    """The recurrent state and the convolution's last inputs, oldest first, all in float32.
+
+    If there is room for a `deferred` node, the commit of a one-node tree only puts it there. The
+    next pass applies it as it reads `recurrent`, so plain decoding reads that array once a step.
+    """
 
     recurrent: Float[Array, "batch heads key_size value_size"]
     recent: Float[Array, "batch history channels"]
+    deferred: Deferred | None = None
+
+    def settled(self) -> "DeltaState":
+        """The same state, with its deferred node applied and no room for another."""
+        if self.deferred is None:
+            return self
+        keys, updates, log_decay = self.deferred
+        added = keys[..., None] * updates[..., None, :]
+        return DeltaState(jnp.exp(log_decay)[..., None] * self.recurrent + added, self.recent)
 
 
 class DeltaPending(NamedTuple):
     """What a commit needs: node `i` takes a state `S` to `exp(log_decay_i) S + key_i update_i^T`.
 
-    Entries of padding nodes may hold anything.
+    Entries of padding nodes may hold anything. The GPU kernels keep whole projected rows as
+    `inputs`, a key for every head, and whole tiles of nodes. Where the commit will defer its
+    node, `recurrent` is the settled state before that node.
     """
 
     inputs: Float[Array, "batch nodes channels"]
     keys: Float[Array, "batch nodes key_heads key_size"]
     updates: Float[Array, "batch nodes heads value_size"]
     log_decay: Float[Array, "batch nodes heads decays"]
+    recurrent: Float[Array, "batch heads key_size value_size"] | None = None
 
 
 class Snapshots(NamedTuple):

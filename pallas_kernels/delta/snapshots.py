@@ -38,15 +38,15 @@ def verify(
     implementation: Implementation = "xla",
 ) -> tuple[Float[Array, "batch nodes mixed"], Snapshots]:
     """`delta_verify` by stepping each node from its parent's state."""
+    state = state.settled()
     if cpu.can_run(implementation, state):
         arguments = (projected, weights, state, visibility, rule, implementation)
         mixed, pending, states = cpu.verify(*arguments, take_snapshots=True)
         return mixed, Snapshots(pending.inputs, states)
     if is_pallas(implementation):
-        from pallas_kernels.delta.gpu import snapshots as kernel
+        from pallas_kernels.delta.gpu.snapshots import snapshots
 
-        interpret = implementation == "interpret"
-        return kernel.verify(projected, weights, state, visibility, rule, interpret)
+        return snapshots(implementation, projected, weights, state, visibility, rule=rule)
     batch, nodes, _ = projected.shape
     terms = surround.terms_of(projected, weights, state.recent, visibility, rule)
     parents = surround.parents_of(visibility)
@@ -71,7 +71,8 @@ def commit(
     count: Int[Array, " batch"],
     implementation: Implementation = "xla",
 ) -> DeltaState:
-    """`delta_commit` by copying the state of the path's last node."""
+    """`delta_commit` by copying the state of the path's last node. The result is settled."""
+    state = state.settled()
     if cpu.can_run(implementation, state):
         return cpu.commit(state, snapshots, path, count, implementation)
     last = pick(path, count[:, None] - 1)[:, 0]

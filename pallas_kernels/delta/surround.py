@@ -1,6 +1,7 @@
 """The convolution and activations before the recurrence, and the gated norm after it."""
 
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -68,20 +69,22 @@ def terms_of(
 
 
 def unit_length(x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-    return x * lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + UNIT_EPS)
+    return _scaled(x, lax.rsqrt(jnp.sum(x * x, axis=-1) + UNIT_EPS))
 
 
-def log_decay_of(biased: Array, rate: Array, rule: DeltaRule) -> Array:
+def log_decay_of(
+    biased: Array, rate: Array, rule: DeltaRule, log1p: Callable[[Array], Array] = jnp.log1p
+) -> Array:
     if rule.decay_floor is None:
-        return -rate * (jnp.maximum(biased, 0) + jnp.log1p(jnp.exp(-jnp.abs(biased))))
+        return -rate * (jnp.maximum(biased, 0) + log1p(jnp.exp(-jnp.abs(biased))))
     return rule.decay_floor * jax.nn.sigmoid(rate * biased)
 
 
 def gated_norm(outputs: Array, gates: Array, weight: Array, rule: DeltaRule) -> Array:
-    """The output's RMS norm times its gate. A kernel may pad the last axis with zeros."""
+    """The output's RMS norm times its gate."""
     opened = jax.nn.silu(gates) if rule.gate == "silu" else jax.nn.sigmoid(gates)
-    mean_square = jnp.sum(outputs * outputs, axis=-1, keepdims=True) * (1 / rule.value_size)
-    return outputs * lax.rsqrt(mean_square + rule.eps) * weight * opened
+    mean_square = jnp.sum(outputs * outputs, axis=-1) * (1 / rule.value_size)
+    return _scaled(outputs, lax.rsqrt(mean_square + rule.eps)) * weight * opened
 
 
 def finish(
@@ -114,3 +117,8 @@ def advance_recent(
 def starts_of(rule: DeltaRule) -> tuple[int, ...]:
     """The first column of each part of a projected row."""
     return (0, *itertools.accumulate(rule.parts[:-1]))
+
+
+def _scaled(x: Float[Array, "*rows width"], scale: Float[Array, "*rows"]) -> Array:
+    """Kernels call this too, and their arrays cannot have an axis of length 1."""
+    return x * lax.broadcast_in_dim(scale, x.shape, range(scale.ndim))

@@ -6,7 +6,6 @@ which is solved a tile of nodes at a time.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.common.numerics import pick
 from pallas_kernels.common.records import Visibility
 from pallas_kernels.delta import surround
-from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
+from pallas_kernels.delta.records import Deferred, DeltaPending, DeltaRule, DeltaState, DeltaWeights
 
 _TILE = 32
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
@@ -36,11 +35,14 @@ def verify(
         queries=jnp.repeat(terms.queries, rule.group, axis=2),
         keys=jnp.repeat(terms.keys, rule.group, axis=2),
     )
+    recurrent = state.settled().recurrent
     if projected.shape[1] == 1:
-        outputs, updates = _step(shared, state.recurrent)
+        outputs, updates = _step(shared, recurrent)
     else:
-        outputs, updates = _solve(shared, state.recurrent, visibility.mask)
+        outputs, updates = _solve(shared, recurrent, visibility.mask)
     pending = DeltaPending(projected[..., : rule.channels], terms.keys, updates, terms.log_decay)
+    if defers(projected, state):
+        pending = pending._replace(recurrent=recurrent)
     return surround.finish(outputs, projected, weights, visibility.size, rule), pending
 
 
@@ -53,18 +55,28 @@ def commit(
 ) -> DeltaState:
     steps = jnp.arange(path.shape[1])
     taken = (steps < count[:, None])[..., None, None]
-    keys, updates, log_decay = (jnp.where(taken, pick(x, path), 0) for x in pending[1:])
+    keys, updates, log_decay = (jnp.where(taken, pick(x, path), 0) for x in pending[1:4])
     keys = jnp.repeat(keys, updates.shape[2] // keys.shape[2], axis=2)
+    inputs = pending.inputs[..., : state.recent.shape[2]]
+    recent = surround.advance_recent(state.recent, inputs, path, count)
+    if pending.recurrent is not None:
+        node = keys, updates, jnp.broadcast_to(log_decay, keys.shape)
+        return DeltaState(pending.recurrent, recent, Deferred(*(x[:, 0] for x in node)))
     if len(steps) == 1:
         added = keys[:, 0, :, :, None] * updates[:, 0, :, None]
     else:
         later = _einsum("ij,bjhk->bihk", (steps > steps[:, None]).astype(jnp.float32), log_decay)
         added = _einsum("bnhk,bnhv->bhkv", keys * jnp.exp(later), updates)
-    recurrent = jnp.exp(log_decay.sum(axis=1))[..., None] * state.recurrent + added
-    return DeltaState(recurrent, surround.advance_recent(state.recent, pending.inputs, path, count))
+    recurrent = jnp.exp(log_decay.sum(axis=1))[..., None] * state.settled().recurrent + added
+    return DeltaState(recurrent, recent, jax.tree.map(jnp.zeros_like, state.deferred))
 
 
-def split_log_decay(log_decay: Array) -> tuple[Array, Array]:
+def defers(projected: Float[Array, "batch nodes width"], state: DeltaState) -> bool:
+    """Whether the commit of this tree will defer its node."""
+    return projected.shape[1] == 1 and state.deferred is not None
+
+
+def _split_log_decay(log_decay: Array) -> tuple[Array, Array]:
     """Split into a coarse part, whose float32 sums are exact to depth 2,048, and a remainder.
 
     The decay between two nodes is a difference of sums from the root. Without the split, strong
@@ -75,8 +87,8 @@ def split_log_decay(log_decay: Array) -> tuple[Array, Array]:
     return coarse, log_decay - coarse
 
 
-def unit_lower_inverse(lower: Array, product: Callable[[Array, Array], Array], size: int) -> Array:
-    """`(I + L)^-1`, for the part `L` of `lower` below the diagonal, which has `size` rows in use.
+def _unit_lower_inverse(lower: Array) -> Array:
+    """`(I + L)^-1`, for the part `L` of `lower` below the diagonal.
 
     Inverted blocks of 1, 2, 4, ... rows are joined in pairs. The shorter series
     `(I - L)(I + L^2)(I + L^4)...` loses every digit on a chain of similar keys.
@@ -87,10 +99,10 @@ def unit_lower_inverse(lower: Array, product: Callable[[Array, Array], Array], s
 
     def join(level: Array, inverse: Array) -> Array:
         between = jnp.where(apart >> level == 1, lower, zero)
-        return inverse - product(inverse, product(between, inverse))
+        return inverse - _product(inverse, _product(between, inverse))
 
     pairs = (apart == 0).astype(jnp.float32) - jnp.where(apart == 1, lower, zero)
-    return lax.fori_loop(1, (size - 1).bit_length(), join, pairs)
+    return lax.fori_loop(1, (len(index) - 1).bit_length(), join, pairs)
 
 
 def _step(terms: surround.Terms, recurrent: Array) -> tuple[Array, Array]:
@@ -113,7 +125,7 @@ def _solve(terms: surround.Terms, recurrent: Array, mask: Array) -> tuple[Array,
         for x in terms._replace(beta=terms.beta[..., None])
     )
     sums = _einsum(
-        "bij,sbhjk->sbhik", mask.astype(jnp.float32), jnp.stack(split_log_decay(log_decay))
+        "bij,sbhjk->sbhik", mask.astype(jnp.float32), jnp.stack(_split_log_decay(log_decay))
     )
     probes = jnp.stack([keys, queries])
     recalled, seen = _einsum("sbhnk,bhkv->sbhnv", probes * jnp.exp(sums.sum(axis=0)), recurrent)
@@ -133,7 +145,7 @@ def _solve(terms: surround.Terms, recurrent: Array, mask: Array) -> tuple[Array,
             )
         # The updates of this tile and of later ones are still zero.
         wanted = rows(beta) * (rows(values - recalled) - _product(on_keys, updates))
-        inverse = unit_lower_inverse(rows(beta) * rows(on_keys, -1), _product, tile)
+        inverse = _unit_lower_inverse(rows(beta) * rows(on_keys, -1))
         updates = lax.dynamic_update_slice_in_dim(updates, _product(inverse, wanted), first, 2)
         return updates, _product(on_queries, updates)
 

@@ -21,7 +21,8 @@ def memory_by_width(plain: Engine, measured: Iterable[int]) -> list[dict[str, in
     footprint = plain.scheduler.footprint
     cache = jax.eval_shape(lambda: plain.target.init_cache(1, plain.scheduler.programs.smallest))
     entries = jax.tree.leaves(cache, is_leaf=lambda entry: isinstance(entry, DeltaState))
-    states = [entry._replace(recent=None) for entry in entries if isinstance(entry, DeltaState)]
+    states = [entry for entry in entries if isinstance(entry, DeltaState)]
+    states = [entry._replace(recent=None, deferred=None) for entry in states]
     state, rows = footprint.size_of(states), []
     for nodes in sorted(counts):
         held = footprint.of_round(nodes)

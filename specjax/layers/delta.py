@@ -32,9 +32,9 @@ class DeltaConfig(DeltaRule):
 
     @property
     def state_bytes(self) -> int:
-        """For each request, whatever its length."""
+        """For each request, whatever its length. A GPU's deferred node adds a few rows a head."""
         state = jax.eval_shape(lambda: self.empty_state(1))
-        return sum(array.size * array.dtype.itemsize for array in state)
+        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
 
 
 class _Names(NamedTuple):
@@ -81,7 +81,7 @@ class DeltaAttention(nnx.Module):
         self.norm = nnx.Param(weights.vector(f"{names.norm}.weight", config.value_size))
 
     def init_cache(self, batch: int, capacity: int) -> DeltaState:
-        return self.config.empty_state(batch)
+        return self.config.empty_state(batch, self.precision.implementation)
 
     def __call__(
         self,

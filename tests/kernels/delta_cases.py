@@ -1,22 +1,13 @@
 """Random inputs for the delta rule, and its definition, token by token, in float64 NumPy."""
 
-import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import (
-    DeltaRule,
-    DeltaState,
-    DeltaWeights,
-    Visibility,
-    delta_commit,
-    delta_verify,
-)
-from pallas_kernels.delta.gpu import commit as commit_kernel
-from pallas_kernels.delta.gpu import verify as verify_kernel
-from tests.kernels.gpu_cases import watch_memory
+from pallas_kernels import DeltaRule, DeltaState, DeltaWeights, Visibility
+from pallas_kernels.delta.records import Deferred
 
 
 class Case(NamedTuple):
@@ -40,6 +31,17 @@ class Case(NamedTuple):
 
     def live(self):
         return np.arange(self.parents.shape[1]) < self.size[:, None]
+
+    def part(self, index):
+        """A view of the queries, keys, values, gates, decays or betas."""
+        return np.split(self.projected, np.cumsum(self.rule.parts), axis=-1)[index]
+
+    def deferring(self):
+        """With a node that has yet to enter the state."""
+        rng, room = np.random.default_rng(1), self.rule.empty_state(len(self.size), "pallas")
+        keys, updates, decay = (rng.normal(0, 0.3, x.shape).astype("f4") for x in room.deferred)
+        deferred = Deferred(*map(jnp.asarray, (keys, updates, -np.abs(decay))))
+        return self._replace(state=self.state._replace(deferred=deferred))
 
     def path_to(self, ends):
         """The paths to a node of each row, or -1 for none, followed by indices out of range."""
@@ -72,9 +74,32 @@ def random_case(rule, parents, size, seed=0):
         normal(rule.heads, rule.decays, mean=-3),
         normal(rule.value_size, mean=1, scale=0.2),
     )
-    state = DeltaState(*(normal(*x.shape) for x in rule.empty_state(len(parents))))
+    state = jax.tree.map(lambda x: normal(*x.shape), rule.empty_state(len(parents)))
     projected = np.array(normal(*parents.shape, sum(rule.parts)))
     return Case(rule, projected, weights, state, parents, np.asarray(size, np.int32))
+
+
+def random_trees(rule, nodes, reach, sizes=None, seed=0):
+    rng = np.random.default_rng(seed)
+    parents = [random_parents(rng, nodes, x) for x in reach]
+    return random_case(rule, parents, sizes or [nodes] * len(reach), seed)
+
+
+def with_parallel_keys(case):
+    """With beta near 1 and little decay, a solve by repeated squaring loses every digit here."""
+    keys = case.part(1)
+    keys[:] = keys[:, :1] + 0.01 * keys
+    case.part(4)[:], case.part(5)[:] = -6, 8
+    return case
+
+
+def settled(state):
+    """The recurrent state, with its deferred node, and the convolution's inputs."""
+    recurrent, recent, deferred = jax.tree.map(lambda x: np.asarray(x, np.float64), state)
+    if deferred is not None:
+        recurrent = np.exp(deferred.log_decay)[..., None] * recurrent
+        recurrent += np.einsum("bhk,bhv->bhkv", deferred.keys, deferred.updates)
+    return recurrent, recent
 
 
 def sigmoid(x):
@@ -112,7 +137,7 @@ def expected(case, ends):
     outputs = np.zeros((*case.parents.shape, case.rule.parts[2]))
     committed = []
     for row, end in enumerate(ends):
-        states = {-1: tuple(np.asarray(x, np.float64)[row] for x in case.state)}
+        states = {-1: tuple(x[row] for x in settled(case.state))}
         for node in range(case.size[row]):
             token = case.projected[row, node].astype(np.float64)
             before = states[case.parents[row, node]]
@@ -128,32 +153,39 @@ def errors(case, ends, verify, commit):
     wanted, (recurrent, recent) = expected(case, ends)
     assert np.isfinite(outputs).all()
     np.testing.assert_array_equal(state.recent, recent)
-    for row in np.flatnonzero(np.asarray(ends) < 0):
-        np.testing.assert_array_equal(state.recurrent[row], case.state.recurrent[row])
+    idle = np.asarray(ends) < 0
+    if case.state.deferred is None:
+        np.testing.assert_array_equal(state.recurrent[idle], case.state.recurrent[idle])
     outputs = np.where(case.live()[..., None], np.asarray(outputs), 0)
     return tuple(
         np.abs(np.asarray(got) - want).max() / max(np.abs(want).max(), 1e-9)
-        for got, want in ((outputs, wanted), (state.recurrent, recurrent))
+        for got, want in ((outputs, wanted), (settled(state)[0], recurrent))
     )
 
 
-def assert_gpu_kernels_stay_in_bounds(rule, nodes, dtype):
-    """And give the right results. The interpreter would hide a stray index by clamping it."""
-    rng, sizes = np.random.default_rng(0), [nodes, nodes // 2 + 1]
-    case = random_case(rule, [random_parents(rng, nodes, 3) for _ in sizes], sizes)
-    verify = functools.partial(delta_verify, rule=rule, dtype=dtype, implementation="interpret")
-    commit = functools.partial(delta_commit, implementation="interpret")
+def assert_rounds_alternate(rule, verify, commit):
+    """Trees and single nodes on one state that defers. The second row refuses some of them."""
+    state = random_trees(rule, 1, [1, 1]).deferring().state
+    rounds = [(1, [0, 0]), (1, [0, -1]), (5, [4, -1]), (1, [0, 0]), (5, [-1, 2]), (1, [-1, 0])]
+    weights, wanted = random_trees(rule, 1, [1]).weights, state
+    for seed, (nodes, ends) in enumerate(rounds):
+        case = random_trees(rule, nodes, [2, 2], seed=seed)._replace(weights=weights, state=state)
+        outputs, pending = verify(*case.operands())
+        state = commit(state, pending, *case.path_to(ends))
+        right, after = expected(case._replace(state=wanted), ends)
+        wanted = DeltaState(*after)
+        assert np.abs(outputs - right).max() < 5e-6 * np.abs(right).max()
+    np.testing.assert_allclose(settled(state)[0], wanted.recurrent, atol=1e-5)
+    np.testing.assert_array_equal(state.recent, wanted.recent)
 
-    def forget_traces():
-        verify_kernel.verify.clear_cache()
-        commit_kernel.commit.clear_cache()
 
-    forget_traces()
-    try:
-        with watch_memory() as accesses:
-            outputs, state = errors(case, [nodes - 1, 0], verify, commit)
-    finally:
-        forget_traces()
-    assert outputs < (5e-6 if dtype == "float32" else 2**-8) and state < 5e-6
-    assert accesses.loads and accesses.out_of_bounds() == []
-    assert (accesses.times_stored(case.state.recurrent.shape) == 1).all()
+def assert_a_refused_node_leaves_no_trace(rule, verify, commit):
+    """Nor does one that is never committed, and the state that it saw stays valid."""
+    case, other = random_trees(rule, 1, [1, 1]).deferring(), random_trees(rule, 1, [1, 1], seed=1)
+    first = verify(*case.operands())[0]
+    _, pending = verify(*case._replace(projected=other.projected).operands())
+    after = commit(case.state, pending, *case.path_to([-1, 0]))
+    np.testing.assert_array_equal(verify(*case.operands())[0], first)
+    later = verify(*case._replace(state=after).operands())[0]
+    np.testing.assert_array_equal(later[0], first[0])
+    assert not np.allclose(later[1], first[1], atol=1e-2)

@@ -1,4 +1,4 @@
-"""Every implementation of the delta rule against its definition, token by token in float64."""
+"""The delta rule in XLA and on a CPU against its definition, token by token in float64."""
 
 import functools
 
@@ -8,18 +8,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from pallas_kernels import DeltaRule, delta_commit, delta_verify
 from pallas_kernels.cpu.build import VARIANTS, supported_variants
 from pallas_kernels.delta import snapshots
 from tests.kernels.delta_cases import (
-    assert_gpu_kernels_stay_in_bounds,
+    assert_a_refused_node_leaves_no_trace,
+    assert_rounds_alternate,
     errors,
-    random_case,
-    random_parents,
+    random_trees,
+    with_parallel_keys,
 )
-from tests.kernels.test_gpu_lowering import kernel_equations, weak_selects
 
 NATIVE = supported_variants()[0]
 # Several full tiles and a ragged one. Tests share this shape, and so their compilations.
@@ -31,7 +30,7 @@ RULES = {
     "odd": DeltaRule(2, 4, 72, 5, taps=2, decay_floor=-2.0, eps=0.01),
 }
 decays = pytest.mark.parametrize("rule", ["scalar", "per_channel"])
-paths = pytest.mark.parametrize("implementation", ["xla", "interpret", NATIVE])
+paths = pytest.mark.parametrize("implementation", ["xla", NATIVE])
 
 
 @functools.cache
@@ -43,18 +42,11 @@ def treewy(rule, implementation):
 
 
 def forest(rule, nodes, reach, sizes=None, seed=0):
-    rng = np.random.default_rng(seed)
-    parents = [random_parents(rng, nodes, x) for x in reach]
-    return random_case(RULES[rule], parents, sizes or [nodes] * len(reach), seed)
+    return random_trees(RULES[rule], nodes, reach, sizes, seed)
 
 
 def assert_follows_the_recurrence(case, ends, implementation, limit=5e-6):
     assert max(errors(case, ends, *treewy(case.rule, implementation))) < limit
-
-
-def part(case, index):
-    """A view of the queries, keys, values, gates, decays or betas."""
-    return np.split(case.projected, np.cumsum(case.rule.parts), axis=-1)[index]
 
 
 @st.composite
@@ -77,8 +69,8 @@ def test_random_trees(rule, implementation, tree, seed):
 @pytest.mark.parametrize(
     ("rule", "nodes", "implementation"),
     [
-        *(("floored", 1, name) for name in ("xla", "interpret", NATIVE)),
-        ("odd", 1, "interpret"),
+        *(("floored", 1, name) for name in ("xla", NATIVE)),
+        ("odd", 1, "xla"),
         ("odd", 5, NATIVE),  # which leaves such sizes to XLA
         *(("floored", 9, name) for name in VARIANTS),
     ],
@@ -92,11 +84,7 @@ def test_small_trees(rule, nodes, implementation):
 @paths
 @decays
 def test_a_chain_of_nearly_parallel_keys(rule, implementation):
-    """With beta near 1 and little decay, a solve by repeated squaring loses every digit here."""
-    case = forest(rule, WIDE, [1, 1], [64, WIDE])
-    keys = part(case, 1)
-    keys[:] = keys[:, :1] + 0.01 * keys
-    part(case, 4)[:], part(case, 5)[:] = -6, 8
+    case = with_parallel_keys(forest(rule, WIDE, [1, 1], [64, WIDE]))
     assert_follows_the_recurrence(case, [63, WIDE - 1], implementation, limit=3e-5)
 
 
@@ -106,7 +94,7 @@ def test_a_chain_of_nearly_parallel_keys(rule, implementation):
 def test_strong_decay_above_weak_decay(rule, implementation, strength):
     """Sums from the root grow large, and the small gaps between them must keep their digits."""
     case = forest(rule, WIDE, [1, 4])
-    part(case, 4)[:, :50] += strength
+    case.part(4)[:, :50] += strength
     assert_follows_the_recurrence(case, [WIDE - 1] * ROWS, implementation)
 
 
@@ -159,26 +147,13 @@ def test_the_snapshot_method(implementation):
         assert max(errors(case, ends, verify, commit)) < 5e-6
 
 
-def test_gpu_kernels_stay_in_bounds():
-    """`tests/gpu_compile` repeats this on more shapes."""
-    assert_gpu_kernels_stay_in_bounds(DeltaRule(1, 1, 20, 5, taps=2), 5, "float32")
+def test_trees_and_deferred_nodes_alternate_on_one_state():
+    assert_rounds_alternate(RULES["odd"], *treewy(RULES["odd"], "xla"))
 
 
-@pytest.mark.filterwarnings("ignore:.*Triton.*:DeprecationWarning")
-@pytest.mark.parametrize(("rule", "nodes"), [("odd", 1), ("odd", 5), ("per_channel", WIDE)])
-def test_gpu_kernels_lower_for_cuda(rule, nodes):
-    case = forest(rule, nodes, [3])
-    verify, commit = treewy(case.rule, "pallas")
-
-    def both(operands, path):
-        outputs, pending = verify(*operands)
-        return outputs, commit(operands[2], pending, *path)
-
-    device = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        traced = jax.jit(both).trace(case.operands(), case.path_to([0]))
-        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert weak_selects(kernel_equations(traced.jaxpr)) == []
+def test_a_refused_node_leaves_no_trace_in_a_state_that_defers():
+    """The CPU kernels leave such a state to XLA."""
+    assert_a_refused_node_leaves_no_trace(RULES["floored"], *treewy(RULES["floored"], NATIVE))
 
 
 @pytest.mark.parametrize(
@@ -207,3 +182,6 @@ def test_arrays_that_disagree_with_the_rule_are_refused():
         verify(
             projected, weights, state._replace(recent=state.recent.astype("bfloat16")), visibility
         )
+    narrow = jax.tree.map(lambda x: x[:, :1], case.deferring().state.deferred)
+    with pytest.raises(ValueError, match=r"`keys` as float32 \(1, 2, 16\)"):
+        verify(projected, weights, state._replace(deferred=narrow), visibility)

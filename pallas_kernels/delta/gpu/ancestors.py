@@ -1,119 +1,112 @@
-"""The weight of each ancestor's update for a node's key and for its query.
+"""The weight of each ancestor's update for a node's query and for its key, which are its probes.
 
-Each kind of decay has a function that returns the weights within one tile of nodes. In a tree of
-several tiles it also stores them, along with the weights against every earlier tile. The weights
-between unrelated nodes are zero.
+A tile visits itself and then the earlier tiles, last first. A node's path has rising indices, so
+the decay since an ancestor is that of the ancestors already visited. No sum of log-decays is ever
+subtracted from another, and no factor exceeds 1.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from pallas_kernels.delta import xla
-from pallas_kernels.delta.gpu.head import Head, tile_of
-from pallas_kernels.delta.gpu.tiles import Launcher
-from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.triton_cards import padded
+from pallas_kernels.delta.gpu.head import DECAYS, MATRIX, PER_COLUMN
+from pallas_kernels.delta.gpu.tile import NODES, Tile, ones_at
+from pallas_kernels.gpu.launch import plgpu
+from pallas_kernels.gpu.registers import (
+    Layouts,
+    full,
+    iota,
+    load,
+    multiply,
+    parts,
+    per_column,
+    per_row,
+    store,
+)
+
+PROBES = 2 * NODES
+PRODUCT = Layouts.of(PROBES)
+# Four neighbouring threads hold a row, so a sum over channels needs no shared memory.
+_WHOLE_ROWS = plgpu.Layout.TILED(
+    plgpu.Tiling(((PROBES, 16), (8, 16), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+)
 
 
-class Pairs(NamedTuple):
-    """`fade` gives the decay from the committed state to each node, for a row of key channels."""
+class Walk(NamedTuple):
+    """`weigh` takes a tile and the carry, and returns the weights of that tile and the next carry.
 
-    on_keys: Float[Array, "tile tile"]
-    on_queries: Float[Array, "tile tile"]
-    fade: Callable[[Array], Array]
+    `faded` turns the last carry into the probes times their decay since the committed state.
+    """
 
-
-def store_sums(head: Head, node: Array) -> None:
-    """Sum a scalar log-decay from the root to each node of a tile, in two parts."""
-    width, zero = min(padded(head.nodes), 128), jnp.float32(0)
-
-    def add_columns(index: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        other = tile_of(index, width, axis=1)
-        related, parts = _related(head, node, other), xla.split_log_decay(head.log_decay(other))
-        return tuple(
-            total + jnp.sum(jnp.where(related, part, zero), axis=1, keepdims=True)
-            for total, part in zip(sums, parts, strict=True)
-        )
-
-    sums = (jnp.zeros(node.shape, jnp.float32),) * 2
-    sums = lax.fori_loop(0, -(-head.nodes // width), add_columns, sums)
-    head.store(head.refs.coarse_sums, node, sums[0])
-    head.store(head.refs.fine_sums, node, sums[1])
+    carry: Any
+    weigh: Callable[[Array, Any], tuple[Float[Array, "probes nodes"], Any]]
+    faded: Callable[[Any], Float[Array, "probes channels"]]
 
 
-def with_scalar_decay(head: Head, launch: Launcher, index: Array) -> Pairs:
-    """The decay between two nodes is one number, so the weights are matrix products."""
-    refs, tile = head.refs, launch.tiles.nodes
-    node, parts = tile_of(index, tile), (refs.coarse_sums, refs.fine_sums)
+def with_scalar_decay(tile: Tile) -> Walk:
+    """The decay between two nodes is one number, so the weights are matrix products.
 
-    def weigh(earlier: Array) -> tuple[Array, Array]:
-        other = tile_of(earlier, tile, axis=1)
-        coarse, fine = (head.load(part, node) - head.load(part, other) for part in parts)
-        # Between unrelated nodes the gap can be large and positive, so the mask comes first.
-        gap = jnp.where(_related(head, node, other), coarse + fine, jnp.float32(-jnp.inf))
-        decay, keys = jnp.exp(gap), head.load(refs.keys, tile_of(earlier, tile))
-        return (
-            decay * launch.product(head.load(refs.keys, node), keys, (1, 1)),
-            decay * launch.product(head.load(refs.queries, node), keys, (1, 1)),
-        )
+    Every column of the carry is the sum of the log-decays visited. Also stores the tile's own.
+    """
+    refs, card, probes = tile.refs, tile.card, tile.refs.terms.at[:PROBES]
+    bias = tile.weights.decay_bias[refs.head, 0]
+    store(refs.staged.at[tile.index], tile.log_decay(tile.scalars(DECAYS) + bias))
 
-    if head.nodes <= tile:
-        own = weigh(index)
-    else:
-        lax.fori_loop(0, index + 1, lambda other, _: _store(head, node, other, *weigh(other)), None)
-        launch.barrier()
-        own = load(head, index, index, tile)
-    fade = jnp.exp(head.load(parts[0], node) + head.load(parts[1], node))
-    return Pairs(*own, lambda _: fade)
+    @pl.loop(0, NODES)
+    def _(node: Array) -> None:
+        place = refs.batch, tile.index * NODES + node, refs.head, 0
+        refs.log_decay[place] = refs.staged[tile.index, node]
+
+    def weigh(other: Array, visited: Array) -> tuple[Array, Array]:
+        keys = parts(load(tile.of(refs.keys, other).T, PRODUCT.right), tile.parts)
+        products = multiply(card, zeros, parts(load(probes, PRODUCT.left), tile.parts), keys)
+        node, ancestor = (iota((NODES, NODES), axis, PRODUCT.right) for axis in (0, 1))
+        log_decay = per_row(load(refs.staged.at[other], PRODUCT.right.reduce(1)), node)
+        on_path = [ones_at(tile.distances(other, PROBES, PRODUCT.left) >= 0)]
+        since = multiply(card, visited, on_path, parts(jnp.where(node > ancestor, log_decay, 0)))
+        is_related = tile.distances(other, PROBES, PRODUCT.sums) >= 0
+        weights = jnp.where(is_related, products * jnp.exp(since), 0)
+        return weights, multiply(card, visited, on_path, parts(log_decay))
+
+    def faded(visited: Array) -> Array:
+        x = load(probes, PRODUCT.sums)
+        return x * per_row(jnp.exp(visited.max(axis=1)), x)
+
+    zeros = full((PROBES, NODES), 0, PRODUCT.sums)
+    return Walk(zeros, weigh, faded)
 
 
-def with_channel_decay(head: Head, launch: Launcher, index: Array) -> Pairs:
-    """The decay lies inside the sum over channels, so each node walks up its path.
+def with_channel_decay(tile: Tile) -> Walk:
+    """The decay lies inside the sum over channels, so the carry is the probes, fading node by node.
 
     A factor of the decay for each node would allow a matrix product, but it overflows under strong
-    decay. The walk needs none, and takes as many steps as the tile is deep.
+    decay. Also stores the tile's log-decays.
     """
-    refs, tile = head.refs, launch.tiles.nodes
-    node, zeros = tile_of(index, tile), jnp.zeros((tile, tile), jnp.float32)
-    live = node < head.size
-    keys, queries = head.load(refs.keys, node), head.load(refs.queries, node)
-    lax.fori_loop(0, index + 1, lambda other, _: _store(head, node, other, zeros, zeros), None)
-    launch.barrier()
+    refs, decay = tile.refs, tile.inputs(tile.index, tile.columns(DECAYS))
+    decay += per_column(load(tile.weights.decay_bias.at[refs.head], PER_COLUMN), decay)
+    store(tile.of(refs.log_decay, tile.index), tile.log_decay(decay))
 
-    def climb(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        above, gap = carry
-        parent = memory.load(refs.parents, (head.batch, above), above >= 0, -1)
-        faded, log_decay = head.load(refs.keys, above), head.load(refs.log_decay, above)
-        faded *= jnp.exp(gap)
-        place = (head.batch, node, head.head, jnp.maximum(above, 0)), above >= 0
-        memory.store(refs.on_keys, *place, jnp.sum(keys * faded, axis=1, keepdims=True))
-        memory.store(refs.on_queries, *place, jnp.sum(queries * faded, axis=1, keepdims=True))
-        return parent, gap + log_decay
+    def weigh(other: Array, probes: Array) -> tuple[Array, Array]:
+        keys, log_decay = (load(tile.of(ref, other), MATRIX) for ref in (refs.keys, refs.log_decay))
+        distances = tile.distances(other, PROBES, _WHOLE_ROWS)
+        store(refs.staged.at[0], keys)
+        store(refs.staged.at[1], jnp.exp(log_decay))
 
-    steps = jnp.max(memory.load(refs.depths, (head.batch, node), live, -1)) + 1
-    start = jnp.where(live, node, jnp.int32(-1)), jnp.zeros_like(keys)
-    head.store(refs.fades, node, jnp.exp(lax.fori_loop(0, steps, climb, start)[1]))
-    launch.barrier()
-    return Pairs(*load(head, index, index, tile), lambda row: head.load(refs.fades, node, row))
+        def visit(turn: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            (weights, probes), node = carry, NODES - 1 - turn
+            key, decay = (
+                per_column(load(refs.staged.at[kind, node], _WHOLE_ROWS.reduce(0)), probes)
+                for kind in (0, 1)
+            )
+            is_related = (iota(weights.shape, 1, _WHOLE_ROWS) == node) & (distances >= 0)
+            weights = jnp.where(is_related, per_row((probes * key).sum(axis=1), weights), weights)
+            fades = per_row(jnp.where(is_related, 1, 0).max(axis=1), probes) > 0
+            return weights, jnp.where(fades, probes * decay, probes)
 
+        return lax.fori_loop(0, NODES, visit, (full((PROBES, NODES), 0, _WHOLE_ROWS), probes))
 
-def load(head: Head, index: Array, earlier: Array, tile: int) -> tuple[Array, Array]:
-    """The stored weights of one tile against another."""
-    place = tile_of(index, tile), tile_of(earlier, tile, axis=1)
-    return head.load(head.refs.on_keys, *place), head.load(head.refs.on_queries, *place)
-
-
-def _store(head: Head, node: Array, earlier: Array, on_keys: Array, on_queries: Array) -> None:
-    other = tile_of(earlier, len(node), axis=1)
-    head.store(head.refs.on_keys, node, on_keys, other)
-    head.store(head.refs.on_queries, node, on_queries, other)
-
-
-def _related(head: Head, node: Array, other: Array) -> Array:
-    """Whether each of a row of `other` nodes lies on the path to each of a column of nodes."""
-    live = (node < head.size) & (other < head.size)
-    return memory.load(head.refs.mask, (head.batch, node, other), live) != 0
+    return Walk(load(refs.terms.at[:PROBES], _WHOLE_ROWS), weigh, lambda probes: probes)

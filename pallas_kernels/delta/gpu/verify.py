@@ -1,175 +1,165 @@
-"""TreeWY's verification, by the equations of `delta.xla`, in three stages over tiles of nodes.
+"""TreeWY's verification in one launch, by the equations of `delta.xla`.
 
-1. Terms: the convolution and the activations.
-2. Blocks: the weights between nodes, the products with the committed state, and the inverse of the
-   tile's own triangular block.
-3. Solve: the updates and the outputs.
-
-A tree that fits one tile takes all three in one launch. A wider one has a launch for each, because
-in the first two its tiles can run side by side. A single node has a kernel of its own.
+A program takes one head through the tree, a tile of nodes at a time. For a tile it finds what the
+queries and keys recall of the earlier tiles' updates and of the committed state. Forward
+substitution then solves the tile's own triangular block, and loses no digits on similar keys.
 """
 
 import functools
-from collections.abc import Callable
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.records import Visibility
-from pallas_kernels.delta import surround, xla
-from pallas_kernels.delta.gpu import ancestors
-from pallas_kernels.delta.gpu.head import Head, channels, operands, term_shapes, tile_of
-from pallas_kernels.delta.gpu.tiles import TERMS_TILE, Launcher, verify_tiles
+from pallas_kernels.delta import surround
+from pallas_kernels.delta.gpu import ancestors, twin
+from pallas_kernels.delta.gpu.ancestors import PROBES, PRODUCT
+from pallas_kernels.delta.gpu.head import (
+    BETAS,
+    GATES,
+    KEYS,
+    MATRIX,
+    PER_COLUMN,
+    QUERIES,
+    SIZE,
+    VALUES,
+    settled_rows,
+    suits,
+)
+from pallas_kernels.delta.gpu.step import results
+from pallas_kernels.delta.gpu.tile import NODES, SQUARE, Tile, column_of, rows_of, tree_operands
 from pallas_kernels.delta.records import DeltaPending, DeltaRule, DeltaState, DeltaWeights
-from pallas_kernels.gpu.memory import Ref
-from pallas_kernels.gpu.triton_cards import padded
-from pallas_kernels.gpu.triton_launch import float32_shape
+from pallas_kernels.gpu import registers
+from pallas_kernels.gpu.cards import Card
+from pallas_kernels.gpu.launch import Ref, launch, plgpu, swizzled
+from pallas_kernels.gpu.operation import Operation
+from pallas_kernels.gpu.registers import iota, load, per_column, per_row, store
 
 
-class _Block(NamedTuple):
-    """A tile's part of the system. `missed` is its values minus what its keys recall so far."""
+class Tiles(NamedTuple):
+    """Products take `span` rows of the state at a time, and operands in `parts`."""
 
-    inverse: Float[Array, "tile tile"]
-    own_weights: Float[Array, "tile tile"]
-    missed: Float[Array, "tile values"]
-    seen: Float[Array, "tile values"]
+    span: int
+    parts: int
 
 
-# Jitted so that a model's layers share one trace and one lowering of the kernels.
-@functools.partial(jax.jit, static_argnames=("rule", "dtype", "interpret"))
-def verify(
+def _recall(tile: Tile, span: int) -> None:
+    """Replace the probes in `refs.terms` by what they recall from outside their tile.
+
+    The weights within the tile stay in `refs.pairs[0]`.
+    """
+    refs = tile.refs
+    begin = ancestors.with_channel_decay if tile.rule.per_channel else ancestors.with_scalar_decay
+    walk = begin(tile)
+
+    def add(sums: Array, left: Ref, right: Array) -> Array:
+        lefts = registers.parts(load(left, PRODUCT.left), tile.parts)
+        return registers.multiply(tile.card, sums, lefts, tile.right_operand(right, PROBES))
+
+    def add_tile(turn: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        other = tile.index - turn
+        weights, walked = walk.weigh(other, carry[1])
+        store(refs.pairs.at[jnp.minimum(turn, 1)], weights)
+
+        def add_updates(sums: Array) -> Array:
+            return add(sums, refs.pairs.at[1], load(tile.of(refs.updates, other), MATRIX))
+
+        return lax.cond(turn > 0, add_updates, lambda sums: sums, carry[0]), walked
+
+    def add_state(turn: Array, sums: Array) -> Array:
+        rows = pl.ds(turn * span, span)
+        return add(sums, refs.terms.at[:PROBES, rows], settled_rows(refs, rows))
+
+    sums = registers.full((PROBES, SIZE), 0, PRODUCT.sums)
+    sums, walked = lax.fori_loop(0, tile.index + 1, add_tile, (sums, walk.carry))
+    store(refs.terms.at[:PROBES], walk.faded(walked))
+    store(refs.terms.at[:PROBES], lax.fori_loop(0, SIZE // span, add_state, sums))
+
+
+def _solve(tile: Tile) -> tuple[Float[Array, "nodes values"], Float[Array, "nodes values"]]:
+    """The tile's outputs and updates."""
+    refs, beta = tile.refs, jax.nn.sigmoid(tile.scalars(BETAS))
+    seen, recalled, values = (
+        load(refs.terms.at[rows_of(part)], MATRIX) for part in (QUERIES, KEYS, VALUES)
+    )
+    on_queries, on_keys = (load(refs.pairs.at[0, rows_of(x)], SQUARE) for x in (QUERIES, KEYS))
+    on_keys = jnp.where(iota(on_keys.shape, 0, SQUARE) > iota(on_keys.shape, 1, SQUARE), on_keys, 0)
+
+    def substitute(node: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        """The updates are final up to this node's."""
+        outputs, updates = carry
+        own = jnp.where(iota(updates.shape, 0, MATRIX) == node, updates, 0).sum(axis=0)
+        own = per_column(own, updates)
+        outputs += per_row(column_of(on_queries, node), own) * own
+        return outputs, updates - per_row(beta * column_of(on_keys, node), own) * own
+
+    live = jnp.minimum(tile.size - tile.index * NODES, NODES)
+    return lax.fori_loop(0, live, substitute, (seen, per_row(beta, seen) * (values - recalled)))
+
+
+def _body(refs: SimpleNamespace, rule: DeltaRule, card: Card, tiles: Tiles) -> None:
+    count = refs.reach.shape[1]
+    live = jnp.clip(lax.div(refs.size[refs.batch] + NODES - 1, NODES), 0, count)
+
+    @pl.loop(0, live)
+    def _(index: Array) -> None:
+        tile = Tile(refs, rule, card, tiles.parts, index)
+        tile.store_terms()
+        store(tile.of(refs.keys, index), load(refs.terms.at[rows_of(KEYS)], MATRIX))
+        _recall(tile, tiles.span)
+        gates = tile.inputs(index, tile.columns(GATES))
+        norm = per_column(load(refs.weights.norm, PER_COLUMN), gates)
+        outputs, updates = _solve(tile)
+        store(tile.of(refs.updates, index), updates)
+        store(tile.of(refs.mixed, index), surround.gated_norm(outputs, gates, norm, rule))
+
+    @pl.loop(live, count)
+    def _(index: Array) -> None:
+        zeros = registers.full((NODES, SIZE), 0, MATRIX)
+        store(refs.mixed.at[refs.batch, rows_of(index), refs.head], zeros)
+
+
+def _kernel(
     projected: Float[Array, "batch nodes width"],
     weights: DeltaWeights,
     state: DeltaState,
     visibility: Visibility,
+    *,
     rule: DeltaRule,
-    dtype: DTypeLike,
-    interpret: bool,
+    dtype: str,
+    card: Card,
+    tiles: Tiles,
 ) -> tuple[Float[Array, "batch nodes mixed"], DeltaPending]:
-    """See `delta_verify`."""
-    batch, nodes, _ = projected.shape
-    tiles = verify_tiles(rule, nodes, dtype)
-    launch, count = Launcher(tiles, interpret), pl.cdiv(nodes, tiles.nodes)
-    arrays = operands(projected, weights, state, visibility, rule)
-
-    def run(stage: Callable, name: str, programs: int, results: dict) -> None:
-        def kernel(refs: SimpleNamespace) -> None:
-            stage(Head(refs, rule), launch, pl.program_id(0))
-
-        arrays.update(launch(kernel, name, (programs, rule.heads, batch), arrays, results))
-
-    def per_head(size: int, *names: str) -> dict[str, jax.ShapeDtypeStruct]:
-        return dict.fromkeys(names, float32_shape(batch, nodes, rule.heads, size))
-
-    terms = term_shapes(batch, nodes, rule)
-    # XLA cancels the cast of `mixed` below against that of the next product, which saves a launch.
-    results = per_head(rule.value_size, "updates")
-    results["mixed"] = jax.ShapeDtypeStruct(results["updates"].shape, dtype)
-    pairs = per_head(count * tiles.nodes, "on_keys", "on_queries")
-    if nodes == 1:
-        results |= {name: terms[name] for name in ("inputs", "keys", "log_decay")}
-    elif rule.per_channel:
-        arrays.update(parents=surround.parents_of(visibility), depths=visibility.depths)
-        pairs |= per_head(rule.key_size, "fades")
-    else:
-        arrays.update(mask=visibility.mask.astype(jnp.int8))
-        terms |= per_head(1, "coarse_sums", "fine_sums")
-
-    if nodes == 1:
-        run(_step, "delta_step", 1, results)
-    elif count == 1:
-        scratch = terms | pairs if rule.per_channel else terms
-        run(_all_stages, "delta_verify", 1, scratch | results)
-    else:
-        pairs |= per_head(tiles.nodes, "inverse")
-        pairs |= per_head(rule.value_size, "missed", "seen")
-        run(_terms, "delta_terms", pl.cdiv(nodes, TERMS_TILE), terms)
-        run(_store_block, "delta_blocks", count, pairs)
-        run(_solve, "delta_solve", 1, results)
-    mixed = arrays["mixed"].reshape(batch, nodes, -1).astype(jnp.float32)
-    return mixed, DeltaPending(*(arrays[name] for name in DeltaPending._fields))
+    (batch, nodes, _), projected = projected.shape, twin.in_tiles(projected, NODES)
+    inputs = {"projected": projected, "weights": weights} | state._asdict()
+    # One tile's keys and decays, or every tile's log-decays.
+    staged = (2, NODES, SIZE) if rule.per_channel else (pl.cdiv(nodes, NODES), NODES)
+    found = launch(
+        functools.partial(_body, rule=rule, card=card, tiles=tiles),
+        "delta_verify",
+        card,
+        {"batch": batch, "head": rule.heads},
+        inputs | tree_operands(visibility, rule.taps),
+        results(batch, projected.shape[1], rule, dtype),
+        scratch={
+            "terms": plgpu.SMEM((3 * NODES, SIZE), jnp.float32, transforms=swizzled(jnp.float32)),
+            "pairs": plgpu.SMEM((2, PROBES, NODES), jnp.float32),
+            "staged": plgpu.SMEM(staged, jnp.float32),
+        },
+    )
+    mixed = found.pop("mixed")[:, :nodes].reshape(batch, nodes, -1).astype(jnp.float32)
+    return mixed, DeltaPending(projected, **found)
 
 
-def _step(head: Head, _: Launcher, node: Array) -> None:
-    """One pass over the state, with no matrix product."""
-    rows, columns = (jnp.arange(padded(x)) for x in (head.rule.key_size, head.rule.value_size))
-    state = head.state(rows[:, None], columns[None, :])
-    queries, keys, values, log_decay = head.terms(node)
-    fade = jnp.exp(log_decay)
-    recalled, seen = (jnp.sum((x * fade)[:, None] * state, axis=0) for x in (keys, queries))
-    update = head.beta(node) * (values - recalled)
-    head.store(head.refs.updates, node, update)
-    head.finish(node, seen + jnp.sum(queries * keys) * update)
+def _tiles(*_: Any, rule: DeltaRule, dtype: str, **__: Any) -> list[Tiles]:
+    """Two parts keep 16 bits of mantissa, twice as many as a bfloat16 model's operands have."""
+    return [Tiles(32, 3 if dtype == "float32" else 2)] if suits(rule) else []
 
 
-def _all_stages(head: Head, launch: Launcher, index: Array) -> None:
-    _terms(head, launch, index, launch.tiles.nodes)
-    launch.barrier()
-    _close(head, launch, index, _block(head, launch, index))
-
-
-def _terms(head: Head, _: Launcher, index: Array, tile: int = TERMS_TILE) -> None:
-    head.store_terms(tile_of(index, tile))
-    if not head.rule.per_channel:
-        ancestors.store_sums(head, tile_of(index, tile))
-
-
-def _block(head: Head, launch: Launcher, index: Array) -> _Block:
-    refs, rule, (tile, span) = head.refs, head.rule, launch.tiles[:2]
-    node = tile_of(index, tile)
-    weigh = ancestors.with_channel_decay if rule.per_channel else ancestors.with_scalar_decay
-    pairs = weigh(head, launch, index)
-    lower = head.beta(node) * pairs.on_keys
-    inverse = xla.unit_lower_inverse(lower, launch.product, min(tile, head.nodes))
-
-    missed = head.load(refs.values, node)
-    seen = jnp.zeros_like(missed)
-    for first in range(0, rule.key_size, span):
-        row = first + jnp.arange(span)
-        state = head.state(row[:, None], channels(node, rule.value_size))
-        fade = pairs.fade(row[None, :])
-        missed -= launch.product(head.load(refs.keys, node, row[None, :]) * fade, state)
-        seen += launch.product(head.load(refs.queries, node, row[None, :]) * fade, state)
-    return _Block(inverse, pairs.on_queries, missed, seen)
-
-
-def _store_block(head: Head, launch: Launcher, index: Array) -> None:
-    block, node = _block(head, launch, index), tile_of(index, launch.tiles.nodes)
-    head.store(head.refs.inverse, node, block.inverse)
-    head.store(head.refs.missed, node, block.missed)
-    head.store(head.refs.seen, node, block.seen)
-
-
-def _solve(head: Head, launch: Launcher, _: Array) -> None:
-    refs, tile = head.refs, launch.tiles.nodes
-
-    def solve_tile(index: Array, _: None) -> None:
-        def stored(ref: Ref) -> Array:
-            return head.load(ref, tile_of(index, tile))
-
-        def add_tile(earlier: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            updates = head.load(refs.updates, tile_of(earlier, tile))
-            weights = ancestors.load(head, index, earlier, tile)
-            recalled, seen = (launch.product(x, updates) for x in weights)
-            return sums[0] - recalled, sums[1] + seen
-
-        sums = lax.fori_loop(0, index, add_tile, (stored(refs.missed), stored(refs.seen)))
-        own_weights = ancestors.load(head, index, index, tile)[1]
-        _close(head, launch, index, _Block(stored(refs.inverse), own_weights, *sums))
-        launch.barrier()
-
-    lax.fori_loop(0, pl.cdiv(head.nodes, tile), solve_tile, None)
-
-
-def _close(head: Head, launch: Launcher, index: Array, block: _Block) -> None:
-    """Store a tile's updates and outputs, once its block has taken in all earlier tiles."""
-    node = tile_of(index, launch.tiles.nodes)
-    updates = launch.product(block.inverse, head.beta(node) * block.missed)
-    head.store(head.refs.updates, node, updates)
-    head.finish(node, block.seen + launch.product(block.own_weights, updates))
+_twin = functools.partial(twin.verify, tile=NODES)
+verify = Operation("delta_verify", _twin, _kernel, _tiles, twin.example, twin.tolerance, twin.error)
