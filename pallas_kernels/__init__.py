@@ -9,6 +9,7 @@ finite but unspecified, so a kernel may skip it.
 """
 
 from pallas_kernels.attention.api import append_rows as append_rows
+from pallas_kernels.attention.api import cache_rows as cache_rows
 from pallas_kernels.attention.api import tree_attention as tree_attention
 from pallas_kernels.beam.cpu import paired_beam as paired_beam
 from pallas_kernels.beam.cpu import pool_prefixes as pool_prefixes
@@ -27,6 +28,7 @@ from pallas_kernels.common.numerics import rms_norm as rms_norm
 from pallas_kernels.common.records import KeyValues as KeyValues
 from pallas_kernels.common.records import Norm as Norm
 from pallas_kernels.common.records import Visibility as Visibility
+from pallas_kernels.cpu.limits import Probes as Probes
 from pallas_kernels.cpu.threads import thread_count as thread_count
 from pallas_kernels.delta.api import delta_commit as delta_commit
 from pallas_kernels.delta.api import delta_verify as delta_verify
@@ -37,12 +39,30 @@ from pallas_kernels.delta.records import DeltaWeights as DeltaWeights
 from pallas_kernels.experts.api import mix_experts as mix_experts
 from pallas_kernels.experts.records import Mixture as Mixture
 from pallas_kernels.experts.records import Routing as Routing
+from pallas_kernels.heads.api import project_heads as project_heads
 from pallas_kernels.heads.api import rotary_heads as rotary_heads
+from pallas_kernels.heads.records import HeadLayout as HeadLayout
+from pallas_kernels.heads.records import Heads as Heads
 from pallas_kernels.matmul.api import linear as linear
 from pallas_kernels.matmul.api import picked_products as picked_products
 from pallas_kernels.matmul.api import take_rows as take_rows
 from pallas_kernels.matmul.matrix import Matrix as Matrix
 from pallas_kernels.matmul.matrix import prepare_matrix as prepare_matrix
 from pallas_kernels.matmul.matrix import prepare_stack as prepare_stack
+from pallas_kernels.sampling.api import choose_tokens as choose_tokens
 from pallas_kernels.sampling.api import score_cutoff as score_cutoff
-from pallas_kernels.sampling.cpu import draw_tokens as draw_tokens
+from pallas_kernels.sampling.noise import gumbel_noise as gumbel_noise
+from pallas_kernels.sampling.noise import gumbel_noise_for as gumbel_noise_for
+from pallas_kernels.sampling.records import Choices as Choices
+from pallas_kernels.sampling.records import History as History
+from pallas_kernels.sampling.records import Nodes as Nodes
+from pallas_kernels.sampling.records import Sampler as Sampler
+from pallas_kernels.sampling.records import Stop as Stop
+from pallas_kernels.tuning.loops import compile_loop as compile_loop
+from pallas_kernels.tuning.store import versions as versions
+from pallas_kernels.tuning.tuner import Tuner as Tuner
+from pallas_kernels.tuning.tuner import kernel_choices as kernel_choices
+from pallas_kernels.tuning.tuner import tune_together as tune_together
+from pallas_kernels.tuning.tuner import using_tuner as using_tuner
+from pallas_kernels.tuning.verdicts import Trial as Trial
+from pallas_kernels.tuning.verdicts import Verdict as Verdict

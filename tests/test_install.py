@@ -1,8 +1,6 @@
 """The package as a user installs it: outside the checkout, unpinned, and without PyTorch."""
 
 import json
-import os
-import re
 import subprocess
 import sys
 import zipfile
@@ -10,29 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pythons import pythons
+
 pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[1]
 
 
-def pythons():
-    """One interpreter of each supported version that is on the path or in pyenv, oldest first.
-
-    The version that runs the tests was installed for them, and counts only if there is no other.
-    """
-    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
-    folders = [*pyenv.glob("versions/*/bin"), *map(Path, os.get_exec_path())]
-    found = {sys.version_info.minor: sys.executable}
-    for path in (path for folder in folders for path in folder.glob("python3.*")):
-        minor = int(name[1]) if (name := re.fullmatch(r"python3\.(\d+)", path.name)) else 0
-        if minor >= 11 and minor not in found:
-            # A shim may stand for no interpreter, and Debian's may lack pip.
-            trial = subprocess.run([path, "-c", "import ensurepip"], capture_output=True)
-            found |= {} if trial.returncode else {minor: path}
-    others = sorted(found.keys() - {sys.version_info.minor}) or found
-    return {f"3.{minor}": found[minor] for minor in others}
-
-
-PYTHONS = pythons()
+# The version that runs the tests was installed for them, and counts only if there is no other.
+_FOUND = pythons()
+PYTHONS = {f"3.{n}": _FOUND[n] for n in sorted(_FOUND.keys() - {sys.version_info.minor} or _FOUND)}
 
 
 @pytest.fixture(scope="module")

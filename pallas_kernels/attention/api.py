@@ -1,5 +1,8 @@
 """The contracts of attention and of cache writes, and the choice of an implementation."""
 
+from typing import TypeVar
+
+import jax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention import cpu, reference, xla
@@ -10,6 +13,13 @@ from pallas_kernels.common.backend import (
     uses_cpu_kernels,
 )
 from pallas_kernels.common.records import KeyValues, Visibility
+
+_Caches = TypeVar("_Caches", KeyValues, list[KeyValues])
+
+
+def cache_rows(tokens: int, implementation: Implementation) -> int:
+    """The rows of a cache for so many tokens. The GPU kernel copies rows in eights."""
+    return tokens + -tokens % 8 if is_pallas(implementation) else tokens
 
 
 def tree_attention(
@@ -30,38 +40,44 @@ def tree_attention(
     query, and the cache is a ring: position `p` is in row `p % rows`, until a later one takes its
     place. The cache is read, never written. Its rows past the length must be finite.
     """
-    arguments = (queries, new, cache, visibility, scale, window)
-    if uses_cpu_kernels(implementation, queries.shape[-1:]):
-        return cpu.tree_attention(*arguments, implementation)
     if is_pallas(implementation):
-        from pallas_kernels.attention.gpu import attention
+        from pallas_kernels.attention.gpu.attention import attention
 
-        return attention.tree_attention(*arguments, interpret=implementation == "interpret")
+        return attention(
+            implementation, queries, new, cache, visibility, scale=scale, window=window
+        )
+    arguments = (queries, new.with_values(), cache.with_values(), visibility, scale)
+    if uses_cpu_kernels(implementation, queries.shape[-1:]):
+        return cpu.tree_attention(*arguments, window, implementation)
     if cache.keys.shape[2] > xla.LEAST_ROWS and window is None and branches_are_cheap("xla"):
-        return xla.tree_attention(queries, new, cache, visibility, scale)
-    return reference.tree_attention(*arguments)
+        return xla.tree_attention(*arguments)
+    return reference.tree_attention(*arguments, window)
 
 
 def append_rows(
-    cache: KeyValues,
-    new: KeyValues,
+    caches: _Caches,
+    new: _Caches,
     start: Int[Array, " batch"],
     rows: Int[Array, "batch path"],
     count: Int[Array, " batch"],
     *,
     ring: bool = False,
     implementation: Implementation,
-) -> KeyValues:
-    """Write `new`'s rows `rows[:count]` to the cache from slot `start` on, in place if donated.
+) -> _Caches:
+    """Write `new`'s rows `rows[:count]` to the caches from slot `start` on, in place if donated.
 
-    Nothing else changes. Rows that would land past the cache's end are dropped. In a `ring` they
-    wrap around to its start, and a later row overwrites an earlier one.
+    Nothing else changes. Rows that would land past a cache's end are dropped. In a `ring` they
+    wrap around to its start, and a later row overwrites an earlier one. A GPU writes a list of
+    caches in one launch.
     """
-    arguments = (cache, new, start, rows, count, ring)
-    if uses_cpu_kernels(implementation):
-        return cpu.append_rows(*arguments, implementation)
     if is_pallas(implementation):
-        from pallas_kernels.attention.gpu import append
+        from pallas_kernels.attention.gpu.append import append
 
-        return append.append_rows(*arguments, interpret=implementation == "interpret")
-    return reference.append_rows(*arguments)
+        return append(implementation, caches, new, start, rows, count, ring=ring)
+    if not uses_cpu_kernels(implementation):
+        return reference.append_rows(caches, new, start, rows, count, ring)
+
+    def write(cache: KeyValues, fresh: KeyValues) -> KeyValues:
+        return cpu.append_rows(cache, fresh, start, rows, count, ring, implementation)
+
+    return jax.tree.map(write, caches, new, is_leaf=lambda node: isinstance(node, KeyValues))

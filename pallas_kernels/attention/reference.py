@@ -1,5 +1,7 @@
 """Attention and cache writes in plain `jax.numpy`: the specification, and the fallback."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -39,24 +41,22 @@ def tree_attention(
 
 
 def append_rows(
-    cache: KeyValues,
-    new: KeyValues,
+    caches: Any,
+    new: Any,
     start: Int[Array, " batch"],
     rows: Int[Array, "batch path"],
     count: Int[Array, " batch"],
     ring: bool,
-) -> KeyValues:
-    batch, kv_heads, capacity, _ = cache.keys.shape
-    steps = jnp.arange(rows.shape[1])
-    slots, kept = start[:, None] + steps, steps < count[:, None]
-    if ring:
-        slots, kept = slots % capacity, kept & (steps >= count[:, None] - capacity)
-    # Steps that are not kept get slots past the cache's end, where writes are dropped.
-    slots = jnp.where(kept, slots, capacity + steps)
-    row, head = jnp.arange(batch)[:, None, None], jnp.arange(kv_heads)[None, :, None]
-
+) -> Any:
     def write(old: Array, fresh: Array) -> Array:
+        (batch, kv_heads, capacity, _), steps = old.shape, jnp.arange(rows.shape[1])
+        slots, kept = start[:, None] + steps, steps < count[:, None]
+        if ring:
+            slots, kept = slots % capacity, kept & (steps >= count[:, None] - capacity)
+        # Steps that are not kept get slots past the cache's end, where writes are dropped.
+        slots = jnp.where(kept, slots, capacity + steps)
+        row, head = jnp.arange(batch)[:, None, None], jnp.arange(kv_heads)[None, :, None]
         chosen = fresh.at[row, head, rows[:, None]].get(mode="clip")
         return old.at[row, head, slots[:, None]].set(chosen, mode="drop", unique_indices=True)
 
-    return KeyValues(write(cache.keys, new.keys), write(cache.values, new.values))
+    return jax.tree.map(write, caches, new)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +40,13 @@ class Cut:
         return lax.axis_size(self.axes) // self.pieces
 
 
-def by_rows(kernel: Callable[..., Array], *arrays: Array) -> Array:
+def is_partitioned(array: Array) -> bool:
+    """Whether XLA divides the work on this array among devices, which it cannot for a kernel."""
+    mesh = jax.typeof(array).sharding.mesh
+    return mesh.size > 1 and not mesh.manual_axes
+
+
+def by_rows(kernel: Callable[..., Any], *arrays: Any) -> Any:
     """Run a row-wise kernel with its rows divided among the mesh's devices.
 
     XLA cannot partition a Pallas call, and would run every row on every device.

@@ -6,10 +6,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 
 class KeyValues(NamedTuple):
-    """Keys and values: those of a cache, or those of the nodes in one pass."""
+    """Keys and values: those of a cache, or those of the nodes in one pass.
+
+    Where the values have no channels, as in latent attention, the keys serve as values too.
+    """
 
     keys: Float[Array, "batch kv_heads rows head_size"]
-    values: Float[Array, "batch kv_heads rows head_size"]
+    values: Float[Array, "batch kv_heads rows value_size"]
+
+    def with_values(self) -> "KeyValues":
+        return self if self.values.shape[-1] else KeyValues(self.keys, self.keys)
 
 
 class Visibility(NamedTuple):

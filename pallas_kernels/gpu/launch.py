@@ -38,28 +38,37 @@ def launch(
     name of each axis. Operands may be pytrees. Returns the `outputs`, which are given as shapes,
     and the arrays that were `updated` in place.
     """
-    in_place = jax.tree.map(jax.new_ref, dict(updated or {}))
 
-    def kernel(inputs: dict[str, Ref], outputs: dict[str, Ref], **scratch: Ref) -> None:
-        place = {axis: lax.axis_index(axis) for axis in grid}
-        body(SimpleNamespace(**inputs, **outputs, **in_place, **scratch, **place))
+    def call(shapes: dict[str, Any], in_place: dict[str, Ref]) -> dict[str, Any]:
+        def kernel(inputs: dict[str, Ref], outputs: dict[str, Ref], **scratch: Ref) -> None:
+            place = {axis: lax.axis_index(axis) for axis in grid}
+            body(SimpleNamespace(**inputs, **outputs, **in_place, **scratch, **place))
 
-    (results,) = plgpu.kernel(
-        kernel,
-        out_type=[dict(outputs)],
-        scratch_types=dict(scratch or {}),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        kernel_name=name,
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if card.interpret else None,
-    )(dict(inputs))
-    return results | jax.tree.map(jax.ref.freeze, in_place)
+        return plgpu.kernel(
+            kernel,
+            out_type=[shapes],
+            scratch_types=dict(scratch or {}),
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            kernel_name=name,
+            interpret=plgpu.InterpretGPUParams(detect_races=True) if card.interpret else None,
+        )(dict(inputs))[0]
+
+    def update(refs: dict[str, Ref]) -> None:
+        call({}, refs)
+
+    if not updated:
+        return call(dict(outputs), {})
+    # Unlike `jax.new_ref`, this leaves the program around the kernel without effects.
+    empty = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), dict(outputs))
+    return pl.run_state(update)({**updated, **empty})
 
 
 class Stream(NamedTuple):
     """Tiles of the last two axes of `ref`. `place` gives a step's leading indices and corner.
 
-    A tile must lie inside the array, and start at a column that is a multiple of its width.
+    A tile must lie inside the array, and start at a column that is a multiple of its width. Its
+    first row and the array's number of rows are multiples of 8.
     """
 
     ref: Ref
@@ -85,7 +94,7 @@ def stream(
         return plgpu.BlockSpec(
             (*[None] * (len(one.ref.shape) - 2), pl.Element(one.shape[0]), one.shape[1]),
             place,
-            transforms=swizzled(one.ref.dtype),
+            transforms=swizzled(one.ref.dtype, min(one.shape[1] * one.ref.dtype.itemsize, 128)),
             oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
         )
 
@@ -102,7 +111,7 @@ def stream(
     return run(*(one.ref for one in streams))
 
 
-def swizzled(dtype: Any) -> tuple[Any, ...]:
+def swizzled(dtype: Any, row_bytes: int = 128) -> tuple[Any, ...]:
     """The layout in shared memory that tensor cores read without bank conflicts."""
-    columns = 128 // jax.numpy.dtype(dtype).itemsize
-    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(128)
+    columns = row_bytes // jax.numpy.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, columns)), plgpu.SwizzleTransform(row_bytes)

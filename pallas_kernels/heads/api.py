@@ -1,11 +1,46 @@
-"""The contract of `rotary_heads`, and the choice of an implementation."""
+"""The contracts of the operations that make heads, and the choice of an implementation."""
+
+import functools
 
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.backend import Implementation, is_pallas, uses_cpu_kernels
 from pallas_kernels.common.records import KeyValues, Norm
 from pallas_kernels.heads import cpu, reference
+from pallas_kernels.heads.records import HeadLayout, HeadNorms, Heads
+from pallas_kernels.matmul.api import linear
+from pallas_kernels.matmul.matrix import Matrix
+
+
+def project_heads(
+    x: Float[Array, "batch nodes inputs"],
+    matrix: Matrix,
+    size: Int[Array, " batch"],
+    cos: Float[Array, "batch nodes pairs"],
+    sin: Float[Array, "batch nodes pairs"],
+    layout: HeadLayout,
+    *,
+    norm: Norm | None = None,
+    bias: Float[Array, " rows"] | None = None,
+    head_norms: HeadNorms = (None, None, None),
+) -> Heads:
+    """`linear` and then `rotary_heads`, which a GPU does in one launch.
+
+    The matrix's first part holds the queries. It is left out if the layout has no query heads.
+    """
+    kernels, first_part = matrix.implementation, int(not layout.heads)
+    if is_pallas(kernels):
+        from pallas_kernels.heads.gpu import heads
+        from pallas_kernels.matmul.gpu import Product
+
+        product = Product(x, matrix.data, norm and norm.weight, bias)
+        weights = tuple(one and one.weight for one in head_norms)
+        eps = tuple(one.eps if one else 0.0 for one in (norm, *head_norms))
+        return heads(kernels, product, cos, sin, weights, layout=layout, eps=eps)
+    projected = linear(x, matrix, size, norm=norm, bias=bias, first_part=first_part)
+    rotary = functools.partial(rotary_heads, dtype=matrix.dtype, implementation=kernels)
+    return reference.split_heads(projected, cos, sin, layout, head_norms, rotary)
 
 
 def rotary_heads(
@@ -29,8 +64,4 @@ def rotary_heads(
     arguments = (projected, cos, sin, query_norm, key_norm, value_norm, kv_heads, head_size, dtype)
     if uses_cpu_kernels(implementation):
         return cpu.rotary_heads(*arguments, implementation)
-    if is_pallas(implementation):
-        from pallas_kernels.heads import gpu
-
-        return gpu.rotary_heads(*arguments, interpret=implementation == "interpret")
     return reference.rotary_heads(*arguments)

@@ -1,120 +1,143 @@
-"""Splits a projection into heads, norms them and rotates them in one launch, where XLA takes five.
+"""The product of queries, keys and values, with the heads' norms and rotation, in one launch.
 
-A program handles one head of a few tokens.
+A program makes one head of a tile of rows, as a few runs of channels. No run straddles the two
+halves that rotate together, so the rotation only combines whole runs.
 """
 
 import functools
-from typing import NamedTuple
+import itertools
+import math
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.common.records import KeyValues, Norm
-from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.memory import Ref
-from pallas_kernels.gpu.triton_launch import kernel_call
+from pallas_kernels.gpu import registers
+from pallas_kernels.gpu.cards import Card
+from pallas_kernels.gpu.launch import Index, Ref, launch
+from pallas_kernels.gpu.operation import Operation, random_like
+from pallas_kernels.gpu.registers import Layouts, per_column, per_row
+from pallas_kernels.heads import reference
+from pallas_kernels.heads.records import HeadLayout, Heads
+from pallas_kernels.matmul import gpu as matmul
+from pallas_kernels.matmul.gpu import Product, Tiles
 
-_ELEMENTS_PER_PROGRAM = 1024
-
-
-class _Part(NamedTuple):
-    """The queries, the keys or the values: `heads` of the projection from `first` on."""
-
-    name: str
-    first: int
-    heads: int
-    eps: float | None  # None without a norm
+_LARGEST_HEAD = 256  # A larger one's weights outgrow shared memory.
 
 
-def rotary_heads(
-    projected: Float[Array, "batch nodes width"],
+def _kernel(
+    product: Product,
     cos: Float[Array, "batch nodes pairs"],
     sin: Float[Array, "batch nodes pairs"],
-    query_norm: Norm | None,
-    key_norm: Norm | None,
-    value_norm: Norm | None,
-    kv_heads: int,
-    head_size: int,
-    dtype: DTypeLike,
+    norms: tuple[Array | None, ...],
     *,
-    interpret: bool,
-) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
-    """See `api.rotary_heads`."""
-    batch, nodes, width = projected.shape
-    heads = width // head_size - 2 * kv_heads
-    layout = (
-        ("queries", 0, heads, query_norm),
-        ("keys", heads, kv_heads, key_norm),
-        ("values", heads + kv_heads, kv_heads, value_norm),
-    )
-    parts = tuple(_Part(name, first, n, norm and norm.eps) for name, first, n, norm in layout if n)
-    weights = {name: norm.weight for name, _, count, norm in layout if count and norm}
-    dtype = jnp.dtype(dtype)
-    found = heads_of_parts(projected, cos, sin, weights, parts, head_size, dtype, interpret)
-    nothing = jnp.zeros((batch, 0, nodes, head_size), dtype)
-    new = KeyValues(found.get("keys", nothing), found.get("values", nothing))
-    return found.get("queries", nothing.swapaxes(1, 2)), new
+    layout: HeadLayout,
+    eps: tuple[float, ...],
+    card: Card,
+    tiles: Tiles,
+) -> Heads:
+    """`eps` has that of the input's norm, and then those of the heads' `norms`."""
+    (batch, nodes, pairs), size, dtype = cos.shape, layout.head_size, product.weight.dtype
+    skipped, sums = _skipped(product, layout), Layouts.of(tiles.rows).sums
+    first_key, first_value, slots = itertools.accumulate(layout.slots)
+    runs = [pl.ds(first, tiles.outputs) for first in range(0, size, tiles.outputs)]
+    product = product.in_tiles(tiles)
+    # The results are stored by head, as attention reads them, and where tiles allow it by request.
+    groups = batch if nodes % tiles.rows == 0 else 1
+    per_group = len(product.x) // groups
+
+    def body(refs: SimpleNamespace) -> None:
+        row, slot = refs.row * tiles.rows, refs.slot
+        starts = [skipped + slot * size + run.start for run in runs]
+        found = matmul.sums_of(refs.product, row, starts, eps[0], card, tiles)
+
+        def write(out: Ref, head: Index, part: int | None) -> None:
+            """`part` is 0 for queries, 1 for keys, 2 for values and None for gates."""
+            own = list(found)
+            if part is not None and refs.norms[part] is not None:
+                own = _normed(own, refs.norms[part], eps[1 + part], runs, sums)
+            for index, run in enumerate(runs[: pairs // tiles.outputs * (part in (0, 1))]):
+                c, s = (
+                    registers.load_rows(x.at[:, run], row, tiles.rows, sums) for x in refs.angles
+                )
+                first, second = own[index], own[other := index + pairs // tiles.outputs]
+                own[index], own[other] = first * c - second * s, second * c + first * s
+            place = out.at[lax.div(row, per_group), head]
+            for run, tile in zip(runs, own, strict=True):
+                registers.store_rows(place.at[:, run], lax.rem(row, per_group), tile, sums)
+
+        def when(condition: Array, name: str, head: Index, part: int | None) -> None:
+            if name in shapes:
+                pl.when(condition)(functools.partial(write, getattr(refs, name), head, part))
+
+        head, is_gate = lax.div(slot, 1 + layout.gated), lax.rem(slot, 1 + layout.gated) == 1
+        values_from = first_key if layout.keys_as_values else first_value
+        when((slot < first_key) & ~is_gate, "queries", head, 0)
+        when((slot < first_key) & is_gate, "gates", head, None)
+        when((slot >= first_key) & (slot < first_value), "keys", slot - first_key, 1)
+        when(slot >= values_from, "values", slot - values_from, 2)
+
+    def by_node(name: str) -> Float[Array, "batch nodes _ head_size"]:
+        if name not in found:
+            return jnp.zeros((batch, nodes, 0, size), dtype)
+        rows = found[name][:, :, : batch * nodes // groups]
+        return rows.swapaxes(1, 2).reshape(batch, nodes, -1, size)
+
+    counts = {"queries": layout.heads, "gates": layout.heads * layout.gated}
+    shapes = {
+        name: jax.ShapeDtypeStruct((groups, n, per_group, size), "f4" if name == "gates" else dtype)
+        for name, n in (counts | dict.fromkeys(("keys", "values"), layout.kv_heads)).items()
+        if n
+    }
+    angles = [registers.padded_rows(x.reshape(-1, pairs), tiles.rows) for x in (cos, sin)]
+    grid = {"slot": slots, "row": pl.cdiv(batch * nodes, tiles.rows)}
+    inputs = {"product": product, "angles": angles, "norms": norms}
+    found = launch(body, "project_heads", card, grid, inputs, shapes)
+    new = KeyValues(*(by_node(name).swapaxes(1, 2) for name in ("keys", "values")))
+    return Heads(by_node("queries"), new, by_node("gates") if "gates" in found else None)
 
 
-# Jitted so that a model's layers share one trace and one lowering of the kernel.
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
-def heads_of_parts(
-    projected: Float[Array, "batch nodes width"],
-    cos: Float[Array, "batch nodes pairs"],
-    sin: Float[Array, "batch nodes pairs"],
-    weights: dict[str, Array],
-    parts: tuple[_Part, ...],
-    head_size: int,
-    dtype: DTypeLike,
-    interpret: bool,
-) -> dict[str, Array]:
-    batch, nodes, width = projected.shape
-    most = max(_ELEMENTS_PER_PROGRAM // pl.next_power_of_2(head_size), 1)
-    tile = min(pl.next_power_of_2(batch * nodes), most)
-
-    def result(part: _Part) -> jax.ShapeDtypeStruct:
-        middle = (nodes, part.heads) if part.name == "queries" else (part.heads, nodes)
-        return jax.ShapeDtypeStruct((batch, *middle, head_size), dtype)
-
-    def kernel(x: Ref, cos: Ref, sin: Ref, weights: dict[str, Ref], out: dict[str, Ref]) -> None:
-        token, head = (pl.program_id(0) * tile + jnp.arange(tile))[:, None], pl.program_id(1)
-        for part in parts:
-            refs = x, cos, sin, weights.get(part.name), out[part.name]
-            is_own = (head >= part.first) & (head < part.first + part.heads)
-            pl.when(is_own)(functools.partial(_write_head, part, token, head, *refs))
-
-    grid = (pl.cdiv(batch * nodes, tile), width // head_size)
-    out = [{part.name: result(part) for part in parts}]
-    call = kernel_call(kernel, "rotary_heads", grid, out, interpret, warps=4 if tile > 1 else 1)
-    return call(projected, cos, sin, weights)[0]
+def _normed(
+    head: list[Array], weight: Ref, eps: float, runs: Sequence[Any], layout: Any
+) -> list[Array]:
+    squares = functools.reduce(jnp.add, (tile * tile for tile in head)).sum(axis=1)
+    scale = per_row(lax.rsqrt(squares / weight.shape[0] + eps), head[0])
+    weights = (registers.load(weight.at[run], layout.reduce(0)) for run in runs)
+    return [x * scale * per_column(own, x) for x, own in zip(head, weights, strict=True)]
 
 
-def _write_head(
-    part: _Part, token: Array, head: Array, x: Ref, cos: Ref, sin: Ref, weight: Ref, out: Ref
-) -> None:
-    (batch, nodes, _), head_size = x.shape, out.shape[3]
-    row, node, live = lax.div(token, nodes), lax.rem(token, nodes), token < batch * nodes
-    # A head is read as spans of channels: the two rotated halves, and the rest.
-    pairs = 0 if part.name == "values" else cos.shape[2]
-    spans = [(0, pairs), (pairs, pairs), (2 * pairs, head_size - 2 * pairs)]
-    steps = [(start, jnp.arange(pl.next_power_of_2(n))[None, :], n) for start, n in spans if n]
-    runs = [(start + step, step < n) for start, step, n in steps]
-    values = [memory.load(x, (row, node, head * head_size + at), live & on) for at, on in runs]
-    if part.eps is not None:
-        squares = sum(jnp.sum(value * value, axis=1) for value in values)
-        scale = lax.rsqrt(squares / head_size + part.eps)[:, None]
-        values = [
-            value * scale * memory.load(weight, (at,), on)
-            for value, (at, on) in zip(values, runs, strict=True)
-        ]
-    if pairs:
-        (first, second), (at, on) = values[:2], runs[0]
-        c, s = (memory.load(ref, (row, node, at), live & on) for ref in (cos, sin))
-        values[:2] = first * c - second * s, second * c + first * s
-    middle = (node, head - part.first) if part.name == "queries" else (head - part.first, node)
-    for value, (at, on) in zip(values, runs, strict=True):
-        memory.store(out, (row, *middle, at), live & on, value.astype(out.dtype))
+def _skipped(product: Product, layout: HeadLayout) -> int:
+    return len(product.weight) - sum(layout.slots) * layout.head_size
+
+
+def _tiles(
+    product: Product, cos: Any, *_: Any, layout: HeadLayout, eps: Any, card: Card
+) -> list[Tiles]:
+    run = math.gcd(cos.shape[-1], layout.head_size, 128)
+    if run % 32 or layout.head_size > _LARGEST_HEAD:
+        return []
+    return matmul.tiles_for(product, [run], layout.head_size // run, card)
+
+
+def _twin(
+    product: Product, cos: Array, sin: Array, norms: Any, *, layout: HeadLayout, eps: Any
+) -> Heads:
+    settings = {"gated": False, "gelu": False, "skipped": _skipped(product, layout)}
+    projected = matmul.linear.twin(product, None, eps=eps[0], **settings)
+    norms = tuple(None if x is None else Norm(x, n) for x, n in zip(norms, eps[1:], strict=True))
+    rotary = functools.partial(reference.rotary_heads, dtype=product.weight.dtype)
+    return reference.split_heads(projected, cos, sin, layout, norms, rotary)
+
+
+def _example(key: Array, product: Product, cos: Any, sin: Any, norms: Any, **_: Any) -> Any:
+    angles, norms = random_like(jax.random.fold_in(key, 1), (cos, norms))
+    return matmul.example_product(key, product), jnp.cos(angles), jnp.sin(angles), norms
+
+
+heads = Operation("project_heads", _twin, _kernel, _tiles, _example, lambda *_, **__: 3e-2)

@@ -1,4 +1,6 @@
-"""`rotary_heads` in plain `jax.numpy`: the specification, and the fallback on any device."""
+"""Heads in plain `jax.numpy`: the specification, and the fallback on any device."""
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -6,6 +8,28 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.common.numerics import rms_norm
 from pallas_kernels.common.records import KeyValues, Norm
+from pallas_kernels.heads.records import HeadLayout, HeadNorms, Heads
+
+
+def split_heads(
+    projected: Float[Array, "batch nodes width"],
+    cos: Float[Array, "batch nodes pairs"],
+    sin: Float[Array, "batch nodes pairs"],
+    layout: HeadLayout,
+    norms: HeadNorms,
+    rotary: Callable[..., tuple[Array, KeyValues]],
+) -> Heads:
+    """What follows the product in `api.project_heads`. `rotary` stands for `rotary_heads`."""
+    (heads, kv_heads, head_size), rows, gates = layout[:3], projected.shape[:2], None
+    if layout.gated and heads:
+        pairs, rest = jnp.split(projected, [2 * heads * head_size], axis=-1)
+        queries, gates = jnp.unstack(pairs.reshape(*rows, heads, 2, head_size), axis=3)
+        projected = jnp.concatenate([queries.reshape(*rows, -1), rest], axis=-1)
+    if layout.keys_as_values and kv_heads:
+        projected = jnp.concatenate([projected, projected[..., -kv_heads * head_size :]], axis=-1)
+    named = dict(zip(("query_norm", "key_norm", "value_norm"), norms, strict=True))
+    queries, new = rotary(projected, cos, sin, **named, kv_heads=kv_heads, head_size=head_size)
+    return Heads(queries, new, gates)
 
 
 def rotary_heads(

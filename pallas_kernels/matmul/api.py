@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.backend import is_pallas, uses_cpu_kernels
+from pallas_kernels.common.cuts import is_partitioned
 from pallas_kernels.common.numerics import einsum
 from pallas_kernels.common.records import Norm
 from pallas_kernels.cpu import packing
@@ -37,7 +38,7 @@ def linear(
         y = matrix.cut.total(linear(x, dataclasses.replace(matrix, cut=None)))
         return sum((term for term in (bias, residual) if term is not None), y)
     skipped = sum(matrix.parts[:first_part])
-    if is_pallas(matrix.implementation):
+    if is_pallas(matrix.implementation) and not is_partitioned(x):
         from pallas_kernels.matmul import gpu
 
         product = gpu.Product(x, matrix.data, norm and norm.weight, bias)

@@ -133,11 +133,12 @@ def _kernel(
 
 def tiles_for(product: Product, widths: Sequence[int], parts: int, card: Card) -> list[Tiles]:
     """For programs that take `parts` tiles of the weights, each with one of these `widths`."""
-    rows, (_, inputs) = math.prod(product.x.shape[:-1]), product.weight.shape
-    if rows > MOST_ROWS or product.weight.dtype != jnp.bfloat16 or inputs % 64:
+    rows, (outputs, inputs) = math.prod(product.x.shape[:-1]), product.weight.shape
+    if rows > MOST_ROWS or product.weight.dtype != jnp.bfloat16 or inputs % 64 or outputs % 8:
         return []
-    found, tile = [], min(64, max(16, pl.next_power_of_2(rows)))
+    found = []
     for width in widths:
+        tile = min(64, max(16, pl.next_power_of_2(rows)), 8192 // (parts * width))  # for registers
         # A step reads at most 32 KiB of weights, and no more inputs than the registers hold.
         most = min(256 if rows == 1 else 128, 16384 // (parts * width))
         span = math.gcd(inputs, max(64, most))

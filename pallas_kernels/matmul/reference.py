@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.numerics import activate, einsum, rms_norm
 from pallas_kernels.common.records import Norm
 
-_MANY_ROWS = 128
+# XLA copies a slice of a weight, which pays only for more rows than decoding and prefill have.
+_MANY_ROWS_ON_CPU, _MANY_ROWS = 128, 512
 
 
 def linear(
@@ -22,16 +23,26 @@ def linear(
 ) -> Float[Array, "batch nodes outputs"]:
     if norm is not None:
         x = rms_norm(x, norm)
-    # XLA copies a slice of the weight, which is worth it only for many rows, as in training.
-    if x.shape[0] * x.shape[1] >= _MANY_ROWS:
-        weight, skipped = weight[skipped:], 0
-    y = _product(x.astype(weight.dtype), weight)[..., skipped:]
+    y = _without_first_rows(x.astype(weight.dtype), weight, skipped)
     if bias is not None:
         y += bias
     if gated:
         gate, up = jnp.split(y, 2, axis=-1)
         y = activate(gate, gelu) * up
     return y if residual is None else residual + y
+
+
+def _without_first_rows(x: Array, weight: Array, skipped: int) -> Array:
+    def product(many: int) -> Array:
+        if x.shape[0] * x.shape[1] >= many:
+            return _product(x, weight[skipped:])
+        return _product(x, weight)[..., skipped:]
+
+    if not skipped:
+        return _product(x, weight)
+    return lax.platform_dependent(
+        cpu=lambda: product(_MANY_ROWS_ON_CPU), default=lambda: product(_MANY_ROWS)
+    )
 
 
 def _product(x: Array, weight: Array) -> Array:

@@ -1,14 +1,26 @@
 """Full and sliding attention over a tree, with its cache."""
 
+import collections
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import KeyValues, Norm, Visibility, append_rows, rotary_heads, tree_attention
+from pallas_kernels import (
+    HeadLayout,
+    Heads,
+    KeyValues,
+    Norm,
+    Visibility,
+    append_rows,
+    cache_rows,
+    project_heads,
+    tree_attention,
+)
 from specjax.checkpoints.weights import Weights
 from specjax.core.tree import Path
 from specjax.layers.basic import Linear, RMSNorm
@@ -74,8 +86,8 @@ class Attention(nnx.Module):
         )
 
     def init_cache(self, batch: int, capacity: int) -> KeyValues:
-        config = self.config
-        shape = (batch, config.kv_heads, config.cached_rows(capacity), config.head_size)
+        config, rows = self.config, cache_rows(capacity, self.precision.implementation)
+        shape = (batch, config.kv_heads, config.cached_rows(rows), config.head_size)
         return KeyValues(*(jnp.zeros(shape, self.precision.dtype) for _ in range(2)))
 
     def __call__(
@@ -105,10 +117,7 @@ class Attention(nnx.Module):
         residual: Float[Array, "batch nodes hidden"] | None = None,
     ) -> tuple[Float[Array, "batch nodes hidden"], KeyValues]:
         """`residual + attention(norm(x))`, and the nodes' keys and values."""
-        projected, gates = self.qkv_proj(x, visibility.size, norm=norm), None
-        if self.config.gated:
-            projected, gates = self._without_gates(projected)
-        queries, new = self._heads(projected, rotation)
+        queries, new, gates = self._heads(x, norm, visibility.size, rotation)
         if isinstance(cache, Borrowed):
             cache, new = cache
         if earlier is not None:
@@ -135,41 +144,69 @@ class Attention(nnx.Module):
         rotation: Rotation,
     ) -> KeyValues:
         """The keys and values of `norm(x)`, for rows that are attended to and never attend."""
-        return self._heads(self.qkv_proj(x, size, norm=norm, first_part=1), rotation)[1]
+        return self._heads(x, norm, size, rotation, queries=False)[1]
+
+    def is_ring(self, cache: KeyValues) -> bool:
+        """A cache shorter than the window never wraps, so zeros at its end make it a longer one."""
+        return cache.keys.shape[2] == self.config.window
 
     def commit(
         self, cache: KeyValues, new: KeyValues, length: Int[Array, " batch"], path: Path
     ) -> KeyValues:
-        # A cache shorter than the window never wraps, so zeros at its end make it a longer one.
-        ring, kernels = cache.keys.shape[2] == self.config.window, self.precision.implementation
+        ring, kernels = self.is_ring(cache), self.precision.implementation
         return append_rows(cache, new, length, *path, ring=ring, implementation=kernels)
 
-    def _without_gates(
-        self, projected: Float[Array, "batch nodes width"]
-    ) -> tuple[Float[Array, "batch nodes rest"], Float[Array, "batch nodes heads head_size"]]:
-        rows, heads, head_size = projected.shape[:2], self.config.heads, self.config.head_size
-        pairs, rest = jnp.split(projected, [2 * heads * head_size], axis=-1)
-        queries, gates = jnp.unstack(pairs.reshape(*rows, heads, 2, head_size), axis=3)
-        return jnp.concatenate([queries.reshape(*rows, -1), rest], axis=-1), gates
-
     def _heads(
-        self, projected: Float[Array, "batch nodes width"], rotation: Rotation
-    ) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
-        config, value_norm = self.config, None
+        self,
+        x: Float[Array, "batch nodes hidden"],
+        norm: Norm | None,
+        size: Int[Array, " batch"],
+        rotation: Rotation,
+        *,
+        queries: bool = True,
+    ) -> Heads:
+        config, projection = self.config, self.qkv_proj
         kv_heads = config.kv_heads if config.donor is None else 0
-        if kv_heads and config.keys_as_values:
-            keys = projected[..., -kv_heads * config.head_size :]
-            projected = jnp.concatenate([projected, keys], axis=-1)
-        if config.value_norm:
-            value_norm = Norm(jnp.ones(config.head_size, jnp.float32), self.eps)
-        return rotary_heads(
-            projected,
+        plain = Norm(jnp.ones(config.head_size, jnp.float32), self.eps)
+        return project_heads(
+            x,
+            projection.weight.get_value(),
+            size,
             *rotation,
-            query_norm=self.q_norm and self.q_norm.operand,
-            key_norm=self.k_norm and self.k_norm.operand,
-            value_norm=value_norm,
-            kv_heads=kv_heads,
-            head_size=config.head_size,
-            dtype=self.precision.dtype,
-            implementation=self.precision.implementation,
+            HeadLayout(
+                config.heads * queries,
+                kv_heads,
+                config.head_size,
+                config.gated,
+                config.keys_as_values,
+            ),
+            norm=norm,
+            bias=None if projection.bias is None else projection.bias.get_value(),
+            head_norms=(
+                self.q_norm and self.q_norm.operand,
+                self.k_norm and self.k_norm.operand,
+                plain if config.value_norm else None,
+            ),
         )
+
+
+def commit_layers(
+    attentions: Sequence[Any],
+    caches: Sequence[Any],
+    pending: Sequence[Any],
+    length: Int[Array, " batch"],
+    path: Path,
+) -> tuple[Any, ...]:
+    """Each layer's `commit`. Those of `Attention` are written together, which saves launches."""
+    entries, together = list(caches), collections.defaultdict(list)
+    for index, (attention, cache) in enumerate(zip(attentions, caches, strict=True)):
+        if cache is not None and isinstance(attention, Attention):
+            together[attention.is_ring(cache), attention.precision.implementation].append(index)
+        elif cache is not None:
+            entries[index] = attention.commit(cache, pending[index], length, path)
+    for (ring, kernels), indices in together.items():
+        old, new = ([each[index] for index in indices] for each in (caches, pending))
+        written = append_rows(old, new, length, *path, ring=ring, implementation=kernels)
+        for index, entry in zip(indices, written, strict=True):
+            entries[index] = entry
+    return tuple(entries)

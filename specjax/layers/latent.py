@@ -12,7 +12,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import KeyValues, Norm, Visibility, append_rows, tree_attention
+from pallas_kernels import KeyValues, Norm, Visibility, append_rows, cache_rows, tree_attention
 from specjax.checkpoints.weights import Weights
 from specjax.core.tree import Path
 from specjax.layers.basic import Linear, RMSNorm
@@ -41,8 +41,8 @@ class LatentConfig:
 
     @property
     def cached_channels(self) -> int:
-        """The values cached for each token. Its row is stored twice, as a key and as a value."""
-        return 2 * (self.rank + self.turned_size)
+        """The values cached for each token. Its one row is both a key and a value."""
+        return self.rank + self.turned_size
 
 
 class LatentAttention(nnx.Module):
@@ -67,8 +67,9 @@ class LatentAttention(nnx.Module):
         self.dense = Linear(weights, {"dense": hidden}, heads * config.value_size)
 
     def init_cache(self, batch: int, capacity: int) -> KeyValues:
-        shape = (batch, 1, capacity, self.config.rank + self.config.turned_size)
-        return KeyValues(*(jnp.zeros(shape, self.precision.dtype) for _ in range(2)))
+        shape = (batch, 1, cache_rows(capacity, self.precision.implementation))
+        rows = jnp.zeros((*shape, self.config.cached_channels), self.precision.dtype)
+        return KeyValues(rows, rows[..., :0])
 
     def __call__(
         self,
@@ -95,7 +96,7 @@ class LatentAttention(nnx.Module):
         queries = jnp.concatenate([plain, _turn(turned, rotation)], axis=-1).astype(dtype)
         key = _turn(key[:, :, None], rotation)[:, :, 0]
         rows = jnp.concatenate([self.kv_a_layernorm(latent), key], axis=-1).astype(dtype)[:, None]
-        new = KeyValues(rows, rows)
+        new = KeyValues(rows, rows[..., :0])
         mixed = tree_attention(
             queries,
             new,

@@ -16,7 +16,7 @@ from pallas_kernels import Norm, Visibility, is_shape_invariant
 from specjax.checkpoints.weights import Inventory, Weights
 from specjax.core.interfaces import Cache, Features
 from specjax.core.tree import Path, Tree
-from specjax.layers.attention import AttentionConfig, Borrowed
+from specjax.layers.attention import AttentionConfig, Borrowed, commit_layers
 from specjax.layers.basic import MLPConfig, RMSNorm, soft_cap
 from specjax.layers.block import AnyLayerConfig
 from specjax.layers.delta import DeltaConfig
@@ -163,10 +163,8 @@ class Decoder(nnx.Module):
         return Features(x, tapped), tuple(pending)
 
     def commit(self, cache: Cache, pending: tuple[Any, ...], path: Path) -> Cache:
-        entries = tuple(
-            None if entry is None else layer.self_attn.commit(entry, new, cache.length, path)
-            for layer, entry, new in zip(self.layers, cache.layers, pending, strict=True)
-        )
+        attentions = [layer.self_attn for layer in self.layers]
+        entries = commit_layers(attentions, cache.layers, pending, cache.length, path)
         return Cache(entries, cache.length + path.length)
 
     def embed(

@@ -90,8 +90,9 @@ def test_the_teacher_is_the_target(tmp_path, tied):
     np.testing.assert_allclose(found[0, :44], engine.logits(TEXTS[0])[:44, tokens], atol=1e-3)
 
 
-def test_features_do_not_depend_on_the_kernels(tiny_folder, batch, monkeypatch):
-    monkeypatch.setenv("SPECJAX_KERNELS", "interpret")
+@pytest.mark.parametrize("kernels", ["xla", "interpret"])
+def test_features_do_not_depend_on_the_kernels(tiny_folder, batch, monkeypatch, kernels):
+    monkeypatch.setenv("SPECJAX_KERNELS", kernels)
     other = batch_of(specjax.load(tiny_folder, None, dtype="float32").target, (2, 0, 3))
     for found, expected in zip(other.features, batch.features, strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-3)

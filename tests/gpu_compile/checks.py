@@ -18,7 +18,7 @@ FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditio
 _CONTROL = {"while", "conditional", "call", "async-start"}
 _TRANSFERS = {"infeed", "outfeed", "send", "recv"}
 _COLLECTIVE = re.compile(r"(all-\w+(?:-all)?|reduce-scatter|collective-\w+?)(?:-start)?")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(,.*)?$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z\d-]*)\((.*?)\)(,.*)?$")
 
 
 class Instruction(NamedTuple):
@@ -154,6 +154,9 @@ def copies(
     module = Module(program)
     watched = {known_as(_HLO_TYPES[x.dtype.name], x.shape) for x in jax.tree.leaves(arrays)}
     by_name = {one.name: one for body in module.computations.values() for one in body}
+    # What a program has no use for is not among its arguments, and is made nowhere in it.
+    watched &= {x for one in by_name.values() for x in buffers(one)}
+    assert watched, "The program has none of these arrays, so nothing was checked."
     roots = [module.entry]
     if in_loops_only:
         loops = (one for one in module.computations[module.entry] if one.is_open_loop)

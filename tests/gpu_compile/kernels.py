@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import pytest
 
 from pallas_kernels.gpu.cards import identify_card
 from tests.gpu_compile.cards import CARDS, compile_only_device
@@ -10,6 +11,16 @@ from tests.gpu_compile.checks import host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
 
 MOST_SPILLED_BYTES = 64
+
+
+def on_each_card(cases, quick):
+    """Parameters `case` and `card`. `quick` names the case of a card that every run has."""
+    pairs = [
+        pytest.param(case, card, marks=[pytest.mark.quick] * (quick.get(card) == case))
+        for case in cases
+        for card in CARDS
+    ]
+    return pytest.mark.parametrize(("case", "card"), pairs)
 
 
 def each_tile(operation, name, report, *arguments, kernels=None, **settings):

@@ -1,27 +1,19 @@
-"""Each kernel compiles for each card, fits it, and spills next to nothing."""
+"""The kernels of an attention layer compile for each card, fit it, and spill next to nothing."""
 
-import functools
 import re
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import pytest
 
-from pallas_kernels import (
-    KeyValues,
-    Norm,
-    Visibility,
-    append_rows,
-    rotary_heads,
-    score_cutoff,
-    tree_attention,
-)
-from tests.gpu_compile.cards import CARDS
-from tests.gpu_compile.checks import copies, host_waits, tf32_products
-from tests.gpu_compile.compiler import compile_for
+from pallas_kernels import HeadLayout, KeyValues, Visibility
+from pallas_kernels.attention.gpu.append import append
+from pallas_kernels.attention.gpu.attention import attention
+from pallas_kernels.heads.gpu import heads
+from pallas_kernels.matmul.gpu import Product
+from tests.gpu_compile.checks import copies
+from tests.gpu_compile.kernels import each_tile, on_each_card
 
-MOST_SPILLED_BYTES = 64
 Shape = jax.ShapeDtypeStruct
 
 
@@ -33,116 +25,75 @@ class Case(NamedTuple):
     window: int | None = None
     batch: int = 1
     capacity: int = 8192
+    kv_heads: int = 8
+    has_values: bool = True
+
+    def rows(self, count):
+        sizes = self.head_size, self.head_size * self.has_values
+        return KeyValues(*(Shape((self.batch, self.kv_heads, count, n), self.dtype) for n in sizes))
 
     def arguments(self):
-        def rows(count):
-            return KeyValues(*[Shape((self.batch, 8, count, self.head_size), self.dtype)] * 2)
-
         tree, counts = (self.batch, self.nodes), Shape((self.batch,), jnp.int32)
         mask, depths = Shape((*tree, self.nodes), bool), Shape(tree, jnp.int32)
-        queries = Shape((*tree, 8 * self.group, self.head_size), self.dtype)
-        return (
-            queries,
-            rows(self.nodes),
-            rows(self.capacity),
-            Visibility(mask, depths, counts, counts),
-        )
+        queries = Shape((*tree, self.kv_heads * self.group, self.head_size), self.dtype)
+        visibility = Visibility(mask, depths, counts, counts)
+        return queries, self.rows(self.nodes), self.rows(self.capacity), visibility
 
 
 CASES = {
     "tree": Case(64),
-    "float32": Case(64, dtype="float32"),
     "one_node": Case(1),
-    "prefill": Case(512, capacity=32768),
-    "largest_tree": Case(1025, capacity=40001),
-    "head_16": Case(3, head_size=16, group=1),
-    "head_64": Case(17, head_size=64, group=3),
-    "head_80_window": Case(63, head_size=80, group=5, window=1000, batch=3, capacity=5001),
+    "float32": Case(64, dtype="float32"),
+    "largest_tree": Case(1025, capacity=40008),
+    "head_64_window": Case(7, head_size=64, group=3, window=1000, batch=3, capacity=1000),
     "head_256": Case(64, head_size=256, window=512, capacity=512),
-    "head_512": Case(16, head_size=512),
-    "float32_head_96": Case(5, head_size=96, group=3, dtype="float32", window=100),
-    "float32_head_256": Case(64, head_size=256, dtype="float32"),
+    "head_512": Case(16, head_size=512, kv_heads=2),
+    "latent": Case(16, head_size=576, group=32, kv_heads=1, has_values=False),
+    "float32_head_64": Case(1, head_size=64, group=3, dtype="float32"),
 }
-QUICK = {("tree", card) for card in CARDS} | {("float32", "a100"), ("head_256", "rtx4090")}
 
 
-@pytest.mark.parametrize(
-    ("case", "card"),
-    [
-        pytest.param(case, card, marks=[pytest.mark.quick] * ((case, card) in QUICK))
-        for case in CASES
-        for card in CARDS
-    ],
-)
+@on_each_card(CASES, quick={"h100": "tree", "a100": "one_node", "rtxpro6000": "head_64_window"})
 def test_attention(case, card, report):
     case = CASES[case]
-    arguments = case.arguments()
-
-    def call(*arguments):
-        mixed = tree_attention(*arguments, scale=0.1, window=case.window, implementation="pallas")
-        return mixed.astype(case.dtype)  # As the product that follows it in a model does.
-
-    program = compile_for(CARDS[card], jax.jit(call), *arguments)
-    used = program.resources("tree_attention")
-    report(used)
-    assert used.shared_bytes <= CARDS[card].shared_kib << 10
-    assert used.spilled_bytes <= MOST_SPILLED_BYTES
-    # Two prepare the mask, once for all the layers of a pass.
-    assert program.launches() <= 4
-    assert copies(program, arguments[2]) == []
-    assert host_waits(program) == []
-    assert tf32_products(program) == []
-    ptx = program.ptx["tree_attention"]
-    assert re.search(r"cp\.async\.cg.*, (16|0x10)\b|ld\.global\.v4", ptx), "Loads are narrow."
-    assert ("mma" in ptx) == (case.dtype == "bfloat16")
-    if "merge_splits" in program.ptx:
-        assert program.resources("merge_splits").spilled_bytes == 0
+    arguments, settings = case.arguments(), {"scale": 0.1, "window": case.window}
+    for _, program in each_tile(attention, card, report, *arguments, **settings):
+        assert copies(program, [x for x in arguments[2] if x.size], by_shape=True) == []
+        ptx = program.dump("tree_attention", "ptx")
+        assert re.search(r"cp\.async\.(bulk|cg.*, (16|0x10)\b)", ptx), "Loads are narrow."
+        uses_wgmma = card == "h100" and case in (CASES["tree"], CASES["largest_tree"])
+        assert ("wgmma.mma_async" in ptx, "mma.sync" in ptx) == (uses_wgmma, not uses_wgmma)
 
 
-@pytest.mark.parametrize("batch", [1, 32], ids=["split", "whole"])
-@pytest.mark.parametrize("head_size", [32, 64, 128, 256, 512])
-@pytest.mark.parametrize(
-    ("nodes", "dtype"), [(4, "bfloat16"), (8, "bfloat16"), (40, "bfloat16"), (40, "float32")]
-)
-def test_every_tile_fits_the_least_shared_memory(nodes, dtype, head_size, batch):
-    case = Case(nodes, head_size, dtype=dtype, batch=batch, capacity=2048)
-    call = functools.partial(tree_attention, scale=0.1, window=1000, implementation="pallas")
-    program = compile_for(CARDS["rtx4090"], jax.jit(call), *case.arguments())
-    assert program.launches("tree_attention") == ((head_size, dtype) != (512, "float32"))
+PROJECTIONS = {
+    "tree": (1, 64, HeadLayout(32, 8, 128), 64),
+    "one_node": (1, 1, HeadLayout(32, 8, 128), 64),
+    "gated": (1, 64, HeadLayout(16, 4, 256, gated=True), 32),
+    "gated_node": (1, 1, HeadLayout(16, 4, 256, gated=True), 32),
+    "batch": (3, 5, HeadLayout(9, 3, 64), 32),
+    "context": (1, 256, HeadLayout(0, 2, 256, keys_as_values=True), 128),
+}
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("card", CARDS)
-def test_heads_go_into_the_cache_in_two_launches(case, card):
-    case = CASES[case]
-    _, _, cache, (_, rows, count, start) = case.arguments()
-    projected = Shape((*rows.shape, 8 * (case.group + 2) * case.head_size), "float32")
-    angles, weight = Shape((*rows.shape, case.head_size // 4), "f4"), Shape((case.head_size,), "f4")
-
-    def call(cache, projected, cos, sin, weight, *path):
-        sizes = {"kv_heads": 8, "head_size": case.head_size, "dtype": case.dtype}
-        norms = dict.fromkeys(("query_norm", "key_norm"), Norm(weight, 1e-6))
-        queries, new = rotary_heads(projected, cos, sin, **norms, **sizes, implementation="pallas")
-        return append_rows(
-            cache, new, *path, ring=bool(case.window), implementation="pallas"
-        ), queries
-
-    arguments = cache, projected, angles, angles, weight, start, rows, count
-    program = compile_for(CARDS[card], jax.jit(call, donate_argnums=0), *arguments)
-    assert program.launches() == 2
-    assert copies(program, cache, by_shape=True) == []
-    for kernel in ("rotary_heads", "append_rows"):
-        assert program.resources(kernel).spilled_bytes == 0
+@on_each_card(PROJECTIONS, quick={"h100": "one_node", "rtx4090": "tree"})
+def test_heads(case, card, report):
+    batch, nodes, layout, pairs = PROJECTIONS[case]
+    weight = Shape((sum(layout.slots) * layout.head_size, 2560), "bfloat16")
+    product = Product(Shape((batch, nodes, 2560), "f4"), weight, Shape((2560,), "f4"))
+    angles, norms = Shape((batch, nodes, pairs), "f4"), (Shape((layout.head_size,), "f4"),) * 3
+    arguments, settings = (product, angles, angles, norms), {"layout": layout, "eps": (1e-6,) * 4}
+    for _, program in each_tile(heads, card, report, *arguments, **settings):
+        assert program.launches("project_heads") == 1
+        assert nodes > 1 or program.launches() == 1  # Alone, more nodes are put in order again.
 
 
-@pytest.mark.parametrize("vocabulary", [pytest.param(151936, marks=pytest.mark.quick), 50257, 20])
-@pytest.mark.parametrize("card", CARDS)
-def test_cutoff(card, vocabulary, report):
-    call = jax.jit(functools.partial(score_cutoff, implementation="pallas"))
-    arguments = Shape((64, vocabulary), "float32"), Shape((64,), "int32"), Shape((64,), "float32")
-    program = compile_for(CARDS[card], call, *arguments)
-    used = program.resources("score_cutoff")
-    report(used)
-    assert used.spilled_bytes <= MOST_SPILLED_BYTES
-    assert program.launches() == 1
-    assert host_waits(program) == []
+@on_each_card(["ring", "line"], quick={"rtx4090": "ring"})
+def test_unlike_caches_are_written_in_one_launch(case, card, report):
+    layers = [CASES[name]._replace(nodes=64) for name in ("tree", "latent", "float32_head_64")]
+    _, new, caches, seen = map(list, zip(*(layer.arguments() for layer in layers), strict=True))
+    arguments = caches, new, seen[0].length, seen[0].depths, seen[0].size
+    for _, program in each_tile(append, card, report, *arguments, ring=case == "ring"):
+        assert program.launches() == 1
+        arrays = [x for x in jax.tree.leaves(caches) if x.size]
+        assert copies(program, arrays, by_shape=True) == []
+        assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in arrays)

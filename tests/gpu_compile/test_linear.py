@@ -1,11 +1,10 @@
 """The product kernel compiles for each card, in every tile that may be tried there."""
 
 import jax
-import pytest
 
 from pallas_kernels.matmul.gpu import Product, linear
 from tests.gpu_compile.cards import CARDS
-from tests.gpu_compile.kernels import each_tile
+from tests.gpu_compile.kernels import each_tile, on_each_card
 
 Shape = jax.ShapeDtypeStruct
 # Rows, inputs, the weights' rows, and what is inside.
@@ -19,17 +18,9 @@ CASES = {
     "half_tile": (32, 1536, 576, "norm bias residual"),
     "prefill": (256, 2560, 19456, "norm gated"),
 }
-QUICK = {("gate_up", "h100"), ("step_down", "a100"), ("head", "rtxpro6000")}
 
 
-@pytest.mark.parametrize(
-    ("case", "card"),
-    [
-        pytest.param(case, card, marks=[pytest.mark.quick] * ((case, card) in QUICK))
-        for case in CASES
-        for card in CARDS
-    ],
-)
+@on_each_card(CASES, quick={"h100": "gate_up", "a100": "step_down", "rtxpro6000": "head"})
 def test_linear(case, card, report):
     rows, inputs, outputs, inside = CASES[case]
     optional = {"norm": (inputs,), "bias": (outputs,), "residual": (1, rows, outputs)}

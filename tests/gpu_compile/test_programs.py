@@ -112,7 +112,7 @@ def test_decode(card, drafter, layers, dtype, report):
     assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("tree_attention") == len(caches)
-    assert program.launches("score_cutoff") == 1
+    assert program.launches("scan_logits") == 1
     assert dtype != "float32" or tf32_products(program) == []
 
 
@@ -138,13 +138,7 @@ def test_prefill(card, drafter, layers, dtype, report):
     program = compile_and_report(report, card, prefill_program, *common, *prompt)
     # Before its loop, prefill makes the caches, and may fill one by copying another's zeros.
     assert copies(program, instances(KeyValues, state), in_loops_only=True) == []
-    target, model = common[0].modules()
-    observer = getattr(model, "members", [model])[0]
-    read = target, getattr(observer, "fc", ()), getattr(observer, "layers", ())
-    # A library's float32 product needs the drafter's rows for keys and values as an array of their
-    # own. For a whole chunk, that copy costs less than the queries' rows would.
-    found = copies(program, instances(Matrix, read))
-    assert [x for x in found if dtype != "float32" or not x.endswith("observe/slice")] == []
+    assert copies(program, instances(Matrix, common[0].modules())) == []
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("tree_attention") == layers
     assert dtype != "float32" or tf32_products(program) == []

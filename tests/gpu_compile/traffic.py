@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tests.gpu_compile.checks import FREE, Instruction, Module, size_in_bytes
 from tests.gpu_compile.compiler import Program
 
-_APPEND = "append_rows/pallas_call"  # the one kernel that touches little of its largest operands
+_APPEND = "append_rows/mpmd_map"  # the one kernel that touches little of its largest operands
 _VIEWS = {"bitcast", "get-tuple-element"}
 _UPDATES = {"scatter", "dynamic-update-slice"}
 _WHOLE = {"reduce", "reduce-window", "dot", "sort", "topk", "custom-call"}  # read all their input
@@ -64,7 +64,9 @@ def _written_in_place(launch):
 def _moved(module, launch, operands):
     """The bytes read of each operand, and those written."""
     if launch.opcode == "custom-call" and _APPEND in launch.attributes:
-        return [0, 0, *map(_size, operands[2:])], sum(map(_size, operands[2:4]))
+        caches = list(map(int, re.findall(r"\}: \((\d+), \{", launch.attributes)))
+        reads = [0 if index in caches else _size(one) for index, one in enumerate(operands)]
+        return reads, sum(reads)
     if launch.opcode != "fusion":
         return [_size(one) for one in operands], _size(launch)
     body = module.computations[launch.callees[0]]

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import KeyValues, Visibility
-from pallas_kernels.attention.gpu import append, attention
 from pallas_kernels.gpu import memory
-from pallas_kernels.heads import gpu as heads
 
 
 def ancestry(parents):

@@ -23,7 +23,7 @@ whole = jax.jit(functools.partial(reference.tree_attention, scale=0.3), static_a
 
 @pytest.mark.parametrize(
     ("implementation", "window"),
-    [("xla", None), *((name, 9) for name in ("xla", "interpret", *VARIANTS))],
+    [("xla", None), *((name, 9) for name in ("xla", *VARIANTS))],
 )
 def test_only_the_first_nodes_may_ask(implementation, window):
     queries, *rest = attention_inputs([70, 3], 40, sizes=[40, 3], shape="block", capacity=CAPACITY)

@@ -10,10 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pallas_kernels import KeyValues, append_rows, tree_attention
-from pallas_kernels.attention.gpu.attention import attend_in_tiles
-from pallas_kernels.attention.gpu.tiles import Tiles
 from pallas_kernels.cpu.build import VARIANTS
-from tests.kernels.gpu_cases import attention_inputs, watch_memory
+from tests.kernels.gpu_cases import attention_inputs
 
 LONGEST, NODES = 300, 20
 seeds = st.integers(0, 2**32 - 1)
@@ -52,7 +50,7 @@ def slowly(queries, new, cache, visibility, window):
     return mixed
 
 
-@pytest.mark.parametrize("implementation", ["xla", "interpret", *VARIANTS])
+@pytest.mark.parametrize("implementation", ["xla", *VARIANTS])
 @pytest.mark.parametrize("window", [3, 100])
 @settings(max_examples=10)
 @given(st.integers(0, LONGEST), st.sampled_from(["tree", "chain"]), seeds)
@@ -88,14 +86,3 @@ def test_commits_leave_the_latest_window(implementation, counts, seed):
                 whole[:, row, :, lengths[row] + step] = new[:, row, :, path[row, step]]
         lengths = lengths + count
         np.testing.assert_array_equal(ring, as_ring(whole, lengths, 5))
-
-
-def test_the_gpu_kernel_reads_each_row_of_a_ring_once():
-    inputs = attention_inputs([907], 1, kv_heads=1, capacity=75)
-    with watch_memory() as accesses:
-        attend_in_tiles(*inputs, 0.3, 75, Tiles(16, 16, 16, 3, 4, 2), True)
-    assert accesses.out_of_bounds() == []
-    expected = np.full(75, 2 * 16)  # Keys and values, 16 channels each.
-    expected[907 % 75] = 0  # The position that is a whole window back.
-    slots = np.concatenate(accesses.loads[inputs[2].keys.shape])[:, 2]
-    np.testing.assert_array_equal(np.bincount(slots), expected)

@@ -1,6 +1,8 @@
-"""Writes a path's keys and values into the cache in one launch, in place."""
+"""Writes a path's keys and values into the caches of all layers in one launch, in place."""
 
 import functools
+from types import SimpleNamespace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,46 +10,75 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Int
 
-from pallas_kernels.common.records import KeyValues
-from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.memory import Ref
-from pallas_kernels.gpu.triton_launch import kernel_call
+from pallas_kernels.attention import reference
+from pallas_kernels.gpu import registers
+from pallas_kernels.gpu.cards import Card
+from pallas_kernels.gpu.launch import Ref, launch, plgpu
+from pallas_kernels.gpu.operation import Operation, random_like
 
-_STEPS_PER_PROGRAM = 8
 
-
-@functools.partial(jax.jit, static_argnames=("ring", "interpret"))
-def append_rows(
-    cache: KeyValues,
-    new: KeyValues,
+def _kernel(
+    caches: Any,
+    new: Any,
     start: Int[Array, " batch"],
     rows: Int[Array, "batch path"],
     count: Int[Array, " batch"],
-    ring: bool,
     *,
-    interpret: bool,
-) -> KeyValues:
-    """See `api.append_rows`."""
-    (batch, kv_heads, capacity, _), path = cache.keys.shape, rows.shape[1]
-    tile = min(pl.next_power_of_2(path), _STEPS_PER_PROGRAM)
+    ring: bool,
+    card: Card,
+    tiles: int,
+) -> Any:
+    """A program copies at most `tiles` rows of one head of one array."""
+    (batch, path), (olds, structure) = rows.shape, jax.tree.flatten(caches)
+    filled = [index for index, array in enumerate(olds) if array.size]
 
-    def kernel(_: Ref, new: KeyValues, start: Ref, rows: Ref, count: Ref, *out: Ref) -> None:
-        head, row = pl.program_id(1), pl.program_id(2)
-        step = (pl.program_id(0) * tile + jnp.arange(tile))[:, None]
-        end, slot = memory.load(count, (row,), None), memory.load(start, (row,), None) + step
-        kept = (step < jnp.minimum(end, path)) & (
-            step >= end - capacity if ring else slot < capacity
-        )
-        if ring:  # The interpreter writes masked lanes back, so each needs a slot of its own.
-            slot = jnp.where(kept, lax.rem(slot, capacity), capacity + step)
-        node = jnp.clip(memory.load(rows, (row, step), kept), 0, new.keys.shape[2] - 1)
-        for source, target in zip(new, out, strict=True):
-            channel = jnp.arange(pl.next_power_of_2(target.shape[3]))[None, :]
-            live = kept & (channel < target.shape[3])
-            fresh = memory.load(source, (row, head, node, channel), live)
-            memory.store(target, (row, head, slot, channel), live, fresh.astype(target.dtype))
+    def body(refs: SimpleNamespace) -> None:
+        row, head = lax.div(refs.stream, heads), lax.rem(refs.stream, heads)
+        first, total, low = refs.start[row], refs.count[row], refs.part * tiles
+        high = jnp.minimum(jnp.minimum(total, path), low + tiles)
 
-    grid, warps = (pl.cdiv(path, tile), kv_heads, batch), 4 if tile > 1 else 1
-    out = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in cache]
-    call = kernel_call(kernel, "append_rows", grid, out, interpret, warps, aliases={0: 0, 1: 1})
-    return KeyValues(*call(cache, new, start, rows, count))
+        def copy(old: Ref, fresh: Ref) -> None:
+            capacity, size = old.shape[2:]
+            whole = plgpu.Layout.WG_STRIDED((size,), vec_size=1)
+            layout = whole if size % 128 == 0 else plgpu.Layout.WGMMA.reduce(0)
+            steps = jnp.maximum(low, total - capacity), high
+            if not ring:
+                steps = low, jnp.minimum(high, capacity - first)
+
+            @pl.loop(*steps)
+            def _(step: Array) -> None:
+                node = jnp.clip(refs.rows[row, step], 0, fresh.shape[2] - 1)
+                found = registers.load(fresh.at[row, head, node], layout)
+                registers.store(old.at[row, head, lax.rem(first + step, capacity)], found)
+
+        for index, (old, fresh) in enumerate(zip(refs.old, refs.new, strict=True)):
+            is_own = (refs.array == index) & (head < old.shape[1])
+            pl.when(is_own)(functools.partial(copy, old, fresh))
+
+    heads, news = max(array.shape[1] for array in olds), jax.tree.leaves(new)
+    grid = {"part": pl.cdiv(path, tiles), "array": len(filled), "stream": batch * heads}
+    inputs = {"new": [news[i] for i in filled], "start": start, "rows": rows, "count": count}
+    updated = {"old": [olds[i] for i in filled]}
+    written = launch(body, "append_rows", card, grid, inputs, {}, updated=updated)["old"]
+    for index, array in zip(filled, written, strict=True):
+        olds[index] = array
+    return jax.tree.unflatten(structure, olds)
+
+
+def _tiles(caches: Any, *_: Any, **__: Any) -> list[int]:
+    return [16] * all(array.shape[3] % 8 == 0 for array in jax.tree.leaves(caches))
+
+
+def _example(key: Array, caches: Any, new: Any, start: Any, rows: Any, count: Any, **_: Any) -> Any:
+    """A round's few rows, which end one past the shortest cache."""
+    capacity = min(array.shape[2] for array in jax.tree.leaves(caches))
+    nodes, taken = jax.tree.leaves(new)[0].shape[2], min(rows.shape[1], 4)
+    empty = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), caches)
+    start = jnp.maximum(capacity + (taken > 1) - taken - jnp.arange(len(start)), 0)
+    rows = jax.random.randint(key, rows.shape, 0, nodes)
+    return empty, random_like(key, new), start, rows, jnp.full(count.shape, taken)
+
+
+append = Operation(
+    "append_rows", reference.append_rows, _kernel, _tiles, _example, lambda *_, **__: 0.0, updates=0
+)

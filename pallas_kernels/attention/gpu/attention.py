@@ -1,47 +1,39 @@
-"""Tree attention in at most two launches: partial softmaxes over shares of the keys, and a merge.
+"""Tree attention in two launches: partial softmaxes over shares of the keys, and XLA's merge.
 
-The query heads that share a key head are folded into rows, node by node, so the cache is read
-once for the whole group. The grid is static. Each program works out from its batch row's length
-which key tiles its queries can see, and takes an equal share of those, so the cost follows the
-length or the window and not the capacity.
+The query heads that share a key head are folded into rows, so the cache is read once for the whole
+group. The grid is static. Each program works out from its batch row's length which tiles of keys
+exist, and takes an equal share of those, so the cost follows the length and not the capacity.
+
+The cache's full tiles are streamed. Its last one and the nodes' pass through registers, where the
+rows that do not exist become zeros: a weight of zero would not cancel a NaN.
 """
 
 import functools
+import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.attention import reference
-from pallas_kernels.attention.gpu.merge import EMPTY, merge_splits
-from pallas_kernels.attention.gpu.tiles import LARGEST_HEAD_BYTES, Tiles, choose_tiles
-from pallas_kernels.common.numerics import product_options
+from pallas_kernels.attention.gpu.tiles import Tiles, choose_tiles
 from pallas_kernels.common.records import KeyValues, Visibility
-from pallas_kernels.gpu import memory
-from pallas_kernels.gpu.memory import Ref
-from pallas_kernels.gpu.triton_cards import current_card
-from pallas_kernels.gpu.triton_launch import float32_shape, kernel_call
+from pallas_kernels.gpu import registers
+from pallas_kernels.gpu.cards import Card
+from pallas_kernels.gpu.launch import Index, Ref, Stream, launch, plgpu, stream, swizzled
+from pallas_kernels.gpu.operation import Operation, random_like
+from pallas_kernels.gpu.registers import Layouts, iota, per_row
 
-_WORD = 32
-
-
-class _Operands(NamedTuple):
-    """The kernel's inputs: arrays outside it, references inside."""
-
-    queries: Ref
-    new_keys: Ref
-    new_values: Ref
-    cached_keys: Ref
-    cached_values: Ref
-    mask_words: Ref
-    reach: Ref
-    depths: Ref
-    size: Ref
-    length: Ref
+_EMPTY = -1e30  # the logarithm of a sum over no keys, finite so that nothing computes inf - inf
+_PIECE = 16  # the rows in which a tree that is smaller than a tile is copied
+_RUN = 64  # the channels that are in registers at once
 
 
 class _Softmax(NamedTuple):
@@ -52,185 +44,177 @@ class _Softmax(NamedTuple):
     mixed: Float[Array, "rows channels"]
 
 
-def tree_attention(
+def _kernel(
     queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
     cache: KeyValues,
     visibility: Visibility,
-    scale: float,
-    window: int | None,
     *,
-    interpret: bool,
-) -> Float[Array, "batch asked heads head_size"]:
-    """See `api.tree_attention`. Heads too large for any tile go to the reference."""
-    batch, asked, heads, head_size = queries.shape
-    _, kv_heads, capacity, _ = cache.keys.shape
-    if head_size * queries.dtype.itemsize > LARGEST_HEAD_BYTES:
-        return reference.tree_attention(queries, new, cache, visibility, scale, window)
-    tiles = choose_tiles(
-        current_card(),
-        streams=batch * kv_heads,
-        rows=asked * heads // kv_heads,
-        keys=min(capacity, window or capacity) + new.keys.shape[2],
-        head_size=head_size,
-        itemsize=queries.dtype.itemsize,
-    )
-    return attend_in_tiles(queries, new, cache, visibility, scale, window, tiles, interpret)
-
-
-# Jitted so that a model's layers share one trace and one lowering of the kernel.
-@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
-def attend_in_tiles(
-    queries: Float[Array, "batch asked heads head_size"],
-    new: KeyValues,
-    cache: KeyValues,
-    visibility: Visibility,
     scale: float,
     window: int | None,
+    card: Card,
     tiles: Tiles,
-    interpret: bool,
 ) -> Float[Array, "batch asked heads head_size"]:
-    """`tree_attention` with the tiles given. Rows past the length or the size are never read."""
-    batch, asked, heads, head_size = queries.shape
-    _, kv_heads, nodes, _ = new.keys.shape
-    mask, depths, size, length = visibility
+    (batch, asked, heads, size), (_, kv_heads, nodes, _) = queries.shape, new.keys.shape
+    group, (mask, depths, live, length) = heads // kv_heads, visibility
+    rows, count = group * asked, pl.cdiv(group * asked, tiles.rows)
 
-    # These depend on the tree alone, so XLA computes them once for all the layers of a pass.
+    def by_row(x: Array) -> Array:
+        """From nodes to rows. It depends on the tree alone, so XLA shares it among the layers."""
+        x = jnp.tile(x[:, :asked].astype(jnp.int32), (1, group, 1))
+        return jnp.pad(x, ((0, 0), (0, count * tiles.rows - rows), (0, 0)))
+
     if window is not None:
         mask &= depths[:, :, None] - depths[:, None, :] < window
-    reach = jnp.max(jnp.where(mask, jnp.arange(1, nodes + 1), 0), axis=-1)
-    operands = _Operands(queries, *new, *cache, _pack_bits(mask), reach, depths, size, length)
-
-    # The result is rounded to the queries' type and widened again. The next product would round
-    # it anyway, and XLA cancels the two casts, which saves a launch in every layer.
-    partial_type = queries.dtype if tiles.splits == 1 else jnp.float32
-    partials = jax.ShapeDtypeStruct((tiles.splits, *queries.shape), partial_type)
-    out = [partials, float32_shape(tiles.splits, batch, asked, heads)]
+    folded = queries.swapaxes(1, 2).reshape(batch, kv_heads, rows, size)
+    inputs = {
+        "queries": registers.padded_rows(folded, tiles.rows),
+        "new": [
+            registers.padded_rows(x, tiles.keys if nodes > tiles.keys else _PIECE)
+            for x in new
+            if x.shape[3]
+        ],
+        "cache": [x for x in cache if x.shape[3]],
+        "mask": by_row(jnp.pad(mask, ((0, 0), (0, 0), (0, -nodes % tiles.keys)))),
+        "ages": None if window is None else by_row(window - depths[..., None])[..., 0],
+        "size": jnp.minimum(live, nodes),
+        "length": length,
+    }
+    shape = (tiles.splits, batch, kv_heads, count * tiles.rows)
+    outputs = {
+        "partial": jax.ShapeDtypeStruct((*shape, size), queries.dtype),
+        "log_totals": jax.ShapeDtypeStruct(shape, jnp.float32),
+    }
     # Row tiles vary fastest: programs that read the same keys run together and share the L2.
-    grid = (pl.cdiv(asked * heads // kv_heads, tiles.rows), tiles.splits, batch * kv_heads)
-    kernel = functools.partial(_kernel, scale=scale, window=window, tiles=tiles)
-    call = kernel_call(kernel, "tree_attention", grid, out, interpret, tiles.warps, tiles.stages)
-    partial, log_totals = call(operands)
-    mixed = partial.reshape(tiles.splits, -1, head_size)
-    if tiles.splits > 1:
-        log_totals = log_totals.reshape(tiles.splits, -1)
-        mixed = merge_splits(mixed, log_totals, queries.dtype, interpret=interpret)
-    return mixed.reshape(queries.shape).astype(jnp.float32)
+    grid = {"stream": batch * kv_heads, "split": tiles.splits, "tile": count}
+    held = plgpu.SMEM((tiles.rows, size), queries.dtype, transforms=swizzled(queries.dtype))
+    body = functools.partial(_program, scale=scale * math.log2(math.e), card=card, tiles=tiles)
+    found = launch(body, "tree_attention", card, grid, inputs, outputs, scratch={"held": held})
+    mixed = _merged(found["partial"][..., :rows, :], found["log_totals"][..., :rows])
+    return mixed.reshape(batch, heads, asked, size).swapaxes(1, 2)
 
 
-def _pack_bits(mask: Bool[Array, "batch nodes nodes"]) -> Int[Array, "batch nodes words"]:
-    """Column `j` becomes bit `j % 32` of word `j // 32`: one load per row, at any alignment."""
-    batch, nodes, _ = mask.shape
-    bits = jnp.pad(mask, ((0, 0), (0, 0), (0, -nodes % _WORD))).reshape(batch, nodes, -1, _WORD)
-    return jnp.sum(bits.astype(jnp.int32) << jnp.arange(_WORD), axis=-1)
+def _merged(
+    partial: Float[Array, "splits *rows head_size"], log_totals: Float[Array, "splits *rows"]
+) -> Float[Array, "*rows head_size"]:
+    """Unrolled, so that XLA makes one launch of it and of what follows up to the next product."""
+    # The zeros make each weight belong to one channel. XLA would find a row's in another launch.
+    logs = list(log_totals[..., None] + 0 * partial)
+    peak = functools.reduce(jnp.maximum, logs)
+    weights = [jnp.exp2(log - peak) for log in logs]
+    terms = (weight * part for weight, part in zip(weights, partial, strict=True))
+    return functools.reduce(jnp.add, terms) / functools.reduce(jnp.add, weights)
 
 
-def _kernel(
-    refs: _Operands, out: Ref, log_totals: Ref, *, scale: float, window: int | None, tiles: Tiles
-) -> None:
-    _, asked, heads, head_size = refs.queries.shape
-    nodes = refs.new_keys.shape[2]
-    _, kv_heads, capacity, _ = refs.cached_keys.shape
-    group = heads // kv_heads
-    split, stream = pl.program_id(1), pl.program_id(2)
-    batch, kv_head = lax.div(stream, kv_heads), lax.rem(stream, kv_heads)
-    row = pl.program_id(0) * tiles.rows + jnp.arange(tiles.rows)
-    node, head = lax.div(row, group), kv_head * group + lax.rem(row, group)
-    channel = jnp.arange(tiles.channels)[None, :]
-    column = jnp.arange(tiles.keys)
+def _program(refs: SimpleNamespace, *, scale: float, card: Card, tiles: Tiles) -> None:
+    _, kv_heads, capacity, size = refs.cache[0].shape
+    dtype, shape = refs.held.dtype, (tiles.rows, tiles.keys)
+    layouts, runs = Layouts.shared(card, tiles.rows, dtype), range(0, size, _RUN)
+    at = batch, _ = lax.div(refs.stream, kv_heads), lax.rem(refs.stream, kv_heads)
+    own, nodes = pl.ds(refs.tile * tiles.rows, tiles.rows), refs.size[batch]
+    length = jnp.where(nodes > 0, refs.length[batch], 0)
+    cached = jnp.minimum(length, capacity)
 
-    size = jnp.minimum(memory.load(refs.size, (batch,), None), nodes)
-    length = memory.load(refs.length, (batch,), None)
-    live = node < jnp.minimum(size, asked)
-
-    def whole_heads(rows: Array) -> Array:
-        return (
-            rows[:, None] if head_size == tiles.channels else rows[:, None] & (channel < head_size)
-        )
-
-    query_index = (batch, node[:, None], head[:, None], channel)
-    queries = memory.load(refs.queries, query_index, whole_heads(live))
-
-    # These rows see positions `start:end` and nodes `:reach` at most; if all are padding, none.
-    cached = jnp.minimum(length, capacity) if window is None else length
-    start, end = jnp.int32(0), jnp.max(jnp.where(live, cached, 0))
-    reach = jnp.minimum(jnp.max(memory.load(refs.reach, (batch, node), live)), size)
-    oldest = None
-    if window is not None:
-        oldest = length + memory.load(refs.depths, (batch, node), live) - (window - 1)
-        start = jnp.maximum(end - capacity, start)
-        start = jnp.clip(jnp.min(jnp.where(live, oldest, length)), start, end)
-
-    def read(ref: Ref, slot: Array, wanted: Array) -> Array:
-        return memory.load(ref, (batch, kv_head, slot[:, None], channel), whole_heads(wanted))
-
-    def attend_to_cache(tile: Array, softmax: _Softmax) -> _Softmax:
-        slot = position = start + tile * tiles.keys + column
-        wanted = position < end
-        visible = wanted[None, :]
-        if oldest is not None:
-            visible &= position[None, :] >= oldest[:, None]
-            slot = lax.rem(position, capacity)
-        keys, values = read(refs.cached_keys, slot, wanted), read(refs.cached_values, slot, wanted)
-        return _absorb(softmax, queries, keys, values, visible, scale)
-
-    def attend_to_nodes(tile: Array, softmax: _Softmax) -> _Softmax:
-        first = tile * tiles.keys
-        slot = first + column
-        words = jnp.zeros((tiles.rows, tiles.keys), jnp.int32)
-        for offset in range(0, min(tiles.keys, nodes), _WORD):
-            index = (batch, node, lax.div(first + offset, _WORD))
-            word = memory.load(refs.mask_words, index, live & (first + offset < nodes))
-            words = jnp.where(
-                lax.div(column, _WORD)[None, :] == offset // _WORD, word[:, None], words
+    def copy_rows(source: Ref, first: Index, end: Index, buffer: Ref) -> None:
+        stored, piece = source.shape[2], buffer.shape[0]
+        piece = _PIECE if registers.FEW_ROWS < stored < piece else piece
+        layout = Layouts.of(piece).sums
+        for row, channel in itertools.product(range(0, buffer.shape[0], piece), runs):
+            run, start = pl.ds(channel, _RUN), jnp.minimum(first + row, stored - piece)
+            tile = registers.load_rows(source.at[*at, :, run], start, piece, layout)
+            tile = jnp.where(
+                first + row + iota(tile.shape, 0, layout) < end, tile, jnp.zeros_like(tile)
             )
-        visible = (words >> (slot & (_WORD - 1))[None, :]) & 1 != 0
-        keys, values = (read(ref, slot, slot < reach) for ref in (refs.new_keys, refs.new_values))
-        return _absorb(softmax, queries, keys, values, visible, scale)
+            registers.store(buffer.at[pl.ds(row, piece), run], tile)
 
-    # The cache's tiles and then the nodes' form one sequence, which is divided evenly among splits.
-    cache_tiles = _ceil_div(end - start, tiles.keys)
-    all_tiles = cache_tiles + _ceil_div(reach, tiles.keys)
-    share = _ceil_div(all_tiles, tiles.splits)
-    low, high = split * share, jnp.minimum((split + 1) * share, all_tiles)
+    def sees_cache(first: Array) -> Bool[Array, "rows keys"]:
+        slot = first + iota(shape, 1, layouts.sums)
+        if refs.ages is None:
+            return slot < cached
+        age = lax.rem(length + capacity - 1, capacity) + 1 - slot
+        oldest = registers.load(refs.ages.at[batch, own], layouts.sums.reduce(1))
+        return (slot < cached) & (jnp.where(age > 0, age, age + capacity) < per_row(oldest, slot))
+
+    def absorb(softmax: _Softmax, buffers: Sequence[Ref], sees: Array) -> _Softmax:
+        multiply = functools.partial(registers.multiply_shared, card)
+        scores, span = registers.full(shape, 0, layouts.sums), size if size <= 128 else _RUN
+        for run in (pl.ds(channel, span) for channel in range(0, size, span)):
+            queries = plgpu.load(refs.held.at[:, run], layout=layouts.left)
+            scores = multiply(scores, queries, buffers[0].at[:, run], transposed=True)
+        scores = jnp.where(sees, scores * scale, 2 * _EMPTY)
+        peak = jnp.maximum(softmax.peak, scores.max(axis=1))
+        weights, fade = jnp.exp2(scores - per_row(peak, scores)), jnp.exp2(softmax.peak - peak)
+        left = registers.relayout(weights.astype(dtype), layouts.sums, layouts.left)
+        faded = softmax.mixed * per_row(fade, softmax.mixed)
+        mixed = multiply(faded, left, buffers[-1], transposed=False)
+        return _Softmax(peak, softmax.total * fade + weights.sum(axis=1), mixed)
+
+    # The full tiles, the last one and the nodes' form a sequence, which the splits share evenly.
+    full = lax.div(cached, tiles.keys)
+    every = full + 1 + lax.div(nodes + tiles.keys - 1, tiles.keys)
+    share = lax.div(every + tiles.splits - 1, tiles.splits)
+    low, high = refs.split * share, jnp.minimum((refs.split + 1) * share, every)
+
+    def absorb_full(step: Array, buffers: Sequence[Ref], softmax: _Softmax) -> _Softmax:
+        return absorb(softmax, buffers, sees_cache((low + step) * tiles.keys))
+
+    def absorb_copy(index: Array, softmax: _Softmax, *buffers: Ref) -> _Softmax:
+        slot = jnp.minimum(full * tiles.keys, capacity - tiles.keys)  # It may overlap a full tile.
+        node = jnp.maximum(index - full - 1, 0) * tiles.keys
+        for old, fresh, buffer in zip(refs.cache, refs.new, buffers, strict=True):
+            pl.when(index == full)(functools.partial(copy_rows, old, slot, cached, buffer))
+            pl.when(index > full)(functools.partial(copy_rows, fresh, node, nodes, buffer))
+        if card.has_wgmma:
+            plgpu.commit_smem()
+        unseen = jnp.where(index == full, full * tiles.keys, capacity)  # the first such slot
+        in_cache = sees_cache(slot) & (slot + iota(shape, 1, layouts.sums) >= unseen)
+        related = registers.load(refs.mask.at[batch, own, pl.ds(node, tiles.keys)], layouts.sums)
+        return absorb(softmax, buffers, in_cache | (related * jnp.int32(index > full) != 0))
+
+    def absorb_rest(index: Array, softmax: _Softmax) -> _Softmax:
+        buffer = plgpu.SMEM((tiles.keys, size), dtype, transforms=swizzled(dtype))
+        body = functools.partial(absorb_copy, index, softmax)
+        return pl.run_scoped(body, *[buffer] * len(refs.cache))
+
+    copy_rows(refs.queries, own.start, refs.queries.shape[2], refs.held)
     softmax = _Softmax(
-        jnp.full(tiles.rows, EMPTY, jnp.float32),
-        jnp.zeros(tiles.rows, jnp.float32),
-        jnp.zeros((tiles.rows, tiles.channels), jnp.float32),
+        *(registers.full((tiles.rows,), value, layouts.sums.reduce(1)) for value in (_EMPTY, 0)),
+        registers.full((tiles.rows, size), 0, layouts.sums),
     )
-    softmax = lax.fori_loop(low, jnp.minimum(high, cache_tiles), attend_to_cache, softmax)
-    low, high = jnp.maximum(low - cache_tiles, 0), high - cache_tiles
-    softmax = lax.fori_loop(low, high, attend_to_nodes, softmax)
-
+    streams = [
+        Stream(ref, (tiles.keys, size), lambda step: (*at, (low + step) * tiles.keys, 0))
+        for ref in refs.cache
+    ]
+    steps = jnp.maximum(jnp.minimum(high, full) - low, 0)
+    softmax = stream(card, streams, steps, tiles.stages, absorb_full, softmax)
+    peak, total, mixed = lax.fori_loop(jnp.maximum(low, full), high, absorb_rest, softmax)
     # The best key alone adds 1 to the total, so this changes only the rows that saw nothing.
-    total = jnp.maximum(softmax.total, 0.5)
-    mixed = (softmax.mixed * (1 / total)[:, None]).astype(out.dtype)
-    log_total = softmax.peak + jnp.log2(total)
-    memory.store(log_totals, (split, batch, node, head), node < asked, log_total)
-    # A short text leaves most splits idle. The merge skips a split whose total is `EMPTY`.
-    wanted = node < asked if tiles.splits == 1 else (node < asked) & (log_total > EMPTY)
-    memory.store(out, (split, *query_index), whole_heads(wanted), mixed)
+    total = jnp.maximum(total, 0.5)
+    registers.store(refs.partial.at[refs.split, *at, own], mixed * per_row(1 / total, mixed))
+    registers.store(refs.log_totals.at[refs.split, *at, own], peak + jnp.log2(total))
 
 
-def _absorb(
-    softmax: _Softmax,
-    queries: Float[Array, "rows channels"],
-    keys: Float[Array, "keys channels"],
-    values: Float[Array, "keys channels"],
-    visible: Bool[Array, "#rows keys"],
-    scale: float,
-) -> _Softmax:
-    """Take one more tile of keys into the softmax."""
-    product = functools.partial(lax.dot_general, **product_options(queries.dtype))
-    scores = product(queries, keys, (((1,), (1,)), ((), ()))) * (scale * math.log2(math.e))
-    scores = jnp.where(visible, scores, jnp.float32(-jnp.inf))
-    peak = jnp.maximum(softmax.peak, jnp.max(scores, axis=1))
-    weights, fade = jnp.exp2(scores - peak[:, None]), jnp.exp2(softmax.peak - peak)
-    mixed = product(weights.astype(values.dtype), values, (((1,), (0,)), ((), ())))
-    total = softmax.total * fade + jnp.sum(weights, axis=1)
-    return _Softmax(peak, total, softmax.mixed * fade[:, None] + mixed)
+def _twin(
+    queries: Array, new: KeyValues, cache: KeyValues, seen: Visibility, **named: Any
+) -> Array:
+    return reference.tree_attention(queries, new.with_values(), cache.with_values(), seen, **named)
 
 
-def _ceil_div(count: Int[Array, ""], unit: int) -> Int[Array, ""]:
-    """`count / unit`, rounded up, for a count that is not negative."""
-    return lax.div(count + (unit - 1), unit)
+def _example(key: Array, queries: Any, new: KeyValues, cache: KeyValues, *_: Any, **__: Any) -> Any:
+    """A binary tree, after caches that are from three quarters to nearly full."""
+    (batch, _, capacity, _), nodes = cache.keys.shape, new.keys.shape[2]
+    mask = np.eye(nodes, dtype=bool)
+    for node in range(1, nodes):
+        mask[node] |= mask[(node - 1) // 2]
+    tree = (jnp.repeat(jnp.asarray(x)[None], batch, 0) for x in (mask, mask.sum(1, "i4") - 1))
+    lengths = jnp.asarray(np.linspace(capacity - 3, 3 * capacity // 4, batch, dtype=np.int32))
+    queries, new, cache = random_like(key, (queries, new, cache))
+    # Sharp scores, so that a result depends on single keys and does not vanish in their mean.
+    return 3 * queries, new, cache, Visibility(*tree, jnp.full(batch, nodes), lengths)
+
+
+def _tolerance(queries: Any, *_: Any, **__: Any) -> float:
+    return 5e-5 if queries.dtype == jnp.float32 else 2e-2  # TF32 would miss the first by far.
+
+
+attention = Operation("tree_attention", _twin, _kernel, choose_tiles, _example, _tolerance)

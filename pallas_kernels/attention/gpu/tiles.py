@@ -1,56 +1,41 @@
-"""How attention is cut into programs, for each card, head size and precision.
+"""How attention is cut into programs, for each card, head size and precision."""
 
-The sizes come from the compiler's reports of shared memory and spills, not from timings.
-"""
-
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.experimental import pallas as pl
 
-from pallas_kernels.gpu.triton_cards import Card, padded
-
-
-class Tiles(NamedTuple):
-    """A program takes `rows` queries and one of `splits` key ranges, `keys` keys at a time."""
-
-    rows: int
-    keys: int
-    channels: int
-    splits: int
-    warps: int
-    stages: int
-
-
-LARGEST_HEAD_BYTES = 1024
-"""Above this, even the smallest tile outgrows shared memory."""
+from pallas_kernels.common.records import KeyValues
+from pallas_kernels.gpu.cards import Card
 
 _MOST_SPLITS = 32
 
 
+class Tiles(NamedTuple):
+    """A program takes `rows` queries and one of `splits` shares of the keys, `keys` at a time."""
+
+    rows: int
+    keys: int
+    splits: int
+    stages: int
+
+
 def choose_tiles(
-    card: Card, *, streams: int, rows: int, keys: int, head_size: int, itemsize: int
-) -> Tiles:
-    """Tiles for `streams` independent problems of `rows` queries and at most `keys` keys."""
-    channels = padded(head_size)
-    row_tile, key_tile, warps, stages = _largest_tile(card, channels, itemsize)
-    row_tile = min(row_tile, padded(rows))
-    if row_tile * channels == 64 * 128 and card.shared_kib < 128:
-        key_tile = 32  # With more keys, only one program would fit on a processor.
-
-    # Two programs on each processor let one compute while the other waits for memory.
-    wanted = 2 * card.processors // (streams * pl.cdiv(rows, row_tile))
+    queries: Any, new: KeyValues, cache: KeyValues, *_: Any, card: Card, **__: Any
+) -> list[Tiles]:
+    """One program for each processor, and then two, of which one computes while the other waits."""
+    (batch, asked, heads, size), (_, kv_heads, capacity, _) = queries.shape, cache.keys.shape
+    rows, itemsize = asked * heads // kv_heads, queries.dtype.itemsize
+    # A tile's sums stay in registers beside its operands, of which float32 has three parts each.
+    most_rows = 16 if itemsize == 4 or size > 256 else 32 if size > 128 else 64
+    tile, keys = min(max(16, pl.next_power_of_2(rows)), most_rows), 32 << (size * itemsize <= 256)
+    # Beside the stages lie the queries, the weights, and in float32 one part of the values.
+    beside = tile * (size + keys) * itemsize + keys * size * (itemsize - 2) + 4096
+    stage = keys * (size + cache.values.shape[3]) * itemsize
+    stages = min(((card.shared_kib << 10) - beside) // stage, 3 if card.shared_kib > 200 else 2)
+    if size % 64 or capacity % 8 or capacity < keys or stages < 1 or (itemsize == 4 and size > 128):
+        return []
+    programs = batch * kv_heads * pl.cdiv(rows, tile)
     # With under two steps each, splits would write more partial sums than they read keys.
-    splits = max(1, min(wanted, keys // (2 * key_tile), _MOST_SPLITS))
-    return Tiles(row_tile, key_tile, channels, splits, warps, stages)
-
-
-def _largest_tile(card: Card, channels: int, itemsize: int) -> tuple[int, int, int, int]:
-    """Rows, keys, warps and pipeline stages."""
-    if channels > 256:
-        return 16, 16, 8, 2
-    if itemsize == 4:
-        # True float32 products run outside the tensor cores, with their operands in registers.
-        return 16, 32 if channels <= 128 else 16, 8, 2
-    if channels > 128:
-        return 32, 32, 4, 2
-    return 64, 64, 4, 3 if card.shared_kib > 200 else 2
+    most = min((capacity + new.keys.shape[2]) // (2 * keys), _MOST_SPLITS)
+    splits = (max(1, min(each * card.processors // programs, most)) for each in (1, 2))
+    return [Tiles(tile, keys, count, stages) for count in dict.fromkeys(splits)]

@@ -95,11 +95,11 @@ inline Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_val
   const Index head_size = extent(*keys, 3), nodes = extent(new_keys, 2), path = extent(rows, 1);
   const ffi::DataType type = keys->element_type();
   REQUIRE(keys->untyped_data() == old_keys.untyped_data());
-  REQUIRE(values->untyped_data() == old_values.untyped_data());
-  REQUIRE(shaped(*values, type, {batch, kv_heads, capacity, head_size}) && nodes > 0);
-  for (const Any& fresh : {new_keys, new_values}) {
-    REQUIRE(shaped(fresh, type, {batch, kv_heads, nodes, head_size}));
-  }
+  const Index value_size = extent(*values, 3) ? head_size : 0;  // Keys may serve as values.
+  REQUIRE(!value_size || values->untyped_data() == old_values.untyped_data());
+  REQUIRE(shaped(*values, type, {batch, kv_heads, capacity, value_size}) && nodes > 0);
+  REQUIRE(shaped(new_keys, type, {batch, kv_heads, nodes, head_size}));
+  REQUIRE(shaped(new_values, type, {batch, kv_heads, nodes, value_size}));
   REQUIRE(shaped(start, {batch}) && shaped(rows, {batch, path}) && shaped(count, {batch}));
   REQUIRE(!ring || capacity > 0);
   const AppendRows append{start.typed_data(),
@@ -113,7 +113,7 @@ inline Error append_rows(Any old_keys, Any old_values, Any new_keys, Any new_val
                           head_size * Index(ffi::ByteWidth(type)),
                           ring};
   append.run((const char*)new_keys.untyped_data(), (char*)keys->untyped_data());
-  append.run((const char*)new_values.untyped_data(), (char*)values->untyped_data());
+  if (value_size) append.run((const char*)new_values.untyped_data(), (char*)values->untyped_data());
   return Error::Success();
 }
 EXPORT_HANDLER(append_rows, "ring")

@@ -27,6 +27,7 @@ from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
+from specjax.layers.attention import commit_layers
 from specjax.layers.basic import Linear, RMSNorm, soft_cap
 from specjax.layers.layer import Block
 from specjax.layers.rope import Rotation
@@ -80,10 +81,8 @@ class DFlash(Trained):
         start, size = accepted.start, accepted.length
         steps = Tree.chain(accepted.tokens).parents + 1
         context = self._context(accepted.features.taps, start[:, None] + steps, size)
-        return tuple(
-            layer.self_attn.commit(entry, new, start, Path(steps, size))
-            for layer, entry, new in zip(self.layers, state, context, strict=True)
-        )
+        attentions = [layer.self_attn for layer in self.layers]
+        return commit_layers(attentions, state, context, start, Path(steps, size))
 
     def draft_logits(
         self,
