@@ -1,12 +1,16 @@
 """The contract of a mixture of experts, and the dispatch to an implementation."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.backend import is_pallas, uses_cpu_kernels
 from pallas_kernels.common.records import Norm
-from pallas_kernels.experts import cpu, xla
+from pallas_kernels.experts import cpu, reference, xla
 from pallas_kernels.experts.records import Mixture
 
 
@@ -30,7 +34,25 @@ def mix_experts(
     elif is_pallas(implementation):
         from pallas_kernels.experts import gpu
 
-        mixed = gpu.mix_experts(x, local, size, *norm, implementation == "interpret")
+        mixed = _differentiable(gpu.mix_experts, x, local, size, norm)
     else:
-        mixed = xla.mix_experts(x, local, size, norm)
+        mixed = _differentiable(xla.mix_experts, x, local, size, norm)
     return mixture.residual(x) + cut.total(mixed) if cut else mixed
+
+
+def _differentiable(
+    mix: Callable[..., Array], x: Array, mixture: Mixture, size: Array, norm: Norm
+) -> Array:
+    """`mix`, with the derivatives of the reference. A loop of unknown length has no transpose."""
+
+    @jax.custom_jvp
+    def mixed(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:
+        return mix(x, mixture, size, Norm(scale, norm.eps))
+
+    def densely(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:
+        live = (jnp.arange(x.shape[1]) < size[:, None])[..., None]
+        every = reference.mix_experts(x, mixture, Norm(scale, norm.eps))
+        return jnp.where(live, every, mixture.residual(x))
+
+    mixed.defjvp(functools.partial(jax.jvp, densely))
+    return mixed(x, mixture, size, norm.weight)

@@ -53,6 +53,28 @@ class Picks(NamedTuple):
     weights: Float[Array, "rows picks"]
 
 
+class Rules(NamedTuple):
+    """What the picked experts' products need to know, apart from arrays. See `Mixture`.
+
+    `routing` counts the experts of all devices, of which these stacks hold `held` routed ones.
+    """
+
+    routing: Routing
+    held: int
+    limits: tuple[float, float]
+    gelu: bool
+    adds_input: bool
+    eps: float
+
+    @property
+    def absent(self) -> int:
+        """The index that no expert has. It marks the picks of padding, and of other devices."""
+        return self.held + self.routing.shared
+
+    def limit_of(self, expert: Int[Array, ""]) -> Float[Array, ""]:
+        return jnp.where(expert < self.held, *map(jnp.float32, self.limits))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Mixture:
@@ -81,21 +103,25 @@ class Mixture:
     def norm_for_router(self, norm: Norm) -> Norm:
         return norm if self.router_norm is None else Norm(self.router_norm, norm.eps)
 
-    def on_this_device(self, picks: Picks) -> tuple[Picks, "Mixture"]:
-        """Under expert parallelism, the picks as indices into the local stacks, and their mixture.
+    def rules(self, eps: float) -> Rules:
+        held = len(self.down.data) - self.routing.shared
+        return Rules(self.routing, held, self.limits, self.gelu, self.adds_input, eps)
+
+    def on_this_device(self, picks: Picks) -> Picks:
+        """Under expert parallelism, the picks as indices into the local stacks.
 
         Every device routes every row. A pick of another device's expert gets the index
-        `routing.stacked`, which no expert has. All hold the shared experts, and take rows in turn.
+        `Rules.absent`. All hold the shared experts, and take rows in turn.
         """
         routing, cut = self.routing, self.down.cut
         if cut is None or (held := len(self.down.data) - routing.shared) == routing.experts:
-            return picks, self
-        groups, own = routing.experts // held, dataclasses.replace(routing, experts=held)
+            return picks
+        groups, absent = routing.experts // held, len(self.down.data)
         is_routed, rows = picks.experts < routing.experts, jnp.arange(len(picks.experts))[:, None]
         holder = jnp.where(is_routed, picks.experts // held, rows % groups)
         place = jnp.where(is_routed, picks.experts % held, picks.experts - routing.experts + held)
-        places = jnp.where(holder == cut.rank // (cut.pieces // groups), place, own.stacked)
-        return Picks(places, picks.weights), dataclasses.replace(self, routing=own)
+        places = jnp.where(holder == cut.rank // (cut.pieces // groups), place, absent)
+        return Picks(places, picks.weights)
 
     def residual(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         """What the experts' sum is added to."""

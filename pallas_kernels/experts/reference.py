@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from pallas_kernels.common.numerics import activate, rms_norm
 from pallas_kernels.common.records import Norm
@@ -23,7 +23,9 @@ def mix_experts(
     def add_expert(total: Array, own: tuple[Array, Array, Array]) -> tuple[Array, None]:
         expert, gate_up, down = own
         weight = jnp.sum(jnp.where(picks.experts == expert, picks.weights, 0), axis=-1)
-        out = run_expert(rows, gate_up, down, limit_of(mixture, expert), mixture.gelu)
+        out = run_expert(
+            rows, gate_up, down, mixture.rules(norm.eps).limit_of(expert), mixture.gelu
+        )
         return total + weight[:, None] * out, None
 
     experts = jnp.arange(mixture.routing.stacked), mixture.gate_up.data, mixture.down.data
@@ -75,8 +77,3 @@ def run_expert(
     gate, up = jnp.split(linear(rows[None], gate_up), 2, axis=-1)
     inner = jnp.minimum(activate(gate, gelu), limit) * jnp.clip(up, -limit, limit)
     return linear(inner, down)[0]
-
-
-def limit_of(mixture: Mixture, expert: Int[Array, ""]) -> Float[Array, ""]:
-    routed, shared = map(jnp.float32, mixture.limits)
-    return jnp.where(expert < mixture.routing.experts, routed, shared)

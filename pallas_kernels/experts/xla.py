@@ -3,9 +3,8 @@
 `lax.ragged_dot` would be shorter, but XLA expands it to a product with every expert.
 """
 
-from typing import Any
+import dataclasses
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -14,69 +13,72 @@ from pallas_kernels.common.backend import branches_are_cheap
 from pallas_kernels.common.numerics import rms_norm
 from pallas_kernels.common.records import Norm
 from pallas_kernels.experts import reference
-from pallas_kernels.experts.records import Mixture, Routing
+from pallas_kernels.experts.records import Mixture, Picks, Routing, Rules
 from pallas_kernels.matmul.api import linear
 
 
 def mix_experts(
     x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
-    """See `api.mix_experts`. Its derivatives are the reference's, which runs every expert."""
-
-    @jax.custom_jvp
-    def mixed(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:
-        return _by_tiles(x, mixture, size, Norm(scale, norm.eps))
-
-    def densely(x: Array, mixture: Mixture, size: Array, scale: Array) -> Array:
-        live = (jnp.arange(x.shape[1]) < size[:, None])[..., None]
-        every = reference.mix_experts(x, mixture, Norm(scale, norm.eps))
-        return jnp.where(live, every, mixture.residual(x))
-
-    @mixed.defjvp
-    def slope(primals: Any, tangents: Any) -> Any:
-        return jax.jvp(densely, primals, tangents)  # A loop of unknown length has no transpose.
-
-    return mixed(x, mixture, size, norm.weight)
-
-
-def _by_tiles(
-    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
-) -> Float[Array, "batch nodes hidden"]:
-    batch, nodes, hidden = x.shape
-    routing, count = mixture.routing, batch * nodes
+    """See `api.mix_experts`."""
     logits = linear(x, mixture.router, size, norm=mixture.norm_for_router(norm))
-    picks = reference.route(logits.reshape(count, -1), mixture.bias, routing, mixture.scales)
-    tile = _tile_rows(count, routing)
-    picks, mixture = mixture.on_this_device(picks)
-    routing, rows = mixture.routing, rms_norm(x, norm).reshape(count, hidden)
+    picks = route(logits, size, mixture.bias, mixture.scales, routing=mixture.routing)
+    picks, stacks = mixture.on_this_device(picks), (mixture.gate_up.data, mixture.down.data)
+    rules, open_loop = mixture.rules(norm.eps), branches_are_cheap("xla")
+    return run_picks(x, norm.weight, picks, *stacks, rules=rules, open_loop=open_loop)
 
-    # Sorted by expert, with the picks of padding nodes behind all others, where no tile reaches.
-    live = (jnp.arange(nodes) < size[:, None]).reshape(count, 1)
-    experts = jnp.where(live, picks.experts, routing.stacked).ravel()
-    order = jnp.argsort(experts)
-    loads = jnp.bincount(experts, length=routing.stacked + 1)[:-1]
+
+def route(
+    logits: Float[Array, "batch nodes logits"],
+    size: Int[Array, " batch"],
+    bias: Float[Array, " experts"] | None,
+    scales: Float[Array, " experts"] | None,
+    *,
+    routing: Routing,
+) -> Picks:
+    """A padding node's picks name the expert `routing.stacked`, which does not exist."""
+    live = (jnp.arange(logits.shape[1]) < size[:, None]).reshape(-1, 1)
+    picks = reference.route(logits.reshape(len(live), -1), bias, routing, scales)
+    return Picks(jnp.where(live, picks.experts, routing.stacked), picks.weights)
+
+
+def run_picks(
+    x: Float[Array, "batch nodes hidden"],
+    norm_weight: Float[Array, " hidden"],
+    picks: Picks,
+    gate_up: Float[Array, "stacked both hidden"],
+    down: Float[Array, "stacked hidden width"],
+    *,
+    rules: Rules,
+    open_loop: bool = False,
+) -> Float[Array, "batch nodes hidden"]:
+    """On a GPU an `open_loop` would stall the host, so the loop runs for the worst case."""
+    count, routing = len(picks.experts), rules.routing
+    rows, tile = rms_norm(x, Norm(norm_weight, rules.eps)), _tile_rows(count, routing)
+    rows = rows.reshape(count, -1)
+
+    # Sorted by expert, with the absent picks behind all others, where no tile reaches.
+    order = jnp.argsort(picks.experts.ravel())
+    loads = jnp.bincount(picks.experts.ravel(), length=rules.absent + 1)[:-1]
     tiles = -(-loads // tile)
     ends, tile_ends = jnp.cumsum(loads), jnp.cumsum(tiles)
 
     def add_tile(index: Array, total: Array) -> Array:
-        expert = jnp.minimum(jnp.sum(tile_ends <= index), routing.stacked - 1)
+        expert = jnp.minimum(jnp.sum(tile_ends <= index), rules.absent - 1)
         within = index - (tile_ends[expert] - tiles[expert])
         place = ends[expert] - loads[expert] + within * tile + jnp.arange(tile)
         pick = order.at[place].get(mode="clip")
         row = pick // routing.picks
         # Without the barrier, XLA's CPU backend may convert all bfloat16 experts to float32.
-        gate_up, down, _ = lax.optimization_barrier(
-            (mixture.gate_up.data, mixture.down.data, index)
-        )
-        limit = reference.limit_of(mixture, expert)
-        out = reference.run_expert(rows[row], gate_up[expert], down[expert], limit, mixture.gelu)
+        *stacks, _ = lax.optimization_barrier((gate_up, down, index))
+        first, second = (stack[expert] for stack in stacks)
+        out = reference.run_expert(rows[row], first, second, rules.limit_of(expert), rules.gelu)
         out *= picks.weights.ravel()[pick, None]
         return total.at[jnp.where(place < ends[expert], row, count)].add(out, mode="drop")
 
-    # On a GPU a loop of unknown length stalls the host, so it runs for the worst-case count.
-    steps = tile_ends[-1] if branches_are_cheap("xla") else most_tiles(count, tile, routing)
-    mixed = lax.fori_loop(0, steps, add_tile, jnp.zeros_like(rows))
-    return mixture.residual(x) + mixed.reshape(x.shape)
+    most = most_tiles(count, tile, dataclasses.replace(routing, experts=rules.held))
+    mixed = lax.fori_loop(0, tile_ends[-1] if open_loop else most, add_tile, jnp.zeros_like(rows))
+    return mixed.reshape(x.shape) + (x if rules.adds_input else 0)
 
 
 def most_tiles(rows: int, tile: int, routing: Routing) -> int:

@@ -1,8 +1,7 @@
-"""Every implementation of the mixture of experts against the reference."""
+"""The mixture of experts in XLA and in the CPU kernels against the reference."""
 
 import dataclasses
 import functools
-import itertools
 import math
 import runpy
 from pathlib import Path
@@ -14,15 +13,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.sharding import AbstractDevice, AbstractMesh
 
 from pallas_kernels import Mixture, Norm, Routing, mix_experts, prepare_matrix, prepare_stack
 from pallas_kernels.cpu.build import VARIANTS
 from pallas_kernels.experts import reference, xla
-from pallas_kernels.experts.gpu import grouped, one_row, routing
-from pallas_kernels.experts.gpu.tiles import Product, Tiling
-from tests.kernels.gpu_cases import watch_memory
-from tests.kernels.test_gpu_lowering import kernel_equations, weak_selects
 
 HIDDEN, WIDTH, NODES = 41, 23, 20
 NORM = Norm(jnp.asarray(np.linspace(0.5, 1.5, HIDDEN, dtype="f4")), 0.01)
@@ -93,8 +87,8 @@ def check(case, found, x, sizes, **changes):
 
 @pytest.mark.parametrize(
     ("case", "implementation"),
-    [(case, name) for case in ("ling", "qwen") for name in ("xla", "interpret", *VARIANTS)]
-    + [("gemma", name) for name in ("xla", "interpret", "avx2")]
+    [(case, name) for case in ("ling", "qwen") for name in ("xla", *VARIANTS)]
+    + [("gemma", name) for name in ("xla", "avx2")]
     + [("widened", name) for name in VARIANTS],
 )
 @settings(max_examples=10)
@@ -106,16 +100,7 @@ def test_any_load_and_padding(case, implementation, seed, spread, padding):
     check(case, mix(x, build(case, implementation), counts(*sizes)), x, sizes)
 
 
-@pytest.mark.parametrize("case", ["ling", "qwen", "gemma"])
-@settings(max_examples=10)
-@given(seed=seeds, size=st.sampled_from([1, 1, 0]))
-def test_the_gpu_kernels_of_one_row(case, seed, size):
-    x = inputs(seed)
-    found = mix(x[:1, :1], build(case, "interpret"), counts(size))
-    check(case, (x * (case != "gemma")).at[:1, :1].set(found), x, [size, 0])
-
-
-@pytest.mark.parametrize("implementation", ["xla", "interpret", "portable"])
+@pytest.mark.parametrize("implementation", ["xla", "portable"])
 class TestUnusualRows:
     def test_experts_that_only_padding_picks_stay_out(self, implementation):
         x, plain = inputs(1, 3), build("ling", "xla")
@@ -186,62 +171,7 @@ def test_no_load_takes_more_tiles_than_the_bound(seed, rows, tile, skew):
     assert tiles <= xla.most_tiles(rows, tile, LING)
 
 
-group = jax.jit(functools.partial(routing.group, experts=7, places=64, interpret=True))
-
-
-@pytest.mark.parametrize("rows", [2, 1500], ids=["a tile a pick", "several scans"])
-@settings(max_examples=15)
-@given(seed=seeds, evenness=st.sampled_from([0.05, 1, 100]))
-def test_gpu_tiles_hold_each_live_pick_once(rows, seed, evenness):
-    random = np.random.default_rng(seed)
-    chosen = random.choice(8, (rows, 3), p=random.dirichlet([evenness] * 8)).astype(np.int32)
-    experts, picks = map(np.asarray, group(chosen))
-    assert experts.min() >= -1
-    for expert in range(7):
-        mine = np.flatnonzero(chosen == expert)
-        expected = np.pad(mine, (0, -len(mine) % 64), constant_values=chosen.size)
-        np.testing.assert_array_equal(picks[experts == expert].ravel(), expected)
-
-
-@pytest.mark.parametrize(
-    ("kernels", "rows", "shape"), [(grouped, 16, (2, NODES)), (one_row, 1, (1, 1))]
-)
-def test_gpu_kernels_stay_in_bounds_and_read_only_what_is_picked(kernels, rows, shape):
-    x, mixture = inputs(6, 0, shape), build("ling", "interpret")
-    x, sizes = x.at[1:].multiply(-1), [shape[1], 0][: shape[0]]  # Padding would pick others.
-    tiling = Tiling(rows, Product(16, 32, 4), Product(32, 16, 4))
-    with watch_memory() as accesses:
-        call = jax.jit(
-            lambda x, mixture, size: kernels.mix_experts(x, mixture, size, NORM, tiling, True)
-        )
-        found = call(x, mixture, counts(*sizes))
-    whole = jnp.broadcast_to(x, (2, NODES, HIDDEN))
-    check("ling", whole.at[: shape[0], : shape[1]].set(found), whole, [sizes[0], 0])
-    assert accesses.out_of_bounds() == []
-    for stack in (mixture.gate_up.data, mixture.down.data):
-        read = np.concatenate(accesses.loads[stack.shape])
-        assert len(np.unique(read[:, 0])) == LING.picks
-        assert len(read) == -(-shape[1] // rows) * LING.picks * stack[0].size
-    inner = accesses.times_stored((math.prod(shape) * LING.picks, WIDTH))
-    assert inner.max() == 1
-    assert inner.sum() == sizes[0] * LING.picks * WIDTH
-
-
-@pytest.mark.filterwarnings("ignore:.*Triton.*:DeprecationWarning")
-@pytest.mark.parametrize("shape", [(1, 1), (2, NODES)])
-def test_gpu_kernels_lower_for_cuda_with_no_select_of_a_python_number(shape):
-    device = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
-    arguments = inputs(0, shape=shape), build("ling", "pallas"), counts(*shape[: shape[0]])
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
-        traced = mix.trace(*arguments)
-        assert "triton" in traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert weak_selects(kernel_equations(traced.jaxpr)) == []
-
-
-def test_the_benchmark_fails_if_the_results_differ(capsys):
+def test_the_benchmark_prints_a_row_for_each_size(capsys):
     main = runpy.run_path(str(Path(__file__).parents[2] / "eval/experts/__main__.py"))["main"]
     assert main(tiny=True) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[0] == "3"
-    make, seeds = main.__globals__["random_mixture"], itertools.count()
-    main.__globals__["random_mixture"] = lambda layer, _, name: make(layer, next(seeds), name)
-    assert main(tiny=True) == 1

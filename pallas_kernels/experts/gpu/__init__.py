@@ -1,29 +1,29 @@
-"""A mixture of experts on a GPU. Grids are static, and no step waits for the host."""
+"""A mixture of experts on a GPU. Grids are static, and no step waits for the host.
 
-import functools
+It is three operations, so that a near-tie of logits cannot show as an error of the products, and so
+that none of them needs to know its place in a mesh.
+"""
 
-import jax
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.records import Norm
-from pallas_kernels.experts.gpu import grouped, one_row
-from pallas_kernels.experts.gpu.tiles import choose_tiling
+from pallas_kernels.experts.gpu.products import run_picks
+from pallas_kernels.experts.gpu.router import router
+from pallas_kernels.experts.gpu.routing import route
 from pallas_kernels.experts.records import Mixture
-from pallas_kernels.gpu.triton_cards import current_card
+from pallas_kernels.gpu.registers import FEW_ROWS
+from pallas_kernels.matmul.api import linear
 
 
-# Jitted so that a model's layers share one trace and one lowering of the kernels.
-@functools.partial(jax.jit, static_argnums=(4, 5))
 def mix_experts(
-    x: Float[Array, "batch nodes hidden"],
-    mixture: Mixture,
-    size: Int[Array, " batch"],
-    norm_weight: Float[Array, " hidden"],
-    eps: float,
-    interpret: bool,
+    x: Float[Array, "batch nodes hidden"], mixture: Mixture, size: Int[Array, " batch"], norm: Norm
 ) -> Float[Array, "batch nodes hidden"]:
-    """See `api.mix_experts`. The norm comes in two parts because `eps` must be static."""
-    rows, itemsize = x.shape[0] * x.shape[1], mixture.down.dtype.itemsize
-    tiling = choose_tiling(current_card(), rows, mixture.routing, itemsize)
-    mix = one_row.mix_experts if tiling.rows == 1 else grouped.mix_experts
-    return mix(x, mixture, size, Norm(norm_weight, eps), tiling, interpret)
+    """See `api.mix_experts`."""
+    kernels, own = mixture.gate_up.implementation, mixture.norm_for_router(norm)
+    if x.shape[0] * x.shape[1] <= FEW_ROWS:
+        logits = router(kernels, x, own.weight, mixture.router.data, eps=own.eps)
+    else:
+        logits = linear(x, mixture.router, size, norm=own)
+    picks = route(kernels, logits, size, mixture.bias, mixture.scales, routing=mixture.routing)
+    picks, stacks = mixture.on_this_device(picks), (mixture.gate_up.data, mixture.down.data)
+    return run_picks(kernels, x, norm.weight, picks, *stacks, rules=mixture.rules(norm.eps))
