@@ -25,6 +25,7 @@ _REMADE = {
     FEATURES: r"store/[0-9a-f]{20}/features-[\d-]+\.vectors",
     "programs": r"xla/[^/]+-[0-9a-f]{64}-(cache|atime)",
     "costs": r"costs/[0-9a-f]{24}\.json",
+    "tuning": r"tuning/[0-9a-f]{24}[-0-9a-f]*\.(json|partial|mark|again|lock)",
     "kernels": r"kernels/\w+-[0-9a-f]{20}\.(so|sha256)",
 }
 KINDS = (*_REMADE, ANSWERS)

@@ -1,6 +1,8 @@
 """The names of the implementations, and the choice between them."""
 
 import dataclasses
+import functools
+import logging
 import os
 from collections.abc import Iterable
 from typing import Literal, get_args
@@ -9,6 +11,8 @@ import jax
 from jax.sharding import Mesh
 
 from pallas_kernels.cpu import build, packing
+
+logger = logging.getLogger(__name__)
 
 Implementation = Literal[
     "xla", "pallas", "interpret", "amx", "avx512bf16", "avx512", "avx2", "portable"
@@ -31,20 +35,25 @@ class Backend:
 def default_implementation(*, on_mesh: bool = False) -> Implementation:
     """The fastest implementation for JAX's default device, unless `SPECJAX_KERNELS` names one.
 
-    Builds the CPU kernels if they are needed and not yet cached. If that fails, it logs why,
-    once, and returns "xla". An implementation that was asked for by name raises `ValueError`
-    when it cannot run. The CPU kernels share one pool of threads, and so do not run `on_mesh`.
+    Builds the CPU kernels if they are needed and not yet cached. If that fails, or a GPU cannot run
+    its kernels, it logs why, once, and returns "xla". An implementation that was asked for by name
+    raises `ValueError` when it cannot run. The CPU kernels share one pool of threads, and so do not
+    run `on_mesh`.
     """
     platform = _default_platform()
-    available: list[Implementation] = ["xla", "interpret"]
+    available: list[Implementation] = ["xla", "interpret"] if has_mosaic() else ["xla"]
+    causes = {"interpret": _old_jax()}
     has_own_kernels = platform == "cpu" and not on_mesh
     if has_own_kernels:
         available = [*build.supported_variants(), *available]
-    elif platform == "gpu" and _runs_kernels(jax.devices("gpu")[0]):
-        available = ["pallas", *available]
+    elif platform == "gpu":
+        causes["pallas"] = _old_card(jax.local_devices(backend="gpu")[0]) or _old_jax()
+        available = available if causes["pallas"] else ["pallas", *available]
 
     wanted = os.environ.get("SPECJAX_KERNELS")
     if not wanted:
+        if cause := causes.get("pallas"):
+            _notice(f"specjax runs plain XLA on this GPU, which is slower. {cause}")
         return (build.load_best() or "xla") if has_own_kernels else available[0]
     for name in available:
         if name == wanted:
@@ -53,6 +62,8 @@ def default_implementation(*, on_mesh: bool = False) -> Implementation:
             return name
     place = "a mesh of these devices" if on_mesh else "this device"
     problem = f"cannot run on {place}" if wanted in get_args(Implementation) else "is unknown"
+    if cause := causes.get(wanted):
+        problem = f"cannot run. {cause.removesuffix('.')}"
     raise ValueError(f"SPECJAX_KERNELS={wanted} {problem}. Choose from {', '.join(available)}.")
 
 
@@ -98,7 +109,23 @@ def _default_platform() -> str:
     return getattr(device, "platform", device) or jax.default_backend()
 
 
-def _runs_kernels(device: object) -> bool:
-    """Whether this is an NVIDIA card from Ampere on."""
+def _old_jax() -> str | None:
+    if has_mosaic():
+        return None
+    return (
+        f"The GPU kernels need jax 0.11.2 or later, and this is {jax.__version__}. Install specjax "
+        "under Python 3.12 or later, and upgrade jax there."
+    )
+
+
+def _old_card(device: object) -> str | None:
     capability = str(getattr(device, "compute_capability", ""))
-    return capability.replace(".", "").isdigit() and float(capability) >= 8
+    if capability.replace(".", "").isdigit() and float(capability) >= 8:
+        return None
+    kind = getattr(device, "device_kind", "another")
+    return f"The GPU kernels need an NVIDIA card from Ampere on, and this is {kind}."
+
+
+@functools.cache
+def _notice(message: str) -> None:
+    logger.warning("%s", message)

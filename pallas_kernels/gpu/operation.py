@@ -13,6 +13,10 @@ from jaxtyping import Array
 
 from pallas_kernels.common.backend import Implementation
 from pallas_kernels.gpu.cards import INTERPRETER, Card, current_device, identify_card
+from pallas_kernels.tuning.tiles import choose_tiles
+from pallas_kernels.tuning.verdicts import XLA
+
+_MOST_ON_HOST = 1 << 21  # To copy a batch's caches would take longer than to compile.
 
 
 def random_like(key: Array, shapes: Any) -> Any:
@@ -31,9 +35,19 @@ def largest_error(actual: Any, wanted: Any, *arguments: Any, **settings: Any) ->
     """The largest difference in any result, as a share of that result's largest value."""
     errors = [0.0]
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(wanted), strict=True):
+        if np.size(ours) > _MOST_ON_HOST:
+            errors.append(float(_error_on_device(ours, theirs)))
+            continue
         ours, theirs = np.asarray(ours, np.float64), np.asarray(theirs, np.float64)
         errors.append(np.abs(ours - theirs).max(initial=0) / np.abs(theirs).max(initial=1e-30))
     return float(np.max(errors))
+
+
+@jax.jit
+def _error_on_device(ours: Array, theirs: Array) -> Array:
+    ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
+    gaps = jnp.nan_to_num(jnp.abs(ours - theirs), nan=jnp.inf, posinf=jnp.inf)
+    return gaps.max() / jnp.abs(theirs).max(initial=1e-30)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +79,10 @@ class Operation:
         card = INTERPRETER if implementation == "interpret" else identify_card(current_device())
         twin = functools.partial(self.twin, **settings)
         choices = self.tiles(*arguments, **settings, card=card)
-        if not choices:
+        tiles = choose_tiles(self, card, choices, arguments, settings) if choices else XLA
+        if tiles is XLA:
             return twin(*arguments)
-        kernel = jax.custom_jvp(self.compiled(card, choices[0], **settings))
+        kernel = jax.custom_jvp(self.compiled(card, tiles, **settings))
         kernel.defjvp(functools.partial(jax.jvp, twin))
         return kernel(*arguments)
 

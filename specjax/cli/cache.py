@@ -19,6 +19,7 @@ _MEANINGS = {
     cache.FEATURES: "the target's features, for training",
     "programs": "compiled by XLA",
     "costs": "measured times of rounds",
+    "tuning": "verdicts on the GPU's kernels",
     "kernels": "compiled for this CPU",
     cache.ANSWERS: "training's examples and the target's answers; never evicted",
 }

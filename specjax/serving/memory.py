@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import branches_are_cheap
+from pallas_kernels import DeltaPending, branches_are_cheap, using_tuner
 from specjax.core import loop
 from specjax.core.tree import Tree
 from specjax.errors import SpecjaxError
@@ -155,10 +155,15 @@ class Footprint:
             tree = Tree.chain(jnp.zeros((1, nodes + 1), jnp.int32))
             cache = target.init_cache(1, self._programs.smallest)
             features, pending = target(tree, cache, drafter.taps)
+            # A recurrent state that a pass hands on is in the cache's own buffer.
+            pending = [
+                x._replace(recurrent=None) if type(x) is DeltaPending else x for x in pending
+            ]
             return features, pending, [target.logits(features.hidden)] * _LOGIT_COPIES
 
         if nodes not in self._rounds:
-            self._rounds[nodes] = self.size_of(jax.eval_shape(verify, self._programs.models))
+            with using_tuner(None):  # No kernel will run at these shapes.
+                self._rounds[nodes] = self.size_of(jax.eval_shape(verify, self._programs.models))
         return self._rounds[nodes]
 
     def size_of(self, shapes: Any) -> int:

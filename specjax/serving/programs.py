@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import branches_are_cheap
+from pallas_kernels import branches_are_cheap, compile_loop
 from specjax.core import loop
 from specjax.core.budget import Budget, RoundStats
 from specjax.core.interfaces import Cache, Target
@@ -29,6 +29,7 @@ from specjax.targets import Decoder
 logger = logging.getLogger(__name__)
 
 FIRST_BUCKET = 1024
+TRIAL_ROUNDS = 8
 
 Seconds = collections.defaultdict[str, float]
 """Where time went: "compile", "prefill" and "decode"."""
@@ -199,12 +200,38 @@ class Programs:
     def compile(
         self, seconds: Seconds, program: Any, shape: tuple[int, ...], *arguments: Any, **static: Any
     ) -> Any:
-        """A jitted `program`, compiled once for each `shape`, which tells its arguments apart."""
+        """A jitted `program`, compiled once for each `shape`, which tells its arguments apart.
+
+        Checking and tuning a GPU's kernels is part of that, and counts as compilation.
+        """
         with self.lock:
             if (key := (program, shape, *static.values())) not in self.executables:
                 with _timed(seconds, "compile"):
-                    self.executables[key] = program.lower(*arguments, **static).compile()
+                    lowered = program.lower(*arguments, **static)
+                    # A mesh's collectives stay outside a graph, and "xla" means XLA as it comes.
+                    is_tuned = self.target.precision.implementation == "pallas" and not self.mesh
+                    if is_tuned and program in (decode_program, budget_program):
+                        self.executables[key] = self._compile_loop(lowered, *arguments)
+                    else:
+                        self.executables[key] = lowered.compile()
             return self.executables[key]
+
+    def _compile_loop(self, lowered: Any, models: FlatModules, *arguments: Any) -> Any:
+        rows, budget = BatchState(*arguments[:3]), arguments[5:]
+
+        def trial() -> tuple[Any, ...]:
+            endless = without_end(rows, rows.state.tokens.shape[1] // 4)
+            return models, *endless, np.int32(TRIAL_ROUNDS), np.int32(1), *budget
+
+        def outcome(result: Any) -> tuple[Array, ...]:
+            state = result[0] if budget else result
+            return state.tokens, state.rounds, state.cache.length
+
+        members = getattr(self.drafter, "members", [self.drafter])
+        drafts = budget[0].room if budget else self.nodes
+        kind = "drafted rounds" if drafts else "plain steps"
+        facts = bool(budget), [type(member).__name__ for member in members], self.target.config
+        return compile_loop(lowered, kind, repr(facts), trial, outcome)
 
     def call(
         self,
@@ -304,6 +331,21 @@ class Programs:
                 logits, cache = _logits_program(self.models, cache, *text)
                 pieces.append(self.get(logits)[0, : len(piece)])
         return np.concatenate(pieces)
+
+
+def without_end(rows: BatchState, context: int) -> BatchState:
+    """A copy to time rounds on. Each row has `context` tokens cached, and runs until it fills."""
+    stop, state = rows.stop, jax.tree.map(jnp.copy, rows.state)
+    stop = stop._replace(
+        ends=jnp.zeros_like(stop.ends), max_new_tokens=jnp.full_like(stop.max_new_tokens, 2**30)
+    )
+    state = state._replace(
+        done=jnp.zeros_like(state.done),
+        round_count=jnp.zeros_like(state.round_count),
+        prompt_length=jnp.minimum(state.prompt_length, context),
+        cache=state.cache._replace(length=jnp.full_like(state.cache.length, context)),
+    )
+    return BatchState(rows.sampler, stop, state)
 
 
 @contextlib.contextmanager

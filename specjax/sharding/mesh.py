@@ -11,7 +11,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from pallas_kernels import tune_together
 from specjax.errors import SpecjaxError
+from specjax.sharding.hosts import gathered
 
 DATA, EXPERT, MODEL = AXES = ("data", "expert", "model")
 GROUP = (EXPERT, MODEL)
@@ -41,7 +43,10 @@ def make_mesh(given: Any) -> Mesh | None:
             f"The mesh must have equally many devices of each of the {jax.process_count()} "
             f"processes. Choose one of all {jax.device_count()} devices."
         )
-    return Mesh(np.array(devices).reshape(shape), AXES)
+    mesh = Mesh(np.array(devices).reshape(shape), AXES)
+    if mesh.is_multi_process:
+        tune_together(mesh, functools.partial(gathered, mesh=mesh))
+    return mesh
 
 
 def read_sizes(given: Any) -> dict[str, int]:

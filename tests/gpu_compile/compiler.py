@@ -1,5 +1,6 @@
 """Runs XLA's whole GPU pipeline, through Mosaic to ptxas, and reads back what it made."""
 
+import hashlib
 import importlib.metadata
 import os
 import re
@@ -86,6 +87,8 @@ def compile_for(card: Card, jitted, *arguments, shardings=None, inspect=False, *
         mock.patch.object(utils, "_infer_arch", lambda: card.capability),
         mock.patch.object(core, "_infer_arch", lambda: card.capability, create=True),
         mock.patch.dict(os.environ, {"MOSAIC_GPU_DUMP_TO": f"{folder}/mosaic"} if inspect else {}),
+        # Mosaic neither compiles nor dumps a kernel whose hash it has seen.
+        mock.patch.object(core, "hashlib", _salted(folder) if inspect else hashlib),
     ):
         (dumped := Path(folder, "mosaic")).mkdir()
         options = {
@@ -97,10 +100,16 @@ def compile_for(card: Card, jitted, *arguments, shardings=None, inspect=False, *
         (thunks,) = (path.read_text() for path in Path(folder).glob("*.thunk_sequence.txt"))
         modules = [path.read_text() for path in Path(folder).glob("*.ptx")]
         dumps = {path.name: path.read_text() for path in dumped.iterdir() if path.suffix != ".log"}
+        graphs = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
+        dumps["graphs"] = "".join(path.read_text() for path in graphs)
     ptx = {name: module for module in modules for name in re.findall(r"\.entry (\w+)", module)}
     sizes = compiled.memory_analysis()
     counts = sizes.alias_size_in_bytes, sizes.temp_size_in_bytes, sizes.argument_size_in_bytes
     return Program(card, compiled.as_text(), thunks, ptx, *counts, dumps)
+
+
+def _salted(salt):
+    return mock.Mock(sha256=lambda data: hashlib.sha256(data + salt.encode()))
 
 
 def _first(pattern, text):

@@ -133,3 +133,36 @@ def test_they_train_as_one_device_which_resumes_when_one_is_killed_while_saving(
     answers = (next(tmp_path.glob(f"{store}/*/answers.tokens")) for store in ("store", "own"))
     assert len({path.read_bytes() for path in answers}) == 1
     np.testing.assert_allclose(losses(tmp_path / "out"), losses(tmp_path / "unbroken"), rtol=1e-3)
+
+
+TUNES = """
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from pallas_kernels import using_tuner
+from pallas_kernels.tuning import tiles
+from specjax.cli.hosts import join_hosts
+from specjax.sharding.mesh import distribute, make_mesh
+from tests.tuning import planted
+
+join_hosts()
+os.environ["SPECJAX_CACHE"], tiles.SWEPT_BYTES = f"{sys.argv[1]}/{RANK}", 4096
+bench, mesh = planted.Bench(), make_mesh("model=2")
+operation = bench.operation("fast", "good", "slow")
+if RANK == 0:  # It does not wait for the other, and has the case in its cache from here on.
+    print(bench.choice(operation))
+else:
+    planted.COSTS["slow"] = 1e-5
+    bench.on_run = lambda name: 1 / (name != "fast")
+double = functools.partial(operation, "pallas", scale=2)
+mapped = jax.shard_map(double, mesh=mesh, in_specs=P(), out_specs=P(), check_vma=False)
+with using_tuner(bench.tuner()):
+    jax.jit(mapped)(distribute(np.ones((2, 3), "f4"), mesh)).block_until_ready()
+print(bench.ran[-1])
+"""
+
+
+def test_a_kernel_that_fails_in_one_process_runs_in_none(tmp_path):
+    first, second = in_two_processes(TUNES, tmp_path)
+    assert (first.status, second.status) == (0, 0), first.err + second.err
+    assert (first.out.split()[-1], second.out.split()[-1]) == ("good", "good")
+    assert "fast" in first.out.split()

@@ -15,6 +15,7 @@ from pallas_kernels import (
     Implementation,
     branches_are_cheap,
     cache_folder,
+    kernel_choices,
     make_writable,
     row_cost,
     thread_count,
@@ -30,7 +31,7 @@ from specjax.sharding.mesh import replica_count
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 4
+FORMAT = 5
 """It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
 
 _SHORTEST_CONTEXT = 256
@@ -113,7 +114,7 @@ def compile_budgets(programs: Programs, seconds: Seconds, rows: BatchState) -> B
     """Every program for a batch of this shape, so that no later request has to wait for one."""
     grid, spent = grid_for(programs, len(rows.state.done)), Seconds(float)
     for room in sorted({room for room, _ in grid.trees}):
-        rows, _ = programs.decode(spent, rows, 0, 1, _forcing(room, 0), grid.widest)
+        rows, _ = programs.decode(spent, rows, 0, 1, forcing(room, 0), grid.widest)
     seconds["compile"] += spent["compile"]
     return rows
 
@@ -132,12 +133,13 @@ def find(
         if is_steady:  # What a busy machine gave serves this engine alone.
             with contextlib.suppress(OSError), replacing(path) as partial:
                 make_writable(path.parent)
-                partial.write_text(json.dumps({"format": FORMAT, "seconds": times}))
+                stored = {"format": FORMAT, "seconds": times, "choices": kernel_choices()}
+                partial.write_text(json.dumps(stored))
     rounds, call = np.array(times)[:, :-1], float(np.array(times)[:, -1].min())
     return rows, Costs(grid, np.maximum(rounds - call, rounds / 2))
 
 
-def _forcing(room: int, drafts: int) -> Budget:
+def forcing(room: int, drafts: int) -> Budget:
     """A budget under which every row verifies so many drafts."""
     prices = np.where(np.arange(room + 1) == drafts, 0, np.inf)
     return Budget(prices[None].astype(np.float32), np.float32(1))
@@ -174,7 +176,7 @@ def _measure(
             rows = with_rows(
                 np.arange(batch) >= grid.rows[row], np.full(batch, context, "i4"), text
             )
-            rows, _ = programs.decode(spent, rows, rounds, 1, _forcing(room, drafts), grid.widest)
+            rows, _ = programs.decode(spent, rows, rounds, 1, forcing(room, drafts), grid.widest)
             times[row, column] = spent["decode"]
             seconds["compile"] += sum(spent.values())
         samples.append(broadcast(times.tolist(), programs.mesh))
@@ -209,12 +211,15 @@ def _path(programs: Programs, work: tuple[int, ...], grid: CostGrid) -> Path:
 
 
 def _read(path: Path, grid: CostGrid) -> list[list[float]] | None:
-    """None if the file is missing, damaged or of another format. It is then measured anew."""
+    """None if the file is missing, damaged or of another format, or if other kernels run now."""
     try:
         stored = json.loads(path.read_bytes())
         times = np.array(stored["seconds"], float)
         shape = len(grid.rows), len(grid.trees) + 1
         is_whole = stored["format"] == FORMAT and times.shape == shape
+        then, now = dict(stored["choices"]), kernel_choices()
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
+        return None
+    if any(now.get(case, choice) != choice for case, choice in then.items()):
         return None
     return times.tolist() if is_whole and np.all(np.isfinite(times) & (times > 0)) else None
