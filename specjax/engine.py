@@ -11,6 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Float
 
+from pallas_kernels import Implementation
 from specjax import parity
 from specjax.core.interfaces import Drafter
 from specjax.data import Template
@@ -142,7 +143,7 @@ class Engine:
         self.max_length = model.max_length or model.target.config.max_positions
         self.nodes = drafter.nodes
         self.dtype = model.target.precision.dtype
-        self.kernels = model.target.precision.implementation
+        self.kernels: Implementation = model.target.precision.implementation
         programs = Programs(self.target, drafter, self.max_length, fixed=bool(model.max_length))
         self.scheduler = Scheduler(programs, adapts=adapts)
 

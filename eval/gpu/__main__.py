@@ -1,73 +1,100 @@
-"""Check the GPU kernels against their references, and time them. Nothing is downloaded.
+"""Whole steps and rounds on a GPU, against its bandwidth and transformers. Nothing is downloaded.
 
-    python -m eval.gpu          # real models' shapes with random weights; an estimated 55 GB
-    python -m eval.gpu --tiny   # toy shapes, interpreted on any device; the times mean nothing
+    python -m eval.gpu          # real models' shapes with random weights; an estimated 30 GB
+    python -m eval.gpu --tiny   # toy shapes on any device; the times mean nothing
 
-No timing begins after --seconds. Exits with 1 if a kernel disagrees with its reference, and
-with 2 if there is no usable GPU.
+A random drafter is never right, so this shows what a round costs and not what it yields. A round of
+transformers is only a pass over as many tokens, without a drafter. `specjax doctor` has each
+kernel's errors and times.
 """
 
-import os
-import time
-from concurrent.futures import ThreadPoolExecutor
+import importlib.util
+from collections.abc import Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from eval.common.report import run, verdict
-from eval.common.timing import device_bandwidth
-from eval.experts.__main__ import main as check_experts
-from eval.gpu.checks import check_kernels
-from eval.gpu.plans import REAL, TINY
-from eval.gpu.timings import time_cutoff, timings
-from eval.treewy.__main__ import main as check_treewy
+from eval.common.random_models import NODES, random_drafter, random_target
+from eval.common.report import Row, print_table, run
+from eval.gpu.plans import REAL, TINY, Plan
 from pallas_kernels import Implementation, default_implementation
-from specjax import SpecjaxError
+from specjax import SpecjaxError, core
+from specjax.cli.process import take_memory_as_needed
+from specjax.cli.progress import progress_on_stderr
+from specjax.doctor.limits import bandwidth, processor
+from specjax.doctor.rounds import RoundTime, time_round
+from specjax.errors import first_line, suggestion
+from specjax.serving.programs import BatchState, Programs
 
 
-def main(tiny: bool = False, seconds: float = 300) -> int:
-    began, device = time.perf_counter(), jax.devices()[0]
-    if not tiny and (device.platform != "gpu" or default_implementation() != "pallas"):
-        raise SpecjaxError(
-            f"the GPU kernels are not in use on {device.device_kind}. They need an NVIDIA card "
-            "from Ampere on, `pip install '.[cuda]'` and SPECJAX_KERNELS unset. Or pass --tiny."
-        )
+def main(tiny: bool = False, models: tuple[str, ...] = ()) -> None:
+    """`models` names some of the targets. By default all run."""
+    take_memory_as_needed()
     plan = TINY if tiny else REAL
-    kernels: Implementation = "interpret" if tiny else "pallas"
-    print(f"{device.device_kind}, jax {jax.__version__}, {kernels} kernels")
-    if not check_kernels(plan, kernels):
-        return 1
+    if unknown := set(models) - plan.targets.keys():
+        name = min(unknown)
+        raise SpecjaxError(f"There is no model {name}. {suggestion(name, plan.targets)}")
+    if not tiny and jax.default_backend() != "gpu":
+        raise SpecjaxError("This needs an NVIDIA card and `pip install '.[cuda]'`. Or pass --tiny.")
+    with progress_on_stderr():
+        kernels, names = default_implementation(), models or tuple(plan.targets)
+        # PyTorch goes first, because JAX never gives memory back.
+        theirs = dict(in_transformers(plan, names, on_card=not tiny))
+        limit = bandwidth(kernels)
+        print(f"{processor()}, jax {jax.__version__}, {kernels} kernels, bfloat16")
+        print(f"Measured bandwidth {limit / 1e9:.0f} GB/s, {plan.context} tokens cached")
+        print_table(row for n in names for row in rows(plan, n, kernels, limit, theirs.get(n)))
 
-    bandwidth = device_bandwidth(plan.bandwidth_bytes, plan.sample_seconds)
-    print(
-        f"\nmeasured bandwidth: {bandwidth / 1e9:.0f} GB/s", *time_cutoff(plan, kernels), sep="\n"
-    )
-    errors, skipped = [], []
 
-    def in_time(name: str) -> bool:
-        if time.perf_counter() - began > seconds:
-            skipped.append(name)
-        return name not in skipped
+def in_transformers(
+    plan: Plan, names: tuple[str, ...], *, on_card: bool
+) -> Iterator[tuple[str, list[float]]]:
+    """The seconds of a step and of a round, for each model that runs."""
+    if not importlib.util.find_spec("torch"):
+        print("transformers is left out, as it needs PyTorch: pip install '.[compare]'")
+        return
+    from eval.gpu import pytorch
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # All compile before any is timed.
-        wanted = timings(plan, kernels, bandwidth, errors)
-        prepared = (prepare() for name, prepare in wanted if in_time(name))
-        queue = [(show, [pool.submit(x.compile) for x in lowered]) for lowered, show in prepared]
-    print("\nThe floor is the time to read the cache, and for a pass the weights too, once.")
-    print("           nodes  cached  kernel us     XLA us   floor us  speed-up  of floor")
-    while queue:
-        show, programs = queue.pop(0)
-        print(show([program.result() for program in programs]), flush=True)
+    if on_card and not pytorch.has_card():
+        print("transformers is left out, as this build of PyTorch does not see the card.")
+        return
+    for name in names:
+        work = plan.targets[name][0], (1, 1 + NODES), plan.context
+        try:
+            yield name, pytorch.pass_seconds(*work, on_card=on_card)
+        except Exception as error:  # Not every family compiles in every release.
+            print(f"transformers is left out for {name}: {first_line(error)}")
+        pytorch.release()
 
-    passed = not errors or verdict("logits of whole passes, relative", float(np.max(errors)), 0.1)
-    if not tiny and in_time("eval.treewy"):
-        passed &= check_treewy(("errors", "times")) == 0
-    if not tiny and in_time("eval.experts"):
-        passed &= check_experts() == 0
-    if skipped:
-        print(f"Out of time, so not run: {', '.join(skipped)}. Raise --seconds.")
-    print(f"{time.perf_counter() - began:.0f} s in all")
-    return 0 if passed else 1
+
+def rows(
+    plan: Plan, name: str, kernels: Implementation, limit: float, theirs: list[float] | None
+) -> Iterator[Row]:
+    (settings, drafters), (layer, _) = plan.targets[name], next(iter(plan.targets.values()))
+    target, times = random_target(settings, kernels), []
+    for kind in ("plain", *drafters):
+        drafter = random_drafter(kind, target, settings, layer)
+        programs = Programs(target, drafter, 2 * plan.context, fixed=True)
+        times.append(ours := time_random_round(programs, plan.context))
+        other = theirs[kind != "plain"] if theirs else None
+        yield {
+            "model": name.rjust(11),
+            "drafter": kind.rjust(13),
+            "ms": f"{ours.seconds * 1e3:.2f}",
+            "of bandwidth": f"{ours.share_of(limit):.0%}",
+            "steps": f"{ours.seconds / times[0].seconds:.2f}",
+            "transformers ms": f"{other * 1e3:.2f}" if other else "-",
+            "speed-up": f"{other / ours.seconds:.2f}" if other else "-",
+        }
+
+
+def time_random_round(programs: Programs, context: int) -> RoundTime:
+    """After a random text that was never prefilled, which saves compiling that."""
+    text = np.random.default_rng(0).integers(programs.vocab_size, size=(1, programs.limit))
+    given = programs.target, programs.drafter, jnp.asarray(text), jnp.array([context])
+    request = core.Sampler.create(), core.Stop.create(programs.vocab_size, context)
+    return time_round(programs, BatchState(*request, core.start(*given, programs.limit)), context)
 
 
 if __name__ == "__main__":

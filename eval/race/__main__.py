@@ -11,7 +11,7 @@ from pathlib import Path
 
 import specjax
 from eval.common.decoding import mixed_prompts
-from eval.common.limits import Limits, prefill_work, processor, work
+from eval.common.limits import Limits, prefill_work
 from eval.common.report import run
 from eval.race import report
 from eval.race.entries import llama_entries, specjax_entries, transformers_entries
@@ -20,6 +20,7 @@ from eval.race.runners import Request, run_in_turns
 from pallas_kernels import thread_count
 from specjax import SpecjaxError
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.doctor.limits import processor, work
 from specjax.drafters.lookup import Lookup
 from specjax.evaluation.markup import markdown_table
 
@@ -78,7 +79,9 @@ def main(
     failed = "; ".join(entry.name for entry in entries if entry.name not in finished)
 
     lengths = [len(request.prompt) for request in requests]
-    memory_limit = bandwidth / work(engine, 1, statistics.mean(lengths) + max_new_tokens / 2)[0]
+    memory_limit = (
+        bandwidth / work(engine.target, 1, statistics.mean(lengths) + max_new_tokens / 2)[0]
+    )
     prefill_limit = arithmetic * sum(lengths) / sum(prefill_work(engine, n)[1] for n in lengths)
     title = f"{Path(target).name} on {threads} cores: {processor()}"
     cells = report.table(results, sum(lengths), is_greedy=not temperature)

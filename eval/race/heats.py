@@ -5,10 +5,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from eval.common.limits import processor
 from eval.race.entries import Entry, Settings
 from eval.race.report import Trial, prefill_speed, speed
 from eval.race.runners import Request, run_in_turns
+from specjax.doctor.limits import processor
 
 
 def tuned(

@@ -14,11 +14,12 @@ import numpy as np
 
 import specjax
 from eval.common.decoding import KnownText, prefilled
-from eval.common.limits import Limits, processor, work
+from eval.common.limits import Limits
 from eval.common.report import Row, print_table, run
 from eval.common.timing import take_turns, timed_on_copy
 from pallas_kernels import thread_count
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.doctor.limits import processor, work
 from specjax.serving.programs import FlatModules, decode_program
 
 TOKENS, BATCH_TOKENS = 64, 8  # decoded in each timed call, by a single request or by each of many
@@ -46,7 +47,7 @@ def main(
     stop = stop._replace(max_new_tokens=np.array([tokens + 1], np.int32))
     request = sampler, stop, state._replace(draft=np.zeros(1, np.int32))
     requests = jax.device_put(jax.tree.map(lambda row: np.repeat(row, batch, axis=0), request))
-    needs = {count: work(engine, count, cached + (tokens - count) / 2, batch) for count in rows}
+    needs = {n: work(engine.target, n, cached + (tokens - n) / 2, batch) for n in rows}
 
     def measure(count: int) -> tuple[float, float, float]:
         """A step's seconds, and the best bandwidth and arithmetic just before and after it."""

@@ -18,11 +18,12 @@ import numpy as np
 
 import specjax
 from eval.common.decoding import mixed_prompts, prefilled, with_lookup
-from eval.common.limits import Limits, prefill_work, processor, work
+from eval.common.limits import Limits, prefill_work
 from eval.common.report import run
 from eval.common.timing import timed_on_copy
 from specjax import core
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.doctor.limits import processor, work
 from specjax.evaluation.markup import markdown_table
 from specjax.serving import programs
 
@@ -130,7 +131,7 @@ def main(
             limits.sample()
 
     assert prefill
-    needs = [work(engine, 1 + count, float(np.mean(cached[count]))) for count in decoders]
+    needs = [work(engine.target, 1 + count, float(np.mean(cached[count]))) for count in decoders]
     needs.append(np.mean([prefill_work(engine, len(ids)) for ids in texts], axis=0))
     timed = [*decoders.values(), prefill]
     titles = [f"{count} nodes" if count else "Plain" for count in decoders]

@@ -21,9 +21,9 @@ from safetensors.numpy import load_file, save_file
 
 import specjax
 from eval.common.decoding import mixed_prompts
-from eval.common.limits import work
 from eval.common.report import Row, print_table, run
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.doctor.limits import work
 from specjax.drafters.auto import shipped_drafter
 from specjax.machine import device_name
 from specjax.serving.request import Update
@@ -177,9 +177,9 @@ def context(
             "capacity": capacity,
             "drafter": name,
             "prefill s": f"{seconds['prefill']:.2f}",
-            "its TFLOP": f"{length * work(plain, 1, length / 2)[1] / 1e12:.2f}",
+            "its TFLOP": f"{length * work(plain.target, 1, length / 2)[1] / 1e12:.2f}",
             "ms a round": f"{1e3 * seconds['decode'] / len(rounds):.1f}",
-            "MB read": f"{work(plain, 1, length + max_new_tokens / 2)[0] / 1e6:.0f}",
+            "MB read": f"{work(plain.target, 1, length + max_new_tokens / 2)[0] / 1e6:.0f}",
             "tokens a round": f"{np.mean(rounds):.2f}",
             "tokens/s": f"{sum(rounds) / seconds['decode']:.1f}",
             "memory MB": f"{held / 1e6:.1f}",

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from specjax.cli import cache, compare, draft, evaluate, generate, train
+from specjax.cli import cache, compare, doctor, draft, evaluate, generate, train
 from specjax.cli.hosts import join_hosts
 from specjax.cli.process import take_memory_as_needed
 from specjax.cli.progress import progress_on_stderr
@@ -18,6 +18,7 @@ _COMMANDS = {
     "train": train,
     "eval": evaluate,
     "compare": compare,
+    "doctor": doctor,
     "cache": cache,
 }
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from pallas_kernels import Backend, default_implementation
+from pallas_kernels import Backend, Implementation, default_implementation
 from specjax.checkpoints.files import Checkpoint, StoredWeights, Tensor, check_tensors
 from specjax.checkpoints.weights import DTYPES, Inventory
 from specjax.data.marks import turn_ends
@@ -102,7 +102,9 @@ class TargetFiles:
         stated = config.get("dtype", config.get("torch_dtype", "bfloat16"))
         return dtype if dtype != "auto" else "bfloat16" if stated == "bfloat16" else "float32"
 
-    def plan(self, dtype: str, mesh: Mesh | None = None) -> Callable[[], Decoder]:
+    def plan(
+        self, dtype: str, mesh: Mesh | None = None, kernels: Implementation | None = None
+    ) -> Callable[[], Decoder]:
         """Check the weight files, and return the function that reads them."""
         if mesh is not None:
             blocks = self.config.layers
@@ -119,7 +121,8 @@ class TargetFiles:
 
         def read() -> Decoder:
             try:
-                precision = Backend(dtype, default_implementation(on_mesh=mesh is not None), mesh)
+                chosen = kernels or default_implementation(on_mesh=mesh is not None)
+                precision = Backend(dtype, chosen, mesh)
             except ValueError as error:
                 raise SpecjaxError(str(error)) from None
             logger.info("Loading %s in %s", self.checkpoint.name, dtype)

@@ -1,52 +1,48 @@
 """`eval.gpu` is kept alive here, since CI has no GPU to run it on."""
 
-import functools
+import importlib.util
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
-import jax.numpy as jnp
+import jax
+import pytest
 
 from eval.gpu.__main__ import main
-from pallas_kernels import score_cutoff
-from pallas_kernels.attention.gpu import append, attention
-from pallas_kernels.sampling import gpu as cutoff
+from specjax import SpecjaxError
+from specjax.doctor import limits
+from tests.support.thorough import THOROUGH
 
-ROOT = Path(__file__).parents[2]
-
-
-def run(*arguments):
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, "-m", "eval.gpu", *arguments]
-    return subprocess.run(
-        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
-    )
+ROW = r"^ *(toy\S*) +(\w+) +[\d.]+ +\d+% +([\d.]+) +(\S+) +\S+$"
 
 
-def test_the_tiny_run_checks_and_times_everything():
-    done = run("--tiny")
-    assert done.returncode == 0, done.stdout + done.stderr
-    checks = re.findall(r"^ok .*\)  (\w+)", done.stdout, re.M)
-    assert checks == ["attention", "heads", "cutoff", "logits"]
-    timed = re.findall(r"^(pass|attention) +(\d+) .*%$", done.stdout, re.M)
-    assert timed == [("pass", "4"), ("attention", "4")]
-    rounds = re.findall(r"^round +toy.*, (\w+): \d+ us", done.stdout, re.M)
-    assert rounds == ["plain", "dflash", "plain", "assistant"]
+@pytest.fixture(autouse=True)
+def small_probe_and_own_environment(monkeypatch):
+    monkeypatch.setattr(limits, "PROBE_BYTES", 1 << 20)
+    monkeypatch.setattr(os, "environ", os.environ.copy())
 
 
-def test_without_a_gpu_it_says_what_to_do():
-    done = run()
-    assert done.returncode == 2
-    assert "NVIDIA card" in done.stderr
+def test_without_pytorch_it_times_specjax_alone(monkeypatch, capsys):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda *x: None if "torch" in x else find(*x))
+    main(tiny=True, models=("toy",))
+    output = capsys.readouterr().out
+    step, drafted = re.findall(ROW, output, re.M)
+    assert (step, drafted[:2]) == (("toy", "plain", "1.00", "-"), ("toy", "dflash"))
+    assert "needs PyTorch" in output
 
 
-def test_wrong_kernels_fail_the_run(monkeypatch, capsys):
-    # The script jits the operation itself, and that trace must not outlive the planted fault.
-    monkeypatch.setattr("eval.gpu.checks.score_cutoff", functools.partial(score_cutoff))
-    monkeypatch.setattr(attention, "tree_attention", lambda q, *_, **__: q * jnp.nan)
-    monkeypatch.setattr(cutoff, "score_cutoff", lambda scores, *_, **__: scores.max(axis=1))
-    monkeypatch.setattr(append, "append_rows", lambda cache, *_, **__: cache)
-    assert main(tiny=True) == 1
-    assert capsys.readouterr().out.count("MISMATCH") == 3
+@THOROUGH
+def test_every_row_has_the_time_of_transformers(capsys):
+    pytest.importorskip("torch")
+    main(tiny=True)
+    rows = re.findall(ROW, capsys.readouterr().out, re.M)
+    assert [row[1] for row in rows] == ["plain", "dflash", "plain", "assistant"]
+    assert "-" not in [row[3] for row in rows]
+
+
+def test_it_says_what_to_do(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with pytest.raises(SpecjaxError, match="NVIDIA card"):
+        main()
+    with pytest.raises(SpecjaxError, match="Did you mean Qwen3-4B"):
+        main(models=("Qwen3-4",))
