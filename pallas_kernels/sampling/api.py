@@ -1,4 +1,4 @@
-"""The contract of `score_cutoff`, and the choice of an implementation."""
+"""The contracts of `choose_tokens` and `score_cutoff`, and the choice of an implementation."""
 
 import functools
 
@@ -6,9 +6,44 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.common.backend import Implementation, is_pallas, uses_cpu_kernels
+from pallas_kernels.common.backend import (
+    Implementation,
+    branches_are_cheap,
+    is_pallas,
+    uses_cpu_kernels,
+)
 from pallas_kernels.common.cuts import by_rows
 from pallas_kernels.sampling import cpu, reference
+from pallas_kernels.sampling.records import Choices, History, Nodes, Sampler, Stop
+
+
+def choose_tokens(
+    logits: Float[Array, "batch nodes vocabulary"],
+    sampler: Sampler,
+    stop: Stop,
+    history: History,
+    nodes: Nodes,
+    *,
+    implementation: Implementation,
+) -> Choices:
+    """Each node's token, and that token's log-probability under the logits as they are given.
+
+    Penalties and barred tokens come first. A greedy row then takes the best score. Another applies
+    its temperature, top-k, top-p and min-p, and takes the best score after adding `gumbel_noise`.
+    The first token wins a tie.
+    """
+    arguments = logits, sampler, stop, history, nodes
+    if is_pallas(implementation):
+        from pallas_kernels.sampling.gpu import choose
+
+        return by_rows(functools.partial(choose.choose_tokens, implementation), *arguments)
+    draw = functools.partial(cpu.draw_tokens, variant=implementation)
+    return reference.choose_tokens(
+        *arguments,
+        branches=branches_are_cheap(implementation),
+        cutoff=functools.partial(score_cutoff, implementation=implementation),
+        draw=draw if uses_cpu_kernels(implementation) else None,
+    )
 
 
 def score_cutoff(
@@ -27,10 +62,9 @@ def score_cutoff(
     if uses_cpu_kernels(implementation):
         return cpu.score_cutoff(scores, top_k, top_p, implementation)
     if is_pallas(implementation):
-        from pallas_kernels.sampling import gpu
+        from pallas_kernels.sampling.gpu import cutoff
 
-        kernel = functools.partial(gpu.score_cutoff, interpret=implementation == "interpret")
-        return by_rows(kernel, scores, top_k, top_p)
+        return by_rows(functools.partial(cutoff.score_cutoff, implementation), scores, top_k, top_p)
     return lax.cond(
         jnp.any((top_k > 0) | (top_p < 1)),
         lambda: reference.score_cutoff(scores, top_k, top_p),

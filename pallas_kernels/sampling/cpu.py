@@ -27,7 +27,7 @@ def draw_tokens(
     min_p: Float[Array, " batch"],
     variant: str,
 ) -> Int[Array, "batch rows"]:
-    """Sample a token from each row of scores. The reference is `specjax.core.sampling`."""
+    """Sample a token from each row of scores. `reference.choose_tokens` specifies it."""
     call = handler("draw_tokens", variant, jax.ShapeDtypeStruct(positions.shape, jnp.int32))
     options = floats(temperature), integers(top_k), floats(top_p), floats(min_p)
     return call(floats(scores), seed, integers(positions), *options)

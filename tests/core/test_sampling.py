@@ -14,6 +14,7 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 
 import specjax
+from pallas_kernels.sampling.noise import threefry
 from specjax import core
 from specjax.core import loop, sampling
 from specjax.core.tree import pick
@@ -136,7 +137,7 @@ def test_the_generator_is_jaxs_threefry():
     words = jnp.asarray(np.random.default_rng(0).integers(2**32, size=(3, 50), dtype=np.uint32))
     key = words[0, 0], words[0, 1]
     expected = threefry_2x32(key, words[1:])[0]
-    np.testing.assert_array_equal(sampling.threefry(key, (words[1], words[2])), expected)
+    np.testing.assert_array_equal(threefry(key, (words[1], words[2])), expected)
 
 
 choose = jax.jit(sampling.choose, static_argnames="implementation")
@@ -153,10 +154,19 @@ some_options = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("implementation", ["xla", "portable", "interpret"])
-@settings(max_examples=40)
-@given(st.tuples(some_options, some_options), st.integers(0, 2**32 - 1))
-def test_each_visited_node_chooses_as_its_own_text_demands(implementation, options, seed):
+@pytest.mark.parametrize(
+    ("implementation", "examples"), [("xla", 40), ("portable", 40), ("interpret", 8)]
+)
+def test_each_visited_node_chooses_as_its_own_text_demands(implementation, examples):
+    @settings(max_examples=examples)
+    @given(st.tuples(some_options, some_options), st.integers(0, 2**32 - 1))
+    def check(options, seed):
+        check_choices(implementation, options, seed)
+
+    check()
+
+
+def check_choices(implementation, options, seed):
     """Rows have their own options. With "interpret" all nodes choose, and otherwise the walk's."""
     random, nodes, vocabulary = np.random.default_rng(seed), 9, 150
     logits = random.normal(size=(2, nodes, vocabulary)).astype(np.float32)

@@ -1,0 +1,140 @@
+"""`choose_tokens` on a GPU: what its kernels are given, and how they are checked."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.common.numerics import pick
+from pallas_kernels.gpu.cards import Card
+from pallas_kernels.gpu.launch import launch
+from pallas_kernels.gpu.operation import Operation
+from pallas_kernels.sampling import reference
+from pallas_kernels.sampling.gpu.cutoff import Lanes
+from pallas_kernels.sampling.gpu.lanes import Summary, decide, scan
+from pallas_kernels.sampling.gpu.row import ENDS, GENERATED, NEVER, NOT_FIRST, SEEN, THREADS
+from pallas_kernels.sampling.records import ALWAYS, FIRST, Choices, History, Nodes, Sampler, Stop
+
+
+class Tiles(NamedTuple):
+    """A program of the scan takes `share` of a row's lanes."""
+
+    lanes: Lanes
+    share: int
+
+
+def _kernel(
+    logits: Float[Array, "batch nodes vocabulary"],
+    sampler: Sampler,
+    stop: Stop,
+    history: History,
+    nodes: Nodes,
+    *,
+    card: Card,
+    tiles: Tiles,
+) -> Choices:
+    (batch, count, vocabulary), (lanes, width) = logits.shape, tiles.lanes
+    path = nodes.drafts.shape[-1]
+    padding = (0, 0), (0, 0), (0, -path % THREADS)
+    inputs = {
+        "logits": logits,
+        "sampler": sampler._replace(logprobs=None),
+        "marks": _marks(sampler, stop, history),
+        "places": _places(sampler, stop, history, nodes),
+        "drafts": jnp.pad(nodes.drafts, padding, constant_values=vocabulary) if path else None,
+        "size": nodes.size,
+    }
+    grid, summary = {"batch": batch, "node": count}, Summary.shapes(batch, count, lanes)
+    first = functools.partial(scan, lanes=lanes, width=tiles.share)
+    parts = grid | {"part": lanes // tiles.share}
+    inputs |= launch(first, "scan_logits", card, parts, inputs, {"summary": summary})
+    second = functools.partial(decide, lanes=lanes, width=width)
+    shapes = Choices._make(jax.ShapeDtypeStruct((batch, count), kind) for kind in ("i4", "f4"))
+    found = launch(second, "choose_tokens", card, grid, inputs, {"choices": shapes})["choices"]
+    is_wanted = sampler.logprobs[:, None] | jnp.isnan(found.logprobs)
+    return Choices(found.tokens, jnp.where(is_wanted, found.logprobs, 0))
+
+
+def _marks(sampler: Sampler, stop: Stop, history: History) -> Int[Array, "batch vocabulary"]:
+    """What the nodes of a row have in common."""
+
+    def bars(ends: Array, suppressed: Array | None) -> Array:
+        level = 0 if suppressed is None else suppressed
+        return ENDS * ends + NEVER * (level >= ALWAYS) + NOT_FIRST * (level == FIRST)
+
+    (batch, vocabulary), slots = stop.ends.shape, jnp.arange(history.tokens.shape[1])
+    counts = (slots < history.length[:, None]) & reference.penalises(sampler)[:, None]
+    barred = stop.ends, stop.suppressed
+    own = bars(*jax.tree.map(lambda array: pick(array, history.tokens), barred))
+    own += jnp.where(slots < history.prompt_length[:, None], SEEN, GENERATED)
+    index = jnp.arange(batch)[:, None], jnp.where(counts, history.tokens, vocabulary)
+    return bars(*barred).astype(jnp.int8).at[index].max(own.astype(jnp.int8), mode="drop")
+
+
+def _places(
+    sampler: Sampler, stop: Stop, history: History, nodes: Nodes
+) -> Int[Array, "batch nodes 2"]:
+    """Each node's position, and the marks that it heeds. Most heed none, and so read none."""
+    positions = history.length[:, None] + nodes.depths
+    emitted = positions - history.prompt_length[:, None]
+    heeded = GENERATED * reference.penalises(sampler)[:, None]
+    heeded += ENDS * (emitted < stop.min_new_tokens[:, None])
+    if stop.suppressed is not None:
+        suppresses = True if stop.suppresses is None else stop.suppresses[:, None]
+        heeded += suppresses * (NEVER + NOT_FIRST * (emitted == 0))
+    return jnp.stack([positions, heeded], axis=-1, dtype=jnp.int32)
+
+
+def _tiles(logits: Any, *_: Any, card: Card) -> list[Tiles]:
+    """Smaller shares give few rows more programs, and larger ones keep more loads under way."""
+    batch, nodes, vocabulary = logits.shape
+    if vocabulary < THREADS:
+        return []
+    lanes = Lanes.of(vocabulary)
+    is_few = batch * nodes * lanes.total <= 4 * THREADS * card.processors
+    shares = (min(share, lanes.total) for share in ((128, 256) if is_few else (512, 256)))
+    return [Tiles(lanes, share) for share in dict.fromkeys(shares)]
+
+
+def _example(
+    key: Array, logits: Any, sampler: Sampler, stop: Stop, history: History, nodes: Nodes
+) -> tuple[Any, ...]:
+    """Chains whose likely tokens are also in the text. The first row has every option on."""
+    (batch, count, vocabulary), keys = logits.shape, jax.random.split(key, 3)
+    likely, capacity = min(64, vocabulary // 2), history.tokens.shape[1]
+    tokens, depths = jnp.arange(vocabulary), jnp.tile(jnp.arange(count), (batch, 1))
+    values = jax.random.normal(keys[0], logits.shape, logits.dtype) + 9 * (tokens < likely)
+    filters = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.01}
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5}
+    kinds: Any = filters | penalties, {"temperature": 1}, {}
+    rows = [Sampler.create([row], logprobs=True, **kinds[row % 3]) for row in range(batch)]
+    sampler = jax.tree.map(lambda *row: jnp.concatenate(row), *rows)
+    barred = Stop.create(vocabulary, capacity, eos_token_id=[0], min_new_tokens=3, batch=batch)
+    stop = Stop._make((None if old is None else new for old, new in zip(stop, barred, strict=True)))
+    text = jax.random.randint(keys[1], history.tokens.shape, 0, likely // 2)
+    length = jnp.full(batch, capacity, jnp.int32)
+    drafts = jax.random.randint(keys[2], (batch, 1, nodes.drafts.shape[-1]), 0, likely)
+    drafts = jnp.where(jnp.arange(drafts.shape[-1]) < depths[..., None], drafts, vocabulary)
+    nodes = Nodes(drafts, depths, jnp.full(batch, count, jnp.int32))
+    return values, sampler, stop, History(text, length - 1, length), nodes
+
+
+def _error(actual: Choices, wanted: Choices, *arguments: Any) -> float:
+    """The largest difference of log-probabilities, or 1 if tokens differ.
+
+    Rounding may settle a near-tie the other way, so one token in a thousand may, rounded down.
+    """
+    live = np.arange(actual.tokens.shape[1]) < np.asarray(arguments[-1].size)[:, None]
+    agrees = np.asarray(actual.tokens) == np.asarray(wanted.tokens)
+    if np.sum(live & ~agrees) > live.sum() // 1000:
+        return 1.0
+    gaps = np.abs(np.asarray(actual.logprobs) - np.asarray(wanted.logprobs))
+    return float(gaps[live & agrees].max(initial=0))
+
+
+choose_tokens = Operation(
+    "choose_tokens", reference.choose_tokens, _kernel, _tiles, _example, lambda *_: 1e-4, _error
+)
