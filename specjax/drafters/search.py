@@ -118,8 +118,7 @@ def grow(expand: Expand, levels: Any, first: Int[Array, " batch"], width: int) -
 
 def independent(logits: Float[Array, "batch depth vocabulary"], width: int) -> Candidates:
     """The likeliest prefixes when each depth has its own distribution (DDTree)."""
-    top, tokens = top_tokens(logits, min(width, logits.shape[-1]))
-    log_probs = top - jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    log_probs, tokens = top_log_probs(logits, min(width, logits.shape[-1]))
     levels = tokens[:, :, None], log_probs[:, :, None]
     return grow(lambda level, last: level, levels, tokens[:, 0, 0], width)
 
@@ -214,6 +213,15 @@ def _by_depth(advance: Callable[[Any, Any], Any], carry: Any, levels: Any) -> Ca
     # On a GPU, most of a loop's launches would only count its turns and store their results.
     rolled, unrolled = (functools.partial(scan, unroll) for unroll in (False, True))
     return lax.platform_dependent(carry, levels, cuda=unrolled, default=rolled)
+
+
+def top_log_probs(
+    logits: Float[Array, "batch depth vocabulary"], count: int
+) -> tuple[Float[Array, "batch depth count"], Int[Array, "batch depth count"]]:
+    """`top_tokens` of the log-softmax. The best logit is then known, which saves a pass."""
+    top, tokens = top_tokens(logits, count)
+    best = top[..., :1]
+    return top - (jnp.log(jnp.exp(logits - best).sum(axis=-1, keepdims=True)) + best), tokens
 
 
 def top_tokens(

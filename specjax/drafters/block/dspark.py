@@ -17,7 +17,7 @@ from specjax.drafters.block.config import DFlashConfig, flattened
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.head import DraftHead
 from specjax.drafters.noise import Noise
-from specjax.drafters.search import Candidates, Search, grow, top_tokens
+from specjax.drafters.search import Candidates, Search, grow, top_log_probs
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
 from specjax.targets import DecoderConfig
@@ -117,8 +117,8 @@ class DSpark(DFlash):
             scores = logits[:, None] + markov_head(last, normed)
             if noise:
                 scores = noise.gain * scores + bonus[:, None]
-            top, columns = top_tokens(scores, count)
-            return columns, top - jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+            log_probs, columns = top_log_probs(scores, count)
+            return columns, log_probs
 
         is_first = jnp.zeros(logits.shape[:2], bool).at[:, 0].set(True)
         levels = is_first, self.norm(hidden), logits, noise and noise.bonus

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.tree import pick
-from specjax.drafters.search import Candidates, Search, clamp_log_probs, top_tokens
+from specjax.drafters.search import Candidates, Search, clamp_log_probs, top_log_probs
 
 
 class Beam(NamedTuple):
@@ -94,8 +93,8 @@ def _children(
     """The best children of rows with these scores: their tokens, rows and scores."""
     batch, _, columns = offer.logits.shape
     count = min(width, columns)
-    top, chosen = top_tokens(offer.logits, count)
-    log_probs = clamp_log_probs(top - jax.nn.logsumexp(offer.logits, axis=-1, keepdims=True))
+    top, chosen = top_log_probs(offer.logits, count)
+    log_probs = clamp_log_probs(top)
     tokens = jnp.take_along_axis(offer.tokens, chosen, axis=-1, mode="clip")
     best, pair = lax.top_k((scores[..., None] + log_probs).reshape(batch, -1), width)
     return pick(tokens.reshape(batch, -1), pair), pair // count, best
