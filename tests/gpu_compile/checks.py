@@ -186,7 +186,8 @@ def copies(
 def tf32_products(program: Program) -> list[str]:
     """Kernels with TF32 instructions, and float32 products that a library may run in TF32."""
     module = Module(program)
-    found = [name for name, ptx in program.ptx.items() if re.search(r"mma\S*\.tf32", ptx)]
+    ours = {name: text for name, text in program.dumps.items() if name.endswith(".ptx")}
+    found = [name for name, ptx in (program.ptx | ours).items() if re.search(r"mma\S*\.tf32", ptx)]
     for body in module.computations.values():
         is_float32 = {one.name: one.result.startswith("f32") for one in body}
         for one in body:

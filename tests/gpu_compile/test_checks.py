@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
+from pallas_kernels.gpu import registers
+from pallas_kernels.gpu.cards import Card
+from pallas_kernels.gpu.launch import launch, plgpu, swizzled
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
@@ -79,14 +81,22 @@ def test_a_copy_in_the_loop_is_found(fault, array):
     assert copies(toy_loop(fault), array, in_loops_only=True, by_shape=True)
 
 
-@pytest.mark.parametrize("aliases", [{}, {0: 0}])
-def test_a_kernel_copies_unless_it_writes_in_place(aliases):
-    def double(x, out):
-        out[...] = 2 * x[...]
+def compiled_kernel(body, *, in_place=False, **scratch):
+    def call(x):
+        arrays = ({}, {}, {"x": x}) if in_place else ({"x": x}, {"out": WEIGHT}, None)
+        named = {"updated": arrays[2], "scratch": scratch}
+        return launch(body, "planted", Card(9, 132, 227), {"only": 1}, *arrays[:2], **named)
 
-    options = {"compiler_params": triton.CompilerParams(), "input_output_aliases": aliases}
-    call = jax.jit(pl.pallas_call(double, WEIGHT, **options), donate_argnums=tuple(aliases))
-    assert bool(copies(compile_for(CARDS["h100"], call, WEIGHT), WEIGHT)) != bool(aliases)
+    jitted = jax.jit(call, donate_argnums=(0,) * in_place)
+    return compile_for(CARDS["h100"], jitted, WEIGHT, inspect=True)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_kernel_copies_unless_it_writes_in_place(in_place):
+    def double(refs):
+        (refs.x if in_place else refs.out)[...] = 2 * refs.x[...]
+
+    assert bool(copies(compiled_kernel(double, in_place=in_place), WEIGHT)) != in_place
 
 
 def test_a_cache_that_is_not_donated_is_found():
@@ -98,19 +108,17 @@ def test_tf32_is_found_in_xla():
     assert tf32_products(toy_loop("tf32"))
 
 
-def test_tf32_is_found_in_a_kernel():
-    def careless_product(x, out):
-        out[...] = jnp.dot(x[...], x[...])
+def test_a_kernel_s_tf32_and_shared_memory_are_found():
+    def careless_product(refs):
+        refs.tiles[0] = registers.load(refs.x, plgpu.Layout.WGMMA)
+        plgpu.commit_smem()
+        multiply = pl.run_state(
+            lambda sums: plgpu.wgmma(sums, refs.tiles.at[0], refs.tiles.at[0].T)
+        )
+        zeros = registers.full((64, 64), 0, plgpu.Layout.WGMMA)
+        registers.store(refs.out, multiply(plgpu.ACC.init(zeros)))
 
-    call = pl.pallas_call(careless_product, WEIGHT, compiler_params=triton.CompilerParams())
-    assert tf32_products(compile_for(CARDS["a100"], jax.jit(call), WEIGHT)) == ["careless_product"]
-
-
-def test_too_much_shared_memory_fails_to_compile():
-    def product(x, out):
-        out[...] = jnp.dot(x[...], x[...].T, preferred_element_type=jnp.float32)
-
-    out = jax.ShapeDtypeStruct((32, 32), jnp.float32)
-    call = jax.jit(pl.pallas_call(product, out, compiler_params=triton.CompilerParams()))
-    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?i)shared memory"):
-        compile_for(CARDS["rtx4090"], call, jax.ShapeDtypeStruct((32, 2048), jnp.bfloat16))
+    tiles = plgpu.SMEM((7, 64, 64), jnp.float32, transforms=swizzled(jnp.float32))
+    program = compiled_kernel(careless_product, tiles=tiles)
+    assert len(tf32_products(program)) == 1
+    assert program.resources("planted").shared_bytes == 7 * 64 * 64 * 4

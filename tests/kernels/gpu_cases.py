@@ -1,15 +1,10 @@
-"""Inputs and checks that the GPU kernels' tests share."""
-
-import contextlib
-from collections import defaultdict
-from unittest import mock
+"""Inputs that the kernels' tests share."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import KeyValues, Visibility
-from pallas_kernels.gpu import memory
 
 
 def ancestry(parents):
@@ -67,57 +62,3 @@ def equations(jaxpr):
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
                 yield from equations(inner)
-
-
-class Accesses:
-    """The live elements of each load and store, grouped by the array's shape."""
-
-    def __init__(self):
-        self.loads = defaultdict(list)
-        self.stores = defaultdict(list)
-
-    def out_of_bounds(self):
-        """The shapes of the arrays that were missed."""
-        return [
-            shape
-            for shape, indices in [*self.loads.items(), *self.stores.items()]
-            if any(((index < 0) | (index >= shape)).any() for index in indices)
-        ]
-
-    def times_stored(self, shape):
-        counts = np.zeros(shape, int)
-        np.add.at(counts, tuple(np.concatenate(self.stores[shape]).T), 1)
-        return counts
-
-
-@contextlib.contextmanager
-def watch_memory():
-    """Record what interpreted kernels access. The interpreter itself clamps a bad index."""
-    accesses = Accesses()
-
-    def watched(function, log):
-        def wrapper(ref, index, live, *rest):
-            shape = ref.shape
-
-            def record(*arrays):
-                live, *axes = np.broadcast_arrays(*arrays)
-                log[shape].append(np.stack([axis[live] for axis in axes], axis=-1))
-
-            jax.debug.callback(record, True if live is None else live, *index)
-            return function(ref, index, live, *rest)
-
-        return wrapper
-
-    load, store = watched(memory.load, accesses.loads), watched(memory.store, accesses.stores)
-
-    def forget_traces():
-        for jitted in (attention.attend_in_tiles, heads.heads_of_parts, append.append_rows):
-            jitted.clear_cache()
-
-    forget_traces()
-    try:
-        with mock.patch.multiple(memory, load=load, store=store):
-            yield accesses
-            jax.effects_barrier()
-    finally:
-        forget_traces()

@@ -89,7 +89,8 @@ def test_a_device_holds_its_share_of_the_weights_and_of_the_cache(engine):
 
 
 @pytest.mark.slow
-def test_the_pallas_kernels(engine, folder, monkeypatch):
+@pytest.mark.parametrize("name", ["interpret"])
+def test_the_pallas_kernels(engine, folder, monkeypatch, name):
     @jax.jit
     def one_row(target):
         tree = core.Tree.chain(jnp.array([[7]]))
@@ -99,7 +100,7 @@ def test_the_pallas_kernels(engine, folder, monkeypatch):
         return logits, score_cutoff(scores, top_k, jnp.full(4, 0.9), implementation=kernels)
 
     plain = engine("qwen3_5_moe").target
-    monkeypatch.setenv("SPECJAX_KERNELS", "interpret")
+    monkeypatch.setenv("SPECJAX_KERNELS", name)
     spread = specjax.load(folder("qwen3_5_moe"), None, mesh=EVERY_AXIS).target
     for run in (two_passes, one_row):
         jax.tree.map(
