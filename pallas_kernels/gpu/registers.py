@@ -43,7 +43,7 @@ class Layouts(NamedTuple):
 def relayout(x: Shaped[Array, "*shape"], old: Any, new: Any) -> Shaped[Array, "*shape"]:
     """The same values in another layout. They pass through shared memory."""
 
-    def exchange(buffer: Ref) -> Array:
+    def exchange(_: Ref, buffer: Ref) -> Array:
         store(buffer, plgpu.layout_cast(x, old))
         return load(buffer, new)
 
@@ -51,14 +51,16 @@ def relayout(x: Shaped[Array, "*shape"], old: Any, new: Any) -> Shaped[Array, "*
         return x
     is_tiled = x.ndim == 2 and x.shape[1] * x.dtype.itemsize % 128 == 0
     transforms = swizzled(x.dtype) if is_tiled else ()
-    return pl.run_scoped(exchange, plgpu.SMEM(x.shape, x.dtype, transforms=transforms))
+    # A sum across warps writes to the first free bytes without waiting for slower warps' loads.
+    spacer = plgpu.SMEM((plgpu.CompilerParams().reduction_scratch_bytes,), jnp.int8)
+    return pl.run_scoped(exchange, spacer, plgpu.SMEM(x.shape, x.dtype, transforms=transforms))
 
 
 def full(shape: tuple[int, ...], value: float, layout: Any) -> Float[Array, "*shape"]:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def iota(shape: tuple[int, int], axis: int, layout: Any) -> Shaped[Array, "rows columns"]:
+def iota(shape: tuple[int, ...], axis: int, layout: Any) -> Shaped[Array, "rows columns"]:
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
 
 
