@@ -1,7 +1,7 @@
 """A recurrent state cannot be trimmed, so it must hold exactly the accepted tokens.
 
 One stack holds the layers of both hybrid families, and every test runs a batch of the same shape,
-so that only three programs compile.
+so that few programs compile.
 """
 
 import dataclasses
@@ -84,7 +84,7 @@ def recurrent(state):
 
 def assert_close(arrays, expected):
     for found, wanted in zip(*jax.device_get((arrays, expected)), strict=True):
-        assert np.abs(found - wanted).max() <= 2e-5 * np.abs(wanted).max()
+        assert np.abs(found - wanted).max(initial=0) <= 2e-5 * np.abs(wanted).max(initial=0)
 
 
 def assert_same_cache(state, expected):
@@ -108,6 +108,26 @@ def test_rejected_tokens_leave_no_trace_after_any_round(target):
             for row, steps in enumerate(rounds * (right + 1)):
                 assert new_tokens(state, row) == texts[row][len(PROMPTS[row]) :][: steps + 1]
                 assert_close([x[row] for x in found], [x[row] for x in after[steps]])
+
+
+def test_plain_and_drafted_rounds_alternate_on_states_that_defer(target):
+    """As a GPU's do. Rows end in different rounds, and then commit nothing."""
+    limits = [2, 9, 14]
+    stop, expected = stop_after(limits), stepwise(target, limits)
+
+    def with_entries(state, change):
+        pairs = zip(state.cache.layers, target.config.layers, strict=True)
+        layers = (change(x, block.attention) if type(x) is DeltaState else x for x, block in pairs)
+        return state._replace(cache=state.cache._replace(layers=tuple(layers)))
+
+    state = with_entries(
+        prefilled(target, PROMPTS, stop),
+        lambda entry, rule: entry._replace(deferred=rule.empty_state(3, "pallas").deferred),
+    )
+    state = run(target, Plain(), stop, state, rounds=3)
+    state = run(target, oracle(texts_of(expected), [2] * 3), stop, state, rounds=1)
+    state = run(target, Plain(), stop, state)
+    assert_same_cache(with_entries(state, lambda entry, _: entry.settled()), expected)
 
 
 def test_two_thousand_tokens_do_not_drift(target):

@@ -32,7 +32,7 @@ PROBES = 2 * NODES
 PRODUCT = Layouts.of(PROBES)
 # Four neighbouring threads hold a row, so a sum over channels needs no shared memory.
 _WHOLE_ROWS = plgpu.Layout.TILED(
-    plgpu.Tiling(((PROBES, 16), (8, 16), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+    plgpu.Tiling(((PROBES, 8), (8, 8), (2,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
 

@@ -8,7 +8,6 @@ import functools
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -128,12 +127,13 @@ def _kernel(
         {},
         updated=state._asdict() | ({} if handed_on is None else {"recurrent": None}),
     )
-    return DeltaState(**found | ({} if handed_on is None else {"recurrent": handed_on}))
+    state = DeltaState(**found)
+    return state if handed_on is None else state._replace(recurrent=handed_on)
 
 
 def _tiles(state: DeltaState, pending: DeltaPending, path: Array, *_: Any, **__: Any) -> list[int]:
     """How many of the path's nodes are loaded together."""
-    if state.recurrent.shape[2:] != (SIZE, SIZE):
+    if state.recurrent.shape[1:] != (pending.keys.shape[2], SIZE, SIZE):
         return []
     return [min(path.shape[1], 4), *[8] * (path.shape[1] > 64)]
 
@@ -148,8 +148,7 @@ def _example(key: Array, *shapes: Any) -> tuple[Any, ...]:
 
 
 def _error(actual: DeltaState, wanted: DeltaState, *_: Any) -> float:
-    with jax.ensure_compile_time_eval():
-        return largest_error(actual.settled(), wanted.settled())
+    return largest_error(actual.settled(), wanted.settled())
 
 
 commit = Operation(

@@ -139,6 +139,7 @@ def _kernel(
     inputs = {"projected": projected, "weights": weights} | state._asdict()
     # One tile's keys and decays, or every tile's log-decays.
     staged = (2, NODES, SIZE) if rule.per_channel else (pl.cdiv(nodes, NODES), NODES)
+    narrow = swizzled(jnp.float32, 32)  # A warp takes eight columns at a time.
     found = launch(
         functools.partial(_body, rule=rule, card=card, tiles=tiles),
         "delta_verify",
@@ -147,7 +148,7 @@ def _kernel(
         inputs | tree_operands(visibility, rule.taps),
         results(batch, projected.shape[1], rule, dtype),
         scratch={
-            "terms": plgpu.SMEM((3 * NODES, SIZE), jnp.float32, transforms=swizzled(jnp.float32)),
+            "terms": plgpu.SMEM((3 * NODES, SIZE), jnp.float32, transforms=narrow),
             "pairs": plgpu.SMEM((2, PROBES, NODES), jnp.float32),
             "staged": plgpu.SMEM(staged, jnp.float32),
         },
