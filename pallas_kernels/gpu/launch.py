@@ -108,7 +108,10 @@ def stream(
     run = plgpu.emit_pipeline(
         body, grid=(steps,), in_specs=specs, max_concurrent_steps=stages, init_carry=carry
     )
-    return run(*(one.ref for one in streams))
+    carry = run(*(one.ref for one in streams))
+    if not card.copies_in_bulk:  # Like that fence, this waits for all warps, whose tiles are freed.
+        plgpu.wait_gmem_to_smem(0)
+    return carry
 
 
 def swizzled(dtype: Any, row_bytes: int = 128) -> tuple[Any, ...]:

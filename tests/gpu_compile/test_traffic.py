@@ -15,13 +15,13 @@ from tests.gpu_compile.traffic import round_launches
 
 # Launches, and MB of weights and caches and of other arrays, as docs/results.md gives them.
 COUNTS = {
-    ("qwen3-4b-2-layers", "dflash"): (172, 2587, 710),
-    ("qwen3-4b", "plain"): (573, 9254, 72),
-    ("qwen3-4b", "dflash"): (702, 11432, 3398),
-    ("qwen3-4b", "ubtree+lookup"): (815, 11441, 3386),
-    ("qwen3.5-4b", "plain"): (480, 8840, 47),
-    ("qwen3.5-4b", "dflash"): (655, 11624, 3686),
-    ("qwen3.5-4b", "mtp"): (593, 10578, 3445),
+    ("qwen3-4b-2-layers", "dflash"): (111, 2587, 217),
+    ("qwen3-4b", "plain"): (236, 9254, 37),
+    ("qwen3-4b", "dflash"): (336, 11432, 719),
+    ("qwen3-4b", "ubtree+lookup"): (451, 11441, 715),
+    ("qwen3.5-4b", "plain"): (213, 8795, 27),
+    ("qwen3.5-4b", "dflash"): (315, 11516, 943),
+    ("qwen3.5-4b", "mtp"): (293, 10472, 896),
 }
 SLACK = 1.03  # Another release of XLA fuses a little differently.
 

@@ -48,27 +48,38 @@ def round_launches(program: Program) -> list[Launch]:
     def launch(one):
         reads, written = _moved(module, one, [by_name[name] for name in one.operands])
         stored = sum(n for name, n in zip(one.operands, reads, strict=True) if is_stored(name))
-        kept = _written_in_place(one)
+        kept = _written_in_place(one, [by_name[name] for name in one.operands])
         return Launch(one, stored + kept, sum(reads) - stored + written - kept)
 
     executed = (one for callee in loop.callees for one in module.in_turns(callee))
-    return [launch(one) for one in executed if one.opcode not in FREE | {"constant"}]
+    idle = FREE | {"constant"}
+    return [launch(one) for one in executed if one.opcode not in idle and not _is_empty(one)]
 
 
-def _written_in_place(launch):
+def _is_empty(instruction):
+    """Whether this only names a buffer for a kernel to fill."""
+    return 'custom_call_target="AllocateBuffer"' in instruction.attributes
+
+
+def _updated(launch):
+    """The operands whose buffers a kernel's results take over."""
+    return list(map(int, re.findall(r"\}: \((\d+), \{", launch.attributes)))
+
+
+def _written_in_place(launch, operands):
     if launch.opcode != "custom-call" or _APPEND in launch.attributes:
         return 0
-    return sum(size_in_bytes(*launch.arrays[index]) for index in launch.in_place)
+    return sum(_size(operands[i]) for i in _updated(launch) if not _is_empty(operands[i]))
 
 
 def _moved(module, launch, operands):
     """The bytes read of each operand, and those written."""
     if launch.opcode == "custom-call" and _APPEND in launch.attributes:
-        caches = list(map(int, re.findall(r"\}: \((\d+), \{", launch.attributes)))
+        caches = _updated(launch)
         reads = [0 if index in caches else _size(one) for index, one in enumerate(operands)]
         return reads, sum(reads)
     if launch.opcode != "fusion":
-        return [_size(one) for one in operands], _size(launch)
+        return [_size(one) * (not _is_empty(one)) for one in operands], _size(launch)
     body = module.computations[launch.callees[0]]
     by_name = {one.name: one for one in body}
     roots = (
