@@ -15,6 +15,15 @@ from specjax.targets import Decoder, DecoderConfig, build_target
 NODES = 63
 _BLOCK, _DRAFT_LAYERS, _CLUSTER = 16, 5, 128
 Values = dict[str, Any]
+_OWN_SETTINGS = {
+    "dflash2": {
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    },
+    "dspark": {"projector_type": "dspark", "markov_rank": 256},
+}
 
 
 def random_target(settings: Values, kernels: Implementation, dtype: str = "bfloat16") -> Decoder:
@@ -35,7 +44,7 @@ def random_drafter(name: str, target: Decoder, settings: Values, layer: Values) 
     elif kind is assistant.Assistant:
         values = _assistant(settings, target.config)
     else:
-        values = _block_drafter(layer, target.config)
+        values = _block_drafter(layer, target.config, _OWN_SETTINGS.get(kind.kind, {}))
     config = drafter_config(Settings(kind.configure(values, {}), "the drafter"), target.config)
     search = Search(NODES, prior="gate" if config.modes > 1 else None)
     drafter = kind(RandomWeights(target.precision), config, search)
@@ -45,7 +54,7 @@ def random_drafter(name: str, target: Decoder, settings: Values, layer: Values) 
     return drafter
 
 
-def _block_drafter(layer: Values, target: DecoderConfig) -> Values:
+def _block_drafter(layer: Values, target: DecoderConfig, own: Values) -> Values:
     """Five layers, unless the target has fewer."""
     taps = sorted({len(target.layers) * index // _DRAFT_LAYERS for index in range(_DRAFT_LAYERS)})
     return layer | {
@@ -53,7 +62,7 @@ def _block_drafter(layer: Values, target: DecoderConfig) -> Values:
         "hidden_size": target.hidden_size,
         "num_hidden_layers": len(taps),
         "block_size": _BLOCK,
-        "dflash_config": {"block_size": _BLOCK, "mask_token_id": 0, "target_layer_ids": taps},
+        "dflash_config": {"block_size": _BLOCK, "mask_token_id": 0, "target_layer_ids": taps} | own,
     }
 
 

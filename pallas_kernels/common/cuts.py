@@ -46,15 +46,15 @@ def is_partitioned(array: Array) -> bool:
     return mesh.size > 1 and not mesh.manual_axes
 
 
-def by_rows(kernel: Callable[..., Any], *arrays: Any) -> Any:
+def by_rows(kernel: Callable[..., Any], *arrays: Any, most_axes: int | None = None) -> Any:
     """Run a row-wise kernel with its rows divided among the mesh's devices.
 
     XLA cannot partition a Pallas call, and would run every row on every device.
     """
-    mesh = jax.typeof(arrays[0]).sharding.mesh
-    if mesh.size <= 1 or mesh.manual_axes:
+    if not is_partitioned(arrays[0]):
         return kernel(*arrays)
-    axes = mesh.axis_names
+    mesh = jax.typeof(arrays[0]).sharding.mesh
+    axes = mesh.axis_names[:most_axes]
     while len(arrays[0]) % math.prod(mesh.shape[axis] for axis in axes):
         axes = axes[:-1]
     rows = PartitionSpec(axes)

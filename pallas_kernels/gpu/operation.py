@@ -19,6 +19,19 @@ from pallas_kernels.tuning.verdicts import XLA
 _MOST_ON_HOST = 1 << 21  # To copy a batch's caches would take longer than to compile.
 
 
+def variant(key: Array) -> Array:
+    """The number of an example, from 0."""
+    return jax.random.key_data(key)[-1].astype(jnp.int32)
+
+
+def with_rows(caches: Any, most: int) -> Any:
+    """The shapes of these caches, with at most so many rows."""
+    return jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((*x.shape[:2], min(x.shape[2], most), x.shape[3]), x.dtype),
+        caches,
+    )
+
+
 def random_like(key: Array, shapes: Any) -> Any:
     """Normal values in place of each array of floats, for an `example`. Others are zeros."""
     leaves, structure = jax.tree.flatten(shapes)
@@ -61,9 +74,13 @@ class Operation:
         tiles: Takes `card` too, and reads only shapes. Returns the tiles to try, the likeliest
             first, or none if the kernel does not suit these shapes.
         example: Takes a key and the arguments' shapes. Returns random arguments that fit together.
+            Up to six are checked, which may differ by their key's `variant`.
         tolerance: The largest `error` that rounding explains. It reads only shapes.
         error: Takes the kernel's results and the twin's first.
         updates: The argument that is updated in place, if there is one. It is then the result.
+        hands_on: For an argument that is updated in place as a part of the result. Takes the
+            result and the arguments, and returns the arguments of a call that follows.
+        checked_at: Takes the arguments' shapes, and returns smaller ones that check the same code.
     """
 
     name: str
@@ -74,6 +91,8 @@ class Operation:
     tolerance: Callable[..., float]
     error: Callable[..., float] = largest_error
     updates: int | None = None
+    hands_on: Callable[..., tuple[Any, ...]] | None = None
+    checked_at: Callable[..., tuple[Any, ...]] = lambda *shapes: shapes
 
     def __call__(self, implementation: Implementation, *arguments: Any, **settings: Any) -> Any:
         card = INTERPRETER if implementation == "interpret" else identify_card(current_device())

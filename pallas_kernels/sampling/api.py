@@ -36,7 +36,9 @@ def choose_tokens(
     if is_pallas(implementation):
         from pallas_kernels.sampling.gpu import choose
 
-        return by_rows(functools.partial(choose.choose_tokens, implementation), *arguments)
+        # A batch lies along a mesh's first axis. Dividing it further would only add exchanges.
+        kernel = functools.partial(choose.choose_tokens, implementation)
+        return by_rows(kernel, *arguments, most_axes=1)
     draw = functools.partial(cpu.draw_tokens, variant=implementation)
     return reference.choose_tokens(
         *arguments,

@@ -73,7 +73,7 @@ def hold(
 
     with contextlib.ExitStack() as stack:
         for name in names:  # Some mistakes abort the compiler.
-            stack.enter_context(record.marked(name))
+            stack.enter_context(record.marked(name, compiling=True))
         prepared, futures = submit(contest.prepare), {n: submit(contest.compile, n) for n in trials}
         concurrent.futures.wait([prepared, *futures.values()])
     prepared.result()

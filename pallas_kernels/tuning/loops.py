@@ -1,5 +1,6 @@
 """Whether a whole loop becomes one CUDA graph, so that the host need not wait for each turn."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -63,14 +64,17 @@ class _Loop:
         device: Any,
     ) -> None:
         self._lowered, self._arguments, self._outcome = lowered, arguments, outcome
-        self._device = device
+        self._device, self._compiling = device, threading.Lock()
         self.programs: dict[str, Any] = {}
 
     def prepare(self) -> None:
         """Every call donates its arguments, and so makes its own."""
 
     def compile(self, name: str) -> Any:
-        self.programs[name] = self._lowered.compile(GRAPH_OPTIONS if name == ONE_GRAPH else None)
+        with self._compiling:  # The second then reuses XLA's choice of products, and its rounding.
+            self.programs[name] = self._lowered.compile(
+                GRAPH_OPTIONS if name == ONE_GRAPH else None
+            )
         return self.programs[name]
 
     def run(self, program: Any) -> Any:

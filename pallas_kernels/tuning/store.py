@@ -21,6 +21,7 @@ _PACKAGES = (
     *("jax", "jaxlib", "jax-cuda13-plugin", "jax-cuda12-plugin"),
     *("nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"),
 )
+_COMPILING = "-c-"  # in the name of a mark
 _NO_LOCKS = (OSError, NotImplementedError)  # A cache may be read-only, or its disk lack locks.
 
 
@@ -88,16 +89,24 @@ class Record:
                         _remove(mark)
 
     def fatal(self) -> list[str]:
-        """The candidates under which a process has ended."""
-        return [name for name in self._candidates if self._abandoned(name, self._heeded)]
+        """The candidates under which a process has ended: once as they ran, or twice before.
+
+        Compiling takes most of a check's time, so that is where an unrelated signal would arrive.
+        """
+
+        def is_fatal(marks: list[Path]) -> bool:
+            return len(marks) > 1 or any(_COMPILING not in mark.name for mark in marks)
+
+        return [name for name in self._candidates if is_fatal(self._abandoned(name, self._heeded))]
 
     @contextlib.contextmanager
-    def marked(self, name: str) -> Iterator[Callable[[], None]]:
+    def marked(self, name: str, *, compiling: bool = False) -> Iterator[Callable[[], None]]:
         """The mark stays if the process ends meanwhile, or if what this yields is called.
 
         Its lock, which the system takes from a dead process, shows others that the check goes on.
         """
-        mark = self._folder / f"{self._stem(name)}-{uuid.uuid4().hex}{self._suffix}"
+        stem = f"{self._stem(name)}{_COMPILING if compiling else '-'}{uuid.uuid4().hex}"
+        mark = self._folder / f"{stem}{self._suffix}"
         lock, kept = filelock.FileLock(mark.with_suffix(".lock")), []
         try:
             with contextlib.suppress(*_NO_LOCKS):

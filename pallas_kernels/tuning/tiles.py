@@ -36,9 +36,12 @@ def choose_tiles(
     device = tuner.device
     if card.interpret or not device or device.device_kind != current_device().device_kind:
         return choices[0]
-    leaves, structure = jax.tree.flatten(arguments)
-    types = [jax.typeof(leaf) for leaf in leaves]
-    shapes = structure.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types)
+    given = jax.tree.map(jax.typeof, arguments)
+    meshes = [jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in jax.tree.leaves(given))]
+    shapes = operation.checked_at(
+        *jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), given)
+    )
+    types, structure = jax.tree.flatten(shapes)
     tiles = {repr(choice): choice for choice in choices}
     functions = {name: operation.compiled(card, x, **settings) for name, x in tiles.items()}
     functions[XLA] = jax.jit(functools.partial(operation.twin, **settings))
@@ -47,12 +50,12 @@ def choose_tiles(
         repr([structure, [(x.shape, x.dtype.name) for x in types], sorted(settings.items())]),
         list(tiles),
         _Tiles(operation, functions, shapes, settings, device),
-        gather_for([jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types)]),
+        gather_for(meshes),
     )
     return tiles.get(verdict.choice, XLA)
 
 
-def repeated(function: Callable[..., Any], updates: int | None) -> Any:
+def repeated(function: Callable[..., Any], updates: int | None, hands_on: Any = None) -> Any:
     """A jitted loop that takes its turns, the array to sweep, and the arguments of each call."""
 
     def program(turns: Array, swept: Array, calls: list[tuple[Any, ...]]) -> Any:
@@ -65,12 +68,16 @@ def repeated(function: Callable[..., Any], updates: int | None) -> Any:
                 given, token, results = lax.optimization_barrier((given, token, results))
                 if updates is not None:
                     given[updates] = results[index]
-                results[index] = function(*given)
+                results[index] = function(
+                    *(hands_on(results[index], *given) if hands_on else given)
+                )
             return token, results
 
         def first(arguments: tuple[Any, ...]) -> Any:
             if updates is not None:
                 return arguments[updates]
+            if hands_on:
+                return function(*arguments)
             return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
 
         return lax.fori_loop(0, turns, turn, (jnp.int32(0), list(map(first, calls))))
@@ -97,27 +104,29 @@ class _Tiles:
     def prepare(self) -> None:
         require_memory(self._device, SWEPT_BYTES + (self._count + 1) * self._bytes)
         example = jax.jit(lambda key: self._operation.example(key, *self._shapes, **self._settings))
-        self._calls = [tuple(example(jax.random.key(0))) for _ in range(self._count)]
+        self._calls = [tuple(example(jax.random.key(index))) for index in range(self._count)]
         self._zeros = jnp.zeros(self._swept.shape, self._swept.dtype)
         self._idle = _idle_program(self._swept, self._device)
 
     def compile(self, name: str) -> Any:
-        program = repeated(self._functions[name], self._operation.updates)
+        program = repeated(self._functions[name], self._operation.updates, self._operation.hands_on)
         with self._tracing:
             lowered = program.lower(np.int32(0), self._swept, [self._shapes] * self._count)
         return lowered.compile()
 
     def run(self, program: Any) -> Any:
-        """The last call's result. A launch that starts early has then had one before it."""
+        """Each call's result. A launch that starts early has had one before it, but the first."""
         require_memory(self._device, working_bytes(program))
-        return jax.block_until_ready(program(np.int32(1), self._zeros, self._calls))[1][-1]
+        return jax.block_until_ready(program(np.int32(1), self._zeros, self._calls))[1]
 
     def compare(self, actual: Any, wanted: Any) -> tuple[float, float]:
         ours, theirs = (jax.tree.map(jnp.shape, results) for results in (actual, wanted))
         limit = self._operation.tolerance(*self._calls[-1], **self._settings)
         if ours != theirs:
             return math.inf, limit
-        return self._operation.error(actual, wanted, *self._calls[-1], **self._settings), limit
+        calls = zip(actual, wanted, self._calls, strict=True)
+        errors = [self._operation.error(a, b, *given, **self._settings) for a, b, given in calls]
+        return float(np.max(errors)), limit
 
     def seconds(self, program: Any, clock: Clock) -> float:
         """Of one call, without the sweep, and without what starting and ending a program takes."""

@@ -119,8 +119,9 @@ def collectives(program: Program) -> list[tuple[str, int]]:
     def within(computation):
         for one in module.in_turns(computation):
             if kind := _COLLECTIVE.fullmatch(one.opcode):
-                # The start of any but a sum also lists its operands.
-                is_paired = one.opcode.endswith("-start") and kind[1] != "all-reduce"
+                # A start also lists its operands, though a sum's only in newer releases of XLA.
+                is_bare = kind[1] == "all-reduce" and not one.result.startswith("((")
+                is_paired = one.opcode.endswith("-start") and not is_bare
                 arrays = [array for array in one.arrays if array[1] or not is_paired]
                 arrays = arrays[len(arrays) // 2 * is_paired :]
                 yield kind[1], sum(size_in_bytes(*array) for array in arrays)
@@ -154,9 +155,7 @@ def copies(
     module = Module(program)
     watched = {known_as(_HLO_TYPES[x.dtype.name], x.shape) for x in jax.tree.leaves(arrays)}
     by_name = {one.name: one for body in module.computations.values() for one in body}
-    # What a program has no use for is not among its arguments, and is made nowhere in it.
-    watched &= {x for one in by_name.values() for x in buffers(one)}
-    assert watched, "The program has none of these arrays, so nothing was checked."
+    watched = {buffer for buffer in watched if buffer[1]}  # An empty array costs nothing.
     roots = [module.entry]
     if in_loops_only:
         loops = (one for one in module.computations[module.entry] if one.is_open_loop)
@@ -180,6 +179,16 @@ def copies(
         if any(8 * size >= least for _, size, _ in written for _, least, _ in read):
             found.append(str(instruction))
     assert seen == watched, f"The program never reads {watched - seen}, so nothing was checked."
+    return found
+
+
+def taken(program: Program, arrays) -> list:
+    """Those of the arrays that the program takes. JAX leaves out arguments that it never reads."""
+    module = Module(program)
+    parameters = (one for one in module.computations[module.entry] if one.opcode == "parameter")
+    shapes = {array for one in parameters for array in one.arrays}
+    found = [x for x in jax.tree.leaves(arrays) if (_HLO_TYPES[x.dtype.name], x.shape) in shapes]
+    assert found, "The program takes none of these arrays."
     return found
 
 

@@ -58,7 +58,7 @@ def test_attention(case, card, report):
     case = CASES[case]
     arguments, settings = case.arguments(), {"scale": 0.1, "window": case.window}
     for _, program in each_tile(attention, card, report, *arguments, **settings):
-        assert copies(program, [x for x in arguments[2] if x.size], by_shape=True) == []
+        assert copies(program, arguments[2], by_shape=True) == []
         ptx = program.dump("tree_attention", "ptx")
         assert re.search(r"cp\.async\.(bulk|cg.*, (16|0x10)\b)", ptx), "Loads are narrow."
         uses_wgmma = card == "h100" and case in (CASES["tree"], CASES["largest_tree"])
@@ -94,6 +94,6 @@ def test_unlike_caches_are_written_in_one_launch(case, card, report):
     arguments = caches, new, seen[0].length, seen[0].depths, seen[0].size
     for _, program in each_tile(append, card, report, *arguments, ring=case == "ring"):
         assert program.launches() == 1
-        arrays = [x for x in jax.tree.leaves(caches) if x.size]
+        arrays = jax.tree.leaves(caches)
         assert copies(program, arrays, by_shape=True) == []
         assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in arrays)

@@ -9,14 +9,22 @@ import jax.numpy as jnp
 import pytest
 
 from eval.common.random_models import NODES, random_drafter, random_target
-from eval.common.shapes import GEMMA4_26B, GEMMA4_E4B, LING_TINY, QWEN3_4B, QWEN3_5_4B, QWEN3_5_35B
+from eval.common.shapes import (
+    GEMMA4_26B,
+    GEMMA4_E4B,
+    LING_TINY,
+    QWEN3_4B,
+    QWEN3_5_4B,
+    QWEN3_5_35B,
+    QWEN3_30B,
+)
 from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax.core import loop
 from specjax.core.budget import Budget
 from specjax.core.sampling import Sampler, Stop
 from specjax.serving.programs import FlatModules, budget_program, decode_program, prefill_program
 from tests.gpu_compile.cards import CARDS
-from tests.gpu_compile.checks import copies, host_waits, tf32_products
+from tests.gpu_compile.checks import copies, host_waits, taken, tf32_products
 from tests.gpu_compile.compiler import compile_for
 
 LAYERS, CAPACITY = QWEN3_4B["num_hidden_layers"], 8192
@@ -33,6 +41,14 @@ GEMMAS = {
     },
     "e4b": GEMMA4_E4B,
     "26b-a4b": GEMMA4_26B,
+}
+OTHERS = {
+    "smollm2-2-layers": {
+        **{"model_type": "llama", "vocab_size": 49152, "num_hidden_layers": 2},
+        **{"hidden_size": 576, "intermediate_size": 1536},
+        **{"num_attention_heads": 9, "num_key_value_heads": 3},
+    },
+    "qwen3-30b-2-layers": QWEN3_30B | {"num_hidden_layers": 2},
 }
 
 
@@ -52,7 +68,7 @@ def shapes(drafter, layers, dtype):
 
 @functools.cache
 def named_shapes(drafter, name):
-    return shapes_of((HYBRIDS | GEMMAS)[name], drafter)
+    return shapes_of((HYBRIDS | GEMMAS | OTHERS)[name], drafter)
 
 
 def arguments(models):
@@ -69,6 +85,8 @@ def budget_arguments(room):
 
 def instances(kind, tree):
     leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    # A state's deferred node is one row for each head, and so looks like an activation.
+    leaves = [x._replace(deferred=None) if isinstance(x, DeltaState) else x for x in leaves]
     return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
@@ -82,7 +100,9 @@ def cases(*quick):
         (card, name, LAYERS, "bfloat16") for card in CARDS for name in ("dflash", "lookup", "plain")
     ]
     float32 = [(card, "dflash", 2, "float32") for card in CARDS]
-    whole += [("h100", name, 2, "bfloat16") for name in ("mfd", "ubtree+lookup")]
+    whole += [
+        ("h100", name, 2, "bfloat16") for name in ("mfd", "ubtree+lookup", "dflash2", "dspark")
+    ]
     marked = [pytest.param(*case, marks=pytest.mark.quick) for case in quick]
     every = [*marked, *(case for case in whole + float32 if case not in quick)]
     return pytest.mark.parametrize(("card", "drafter", "layers", "dtype"), every)
@@ -138,7 +158,7 @@ def test_prefill(card, drafter, layers, dtype, report):
     program = compile_and_report(report, card, prefill_program, *common, *prompt)
     # Before its loop, prefill makes the caches, and may fill one by copying another's zeros.
     assert copies(program, instances(KeyValues, state), in_loops_only=True) == []
-    assert copies(program, instances(Matrix, common[0].modules())) == []
+    assert copies(program, taken(program, instances(Matrix, common[0].modules()))) == []
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("tree_attention") == layers
     assert dtype != "float32" or tf32_products(program) == []
@@ -183,16 +203,18 @@ def test_hybrid_prefill(name, report):
         ("h100", "e4b", "assistant"),
         ("h100", "e4b", "plain"),
         ("h100", "26b-a4b", "assistant"),
+        ("rtx4090", "smollm2-2-layers", "ubtree+lookup"),
+        ("a100", "qwen3-30b-2-layers", "plain"),
     ],
 )
-def test_gemma_decode(card, name, drafter, report):
+def test_gemma_and_other_families_decode(card, name, drafter, report):
     common, _, state = named_shapes(drafter, name)
     program = compile_and_report(report, card, decode_program, *common, state, jnp.int32(1))
     caches, (target, model) = instances(KeyValues, state), common[0].modules()
     assert copies(program, [caches, instances(Matrix, (target, model))], by_shape=True) == []
     assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
     assert len(host_waits(program)) == waits(drafter), host_waits(program)
-    layers = len(target.layers) + len(getattr(model, "layers", ()))
+    layers = len(target.layers) + len(getattr(getattr(model, "members", [model])[0], "layers", ()))
     assert program.launches("tree_attention") == layers
 
 

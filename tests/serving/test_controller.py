@@ -123,7 +123,7 @@ def test_where_budgets_round_differently_a_seed_repeats_its_rounds(tmp_path, mon
     first, second = (engine.generate(PROMPTS[0], **hot) for _ in range(2))
     assert first.rounds == second.rounds
 
-    monkeypatch.setattr(policy.Policy, "choose", lambda *_: (costs._forcing(3, 3), 16))
+    monkeypatch.setattr(policy.Policy, "choose", lambda *_: (costs.forcing(3, 3), 16))
     assert costs.grid_for(engine.scheduler.programs, 1).trees == ((0, 0), (15, 15), (3, 3))
     reply = engine.generate(PROMPTS[0], **OPTIONS)
     assert reply.tokens == plain.generate(PROMPTS[0], **OPTIONS).tokens and 4 in reply.rounds
@@ -203,7 +203,7 @@ def test_timed_rounds_read_as_many_experts_as_real_ones(engine, measuring, monke
     own = engine.scheduler.programs
     request = engine.request([1]).options.for_loop([0], engine.vocab_size)
     state = own.prefill(programs.Seconds(float), [1], *request, 128).state
-    forced = costs._forcing(engine.nodes, 5)
+    forced = costs.forcing(engine.nodes, 5)
     tree, _ = jax.jit(loop.draft_tree)(engine.target, engine.drafter, request[0], state, forced)
     assert tree.size[0] == 6 and len(set(tree.tokens[0, 1:6].tolist())) >= 3
 

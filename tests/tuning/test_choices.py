@@ -1,5 +1,6 @@
 """The fastest right one of the tiles and XLA runs, and that choice is kept."""
 
+import dataclasses
 import json
 import logging
 
@@ -12,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import Trial, Tuner, Verdict, kernel_choices, tune_together, using_tuner
 from pallas_kernels.gpu import operation as operations
-from pallas_kernels.tuning import store
+from pallas_kernels.gpu.operation import variant
+from pallas_kernels.tuning import store, tiles
 from pallas_kernels.tuning.verdicts import agreed
 from specjax import cache
 from tests.tuning.planted import COSTS
@@ -170,3 +172,27 @@ def test_a_tile_that_one_process_has_not_checked_runs_in_none():
     thorough, hurried = (Verdict("", "", x) for x in ((first, second, xla), (first, xla)))
     assert agreed([thorough, hurried]).choice == agreed([hurried, thorough]).choice == "a"
     assert agreed([thorough, Verdict("", "", unchecked="no memory")]).choice == "XLA"
+
+
+def test_every_example_is_compared(bench):
+    def example(key, x, scale):
+        return (jnp.full(x.shape, variant(key), x.dtype),)
+
+    def kernel(x, scale, card, tiles):
+        return sound.kernel(x, scale, card, tiles) + (x == 0)  # wrong in the first example alone
+
+    sound = bench.operation("fast")
+    assert bench.choice(dataclasses.replace(sound, example=example, kernel=kernel)) == "XLA"
+
+
+def test_shapes_that_are_checked_alike_share_a_verdict(bench):
+    small = jax.ShapeDtypeStruct((2, 3), jnp.float32)
+    operation = bench.operation("fast", checked_at=lambda x: (small,))
+    assert (bench.choice(operation, shape=(9, 3)), bench.checked) == ("fast", {"fast", "XLA"})
+    assert (bench.choice(operation, shape=(7, 3)), bench.checked) == ("fast", set())
+
+
+def test_a_timed_call_gets_what_the_last_one_handed_on():
+    program = tiles.repeated(lambda x: (2 * x, x), None, lambda result, x: (result[0],))
+    _, [(doubled, _)] = program(3, jnp.zeros(1, int), [(jnp.ones(()),)])
+    assert doubled == 16

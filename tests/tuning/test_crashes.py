@@ -54,6 +54,15 @@ def test_the_mark_of_a_check_that_goes_on_is_no_crash(folder):
     assert second.fatal() == ["b"]
 
 
+def test_one_end_while_compiling_may_be_an_accident(folder):
+    record = store.Record("0" * 24, ["a"], afresh=False)
+    for fatal in ([], ["a"]):
+        with record.marked("a", compiling=True) as keep:
+            keep()
+        assert record.fatal() == fatal
+    assert {entry.path for entry in cache.entries()} == set(folder.iterdir())
+
+
 def test_ctrl_c_leaves_no_mark(bench, folder):
     def interrupt(name):
         if name == "fast" and not ended.is_set():

@@ -14,7 +14,7 @@ from pallas_kernels.attention import reference
 from pallas_kernels.gpu import registers
 from pallas_kernels.gpu.cards import Card
 from pallas_kernels.gpu.launch import Ref, launch, plgpu
-from pallas_kernels.gpu.operation import Operation, random_like
+from pallas_kernels.gpu.operation import Operation, random_like, with_rows
 
 
 def _kernel(
@@ -80,5 +80,12 @@ def _example(key: Array, caches: Any, new: Any, start: Any, rows: Any, count: An
 
 
 append = Operation(
-    "append_rows", reference.append_rows, _kernel, _tiles, _example, lambda *_, **__: 0.0, updates=0
+    "append_rows",
+    reference.append_rows,
+    _kernel,
+    _tiles,
+    _example,
+    lambda *_, **__: 0.0,
+    updates=0,
+    checked_at=lambda caches, *rest: (with_rows(caches, 256), *rest),
 )

@@ -28,7 +28,7 @@ from pallas_kernels.common.records import KeyValues, Visibility
 from pallas_kernels.gpu import registers
 from pallas_kernels.gpu.cards import Card
 from pallas_kernels.gpu.launch import Index, Ref, Stream, launch, plgpu, stream, swizzled
-from pallas_kernels.gpu.operation import Operation, random_like
+from pallas_kernels.gpu.operation import Operation, random_like, with_rows
 from pallas_kernels.gpu.registers import Layouts, iota, per_row
 
 _EMPTY = -1e30  # the logarithm of a sum over no keys, finite so that nothing computes inf - inf
@@ -137,7 +137,10 @@ def _program(refs: SimpleNamespace, *, scale: float, card: Card, tiles: Tiles) -
 
     def absorb(softmax: _Softmax, buffers: Sequence[Ref], sees: Array) -> _Softmax:
         multiply = functools.partial(registers.multiply_shared, card)
-        scores, span = registers.full(shape, 0, layouts.sums), size if size <= 128 else _RUN
+        scores, span = (
+            registers.full(shape, 0, layouts.sums),
+            size if size * dtype.itemsize <= 256 else _RUN,
+        )
         for run in (pl.ds(channel, span) for channel in range(0, size, span)):
             queries = plgpu.load(refs.held.at[:, run], layout=layouts.left)
             scores = multiply(scores, queries, buffers[0].at[:, run], transposed=True)
@@ -200,21 +203,37 @@ def _twin(
     return reference.tree_attention(queries, new.with_values(), cache.with_values(), seen, **named)
 
 
-def _example(key: Array, queries: Any, new: KeyValues, cache: KeyValues, *_: Any, **__: Any) -> Any:
-    """A binary tree, after caches that are from three quarters to nearly full."""
+def _example(
+    key: Array,
+    queries: Any,
+    new: KeyValues,
+    cache: KeyValues,
+    *_: Any,
+    window: int | None,
+    **__: Any,
+) -> Any:
+    """A binary tree, after caches that are half full on average, or rings that have wrapped."""
     (batch, _, capacity, _), nodes = cache.keys.shape, new.keys.shape[2]
     mask = np.eye(nodes, dtype=bool)
     for node in range(1, nodes):
         mask[node] |= mask[(node - 1) // 2]
     tree = (jnp.repeat(jnp.asarray(x)[None], batch, 0) for x in (mask, mask.sum(1, "i4") - 1))
-    lengths = jnp.asarray(np.linspace(capacity - 3, 3 * capacity // 4, batch, dtype=np.int32))
+    lengths = jax.random.randint(key, (batch,), capacity // 4, 3 * capacity // 4)
+    lengths += capacity * (window == capacity)
     queries, new, cache = random_like(key, (queries, new, cache))
     # Sharp scores, so that a result depends on single keys and does not vanish in their mean.
     return 3 * queries, new, cache, Visibility(*tree, jnp.full(batch, nodes), lengths)
+
+
+def _checked_at(queries: Any, new: KeyValues, cache: KeyValues, seen: Any) -> tuple[Any, ...]:
+    """The twin holds all scores at once, for which a long cache would leave no room."""
+    return queries, new, with_rows(cache, 8192), seen
 
 
 def _tolerance(queries: Any, *_: Any, **__: Any) -> float:
     return 5e-5 if queries.dtype == jnp.float32 else 2e-2  # TF32 would miss the first by far.
 
 
-attention = Operation("tree_attention", _twin, _kernel, choose_tiles, _example, _tolerance)
+attention = Operation(
+    "tree_attention", _twin, _kernel, choose_tiles, _example, _tolerance, checked_at=_checked_at
+)

@@ -100,5 +100,18 @@ def _tiles(*_: Any, rule: DeltaRule, **__: Any) -> list[int]:
     return [SIZE] if suits(rule) else []
 
 
+def _hands_on(result: Any, projected: Any, weights: Any, state: DeltaState, visibility: Any) -> Any:
+    return projected, weights, state._replace(recurrent=result[1].recurrent), visibility
+
+
 _twin = functools.partial(twin.verify, tile=1)
-step = Operation("delta_step", _twin, _kernel, _tiles, twin.example, twin.tolerance, twin.error)
+step = Operation(
+    "delta_step",
+    _twin,
+    _kernel,
+    _tiles,
+    twin.example,
+    twin.tolerance,
+    twin.error,
+    hands_on=_hands_on,
+)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.common.numerics import pick
 from pallas_kernels.gpu.cards import Card
 from pallas_kernels.gpu.launch import launch
-from pallas_kernels.gpu.operation import Operation
+from pallas_kernels.gpu.operation import Operation, variant
 from pallas_kernels.sampling import reference
 from pallas_kernels.sampling.gpu.cutoff import Lanes
 from pallas_kernels.sampling.gpu.lanes import Summary, decide, scan
@@ -102,16 +102,19 @@ def _tiles(logits: Any, *_: Any, card: Card) -> list[Tiles]:
 def _example(
     key: Array, logits: Any, sampler: Sampler, stop: Stop, history: History, nodes: Nodes
 ) -> tuple[Any, ...]:
-    """Chains whose likely tokens are also in the text. The first row has every option on."""
+    """Chains whose likely tokens are also in the text. Rows and variants take turns at every
+    option, none, greedy decoding, and a filter so wide that the row is read again.
+    """
     (batch, count, vocabulary), keys = logits.shape, jax.random.split(key, 3)
     likely, capacity = min(64, vocabulary // 2), history.tokens.shape[1]
     tokens, depths = jnp.arange(vocabulary), jnp.tile(jnp.arange(count), (batch, 1))
     values = jax.random.normal(keys[0], logits.shape, logits.dtype) + 9 * (tokens < likely)
     filters = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.01}
     penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5}
-    kinds: Any = filters | penalties, {"temperature": 1}, {}
-    rows = [Sampler.create([row], logprobs=True, **kinds[row % 3]) for row in range(batch)]
-    sampler = jax.tree.map(lambda *row: jnp.concatenate(row), *rows)
+    kinds: Any = filters | penalties, {"temperature": 1}, {}, {"temperature": 6, "top_k": 4096}
+    rows = [Sampler.create([seed], logprobs=True, **kind) for seed, kind in enumerate(kinds)]
+    kind = (jnp.arange(batch) + variant(key)) % len(kinds)
+    sampler = jax.tree.map(lambda *row: jnp.concatenate(row)[kind], *rows)
     barred = Stop.create(vocabulary, capacity, eos_token_id=[0], min_new_tokens=3, batch=batch)
     stop = Stop._make((None if old is None else new for old, new in zip(stop, barred, strict=True)))
     text = jax.random.randint(keys[1], history.tokens.shape, 0, likely // 2)

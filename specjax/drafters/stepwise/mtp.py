@@ -154,7 +154,7 @@ class MTP(Stepwise):
 
     def _init_trail(self, batch: int, beam: int, steps: int) -> Trail:
         rows = beam * steps
-        empty = jax.tree.map(lambda x: x.repeat(rows, axis=2), self._init_context(batch, 1))
+        empty = jax.tree.map(lambda x: x[:, :, :1].repeat(rows, 2), self._init_context(batch, 1))
         return Trail(empty, jnp.zeros((batch, beam, rows), bool))
 
     def _pass(

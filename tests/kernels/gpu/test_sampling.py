@@ -182,10 +182,10 @@ def test_a_tiny_vocabulary_is_left_to_xla():
 
 def test_the_check_on_first_use_passes_and_sees_a_wrong_result():
     shape, operation = functools.partial(jax.ShapeDtypeStruct, dtype="i4"), choose.choose_tokens
-    logits, rows = jax.ShapeDtypeStruct((3, 1, 1100), "f4"), shape((3,))
-    sampler, stop = Sampler.create(range(3)), Stop(*Stop.create(1100, 9, batch=3)[:3])
-    history = History(shape((3, 9)), rows, rows)
-    nodes = Nodes(shape((3, 1, 0)), shape((3, 1)), rows)
+    logits, rows = jax.ShapeDtypeStruct((4, 1, 1100), "f4"), shape((4,))
+    sampler, stop = Sampler.create(range(4)), Stop(*Stop.create(1100, 9, batch=4)[:3])
+    history = History(shape((4, 9)), rows, rows)
+    nodes = Nodes(shape((4, 1, 0)), shape((4, 1)), rows)
     example, found = check_example(operation, logits, sampler, stop, history, nodes)
     for wrong in ({"tokens": found.tokens + 1}, {"logprobs": found.logprobs * np.nan}):
         assert not operation.error(found._replace(**wrong), found, *example) < 1
