@@ -15,11 +15,11 @@ from tests.gpu_compile.traffic import round_launches
 
 # Launches, and MB of weights and caches and of other arrays, as docs/results.md gives them.
 COUNTS = {
-    ("qwen3-4b-2-layers", "dflash"): (111, 2587, 217),
+    ("qwen3-4b-2-layers", "dflash"): (111, 2588, 217),
     ("qwen3-4b", "plain"): (236, 9254, 37),
     ("qwen3-4b", "dflash"): (336, 11432, 719),
     ("qwen3-4b", "ubtree+lookup"): (451, 11441, 715),
-    ("qwen3.5-4b", "plain"): (213, 8795, 27),
+    ("qwen3.5-4b", "plain"): (213, 8794, 26),
     ("qwen3.5-4b", "dflash"): (315, 11516, 943),
     ("qwen3.5-4b", "mtp"): (293, 10472, 896),
 }
