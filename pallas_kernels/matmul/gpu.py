@@ -141,7 +141,8 @@ def tiles_for(product: Product, widths: Sequence[int], parts: int, card: Card) -
         tile = min(64, max(16, pl.next_power_of_2(rows)), 8192 // (parts * width))  # for registers
         # A step reads at most 32 KiB of weights, and no more inputs than the registers hold.
         most = min(256 if rows == 1 else 128, 16384 // (parts * width))
-        span = math.gcd(inputs, max(64, most))
+        is_crowded = tile == 64 and parts > 1 and not card.copies_in_bulk  # Copies take some too.
+        span = math.gcd(inputs, 64 if is_crowded else max(64, most))
         # Half of the shared memory, so that the next launch can start beside this one.
         stages = (card.shared_kib << 9) // (2 * parts * width * span)
         found.append(Tiles(tile, width, span, min(max(stages, 2), 6), card.copies_in_bulk))

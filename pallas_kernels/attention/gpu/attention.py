@@ -180,10 +180,8 @@ def _program(refs: SimpleNamespace, *, scale: float, card: Card, tiles: Tiles) -
         return pl.run_scoped(body, *[buffer] * len(refs.cache))
 
     copy_rows(refs.queries, own.start, refs.queries.shape[2], refs.held)
-    softmax = _Softmax(
-        *(registers.full((tiles.rows,), value, layouts.sums.reduce(1)) for value in (_EMPTY, 0)),
-        registers.full((tiles.rows, size), 0, layouts.sums),
-    )
+    peak, total = (registers.full((tiles.rows,), x, layouts.sums.reduce(1)) for x in (_EMPTY, 0))
+    softmax = _Softmax(peak, total, registers.full((tiles.rows, size), 0, layouts.sums))
     streams = [
         Stream(ref, (tiles.keys, size), lambda step: (*at, (low + step) * tiles.keys, 0))
         for ref in refs.cache
@@ -213,16 +211,18 @@ def _example(
     **__: Any,
 ) -> Any:
     """A binary tree, after caches that are half full on average, or rings that have wrapped."""
-    (batch, _, capacity, _), nodes = cache.keys.shape, new.keys.shape[2]
+    batch, capacity, nodes = cache.keys.shape[0], cache.keys.shape[2], new.keys.shape[2]
     mask = np.eye(nodes, dtype=bool)
     for node in range(1, nodes):
         mask[node] |= mask[(node - 1) // 2]
-    tree = (jnp.repeat(jnp.asarray(x)[None], batch, 0) for x in (mask, mask.sum(1, "i4") - 1))
+    masks, depths = (
+        jnp.repeat(jnp.asarray(x)[None], batch, 0) for x in (mask, mask.sum(1, "i4") - 1)
+    )
     lengths = jax.random.randint(key, (batch,), capacity // 4, 3 * capacity // 4)
     lengths += capacity * (window == capacity)
     queries, new, cache = random_like(key, (queries, new, cache))
     # Sharp scores, so that a result depends on single keys and does not vanish in their mean.
-    return 3 * queries, new, cache, Visibility(*tree, jnp.full(batch, nodes), lengths)
+    return 3 * queries, new, cache, Visibility(masks, depths, jnp.full(batch, nodes), lengths)
 
 
 def _checked_at(queries: Any, new: KeyValues, cache: KeyValues, seen: Any) -> tuple[Any, ...]:

@@ -23,11 +23,12 @@ def choose_tiles(
     queries: Any, new: KeyValues, cache: KeyValues, *_: Any, card: Card, **__: Any
 ) -> list[Tiles]:
     """One program for each processor, and then two, of which one computes while the other waits."""
-    (batch, asked, heads, size), (_, kv_heads, capacity, _) = queries.shape, cache.keys.shape
+    (batch, asked, heads, size), (kv_heads, capacity) = queries.shape, cache.keys.shape[1:3]
     rows, itemsize = asked * heads // kv_heads, queries.dtype.itemsize
     # A tile's sums stay in registers beside its operands, of which float32 has three parts each.
     most_rows = 16 if itemsize == 4 or size > 256 else 32 if size > 128 else 64
-    tile, keys = min(max(16, pl.next_power_of_2(rows)), most_rows), 32 << (size * itemsize <= 256)
+    tile = min(max(16, pl.next_power_of_2(rows)), most_rows)
+    keys = 64 if size * itemsize <= 256 else 32
     # Beside the stages lie the queries, the weights, and in float32 one part of the values.
     beside = tile * (size + keys) * itemsize + keys * size * (itemsize - 2) + 4096
     stage = keys * (size + cache.values.shape[3]) * itemsize
