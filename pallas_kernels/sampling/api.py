@@ -28,11 +28,17 @@ def choose_tokens(
 ) -> Choices:
     """Each node's token, and that token's log-probability under the logits as they are given.
 
-    Penalties and barred tokens come first. A greedy row then takes the best score. Another applies
-    its temperature, top-k, top-p and min-p, and takes the best score after adding `gumbel_noise`.
-    The first token wins a tie.
+    The bias, the penalties and barred tokens come first. A greedy row then takes the best score.
+    Another applies its temperature, top-k, top-p and min-p, and takes the best score after adding
+    `gumbel_noise`. The first token wins a tie.
     """
     arguments = logits, sampler, stop, history, nodes
+    if is_pallas(implementation) and nodes.allowed is not None:
+        rest = sampler, stop, history, nodes._replace(allowed=None)
+        tokens, _ = choose_tokens(
+            reference.masked(logits, nodes), *rest, implementation=implementation
+        )
+        return Choices(tokens, reference.logprobs_of(tokens, logits, sampler))
     if is_pallas(implementation):
         from pallas_kernels.sampling.gpu import choose
 

@@ -1,6 +1,6 @@
 """What the choice of a token depends on, and what it gives."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +21,7 @@ class Sampler(NamedTuple):
     repetition_penalty: Float[Array, " batch"]
     presence_penalty: Float[Array, " batch"]
     logprobs: Bool[Array, " batch"]
+    frequency_penalty: Float[Array, " batch"] | None = None
 
     @staticmethod
     def create(
@@ -33,6 +34,7 @@ class Sampler(NamedTuple):
         repetition_penalty: float = 1.0,
         presence_penalty: float = 0.0,
         logprobs: bool = False,
+        frequency_penalty: float = 0.0,
     ) -> "Sampler":
         """One row for each seed, all with the same options. The defaults are greedy."""
 
@@ -49,6 +51,7 @@ class Sampler(NamedTuple):
             rows(repetition_penalty),
             rows(presence_penalty),
             rows(logprobs, np.bool_),
+            rows(frequency_penalty),
         )
 
 
@@ -56,13 +59,15 @@ class Stop(NamedTuple):
     """When each row ends: at a token marked in `ends`, or at `max_new_tokens`.
 
     `suppressed` is 1 for a token that cannot begin the reply, and 2 for one that never comes.
+    `bias` is added to the logits. `suppresses` marks the rows that use either, to spare a search.
     """
 
     ends: Bool[Array, "batch vocabulary"]
     min_new_tokens: Int[Array, " batch"]
     max_new_tokens: Int[Array, " batch"]
     suppressed: Int[Array, "batch vocabulary"] | None = None
-    suppresses: Bool[Array, " batch"] | None = None  # spares each round a search of the above
+    suppresses: Bool[Array, " batch"] | None = None
+    bias: Float[Array, "batch vocabulary"] | None = None
 
     @staticmethod
     def create(
@@ -73,14 +78,18 @@ class Stop(NamedTuple):
         min_new_tokens: int = 0,
         batch: int = 1,
         suppress_tokens: Sequence[int] = (),
-        begin_suppress_tokens: Sequence[int] = (),
+        begin_suppress_tokens: Sequence[int] | np.ndarray = (),
+        logit_bias: Mapping[int, float] | None = None,
     ) -> "Stop":
-        ends, suppressed = (np.zeros((batch, vocab_size), dtype) for dtype in (bool, np.int8))
+        ends, suppressed, bias = (np.zeros((batch, vocab_size), kind) for kind in ("?", "i1", "f4"))
+        if logit_bias:
+            bias[:, list(logit_bias)] = list(logit_bias.values())
         ends[:, list(eos_token_id)] = True
-        suppressed[:, list(begin_suppress_tokens)] = FIRST
+        suppressed[:, np.fromiter(begin_suppress_tokens, int)] = FIRST
         suppressed[:, list(suppress_tokens)] = ALWAYS
         limits = (np.full(batch, limit, np.int32) for limit in (min_new_tokens, max_new_tokens))
-        return Stop(*jax.device_put((ends, *limits, suppressed, suppressed.any(axis=1))))
+        suppresses = suppressed.any(axis=1) | bool(logit_bias)
+        return Stop(*jax.device_put((ends, *limits, suppressed, suppresses, bias)))
 
 
 class History(NamedTuple):
@@ -93,11 +102,12 @@ class History(NamedTuple):
 
 class Nodes(NamedTuple):
     """Where in a tree tokens are chosen. `drafts` holds the draft tokens on each node's path, and
-    otherwise the size of the vocabulary."""
+    otherwise the size of the vocabulary. `allowed` has a bit for each token, the lowest first."""
 
     drafts: Int[Array, "batch nodes path"]
     depths: Int[Array, "batch nodes"]
     size: Int[Array, " batch"]
+    allowed: UInt32[Array, "batch nodes words"] | None = None
 
 
 class Choices(NamedTuple):

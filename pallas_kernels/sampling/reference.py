@@ -1,5 +1,6 @@
 """Sampling in plain `jax.numpy`: the specification, and the fallback."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,21 +36,34 @@ def penalise(
     sampler: Sampler,
     logits: Float[Array, "*shape"],
     seen: Bool[Array, "*shape"],
-    generated: Bool[Array, "*shape"],
+    counts: Int[Array, "*shape"],
 ) -> Float[Array, "*shape"]:
-    """Repetition counts the prompt too, as in transformers; presence only the new tokens.
+    """`seen` marks the prompt's tokens, and `counts` are of the reply's. Only repetition has both.
 
     The GPU kernels run this too, on a tile of a row, so it must treat each token on its own.
     """
     repetition = sampler.repetition_penalty
     scores = jnp.where(
-        seen, jnp.where(logits > 0, logits / repetition, logits * repetition), logits
+        seen | (counts > 0), jnp.where(logits > 0, logits / repetition, logits * repetition), logits
     )
-    return jnp.where(generated, scores - sampler.presence_penalty, scores)
+    if sampler.frequency_penalty is not None:
+        scores -= sampler.frequency_penalty * counts.astype(jnp.float32)
+    return jnp.where(counts > 0, scores - sampler.presence_penalty, scores)
 
 
 def penalises(sampler: Sampler) -> Bool[Array, " batch"]:
-    return (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
+    found = (sampler.repetition_penalty != 1) | (sampler.presence_penalty != 0)
+    return found if sampler.frequency_penalty is None else found | (sampler.frequency_penalty != 0)
+
+
+def masked(
+    scores: Float[Array, "batch nodes vocabulary"], nodes: Nodes
+) -> Float[Array, "batch nodes vocabulary"]:
+    """Minus infinity for the tokens that a node does not allow."""
+    if nodes.allowed is None:
+        return scores
+    bits = (nodes.allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)) & 1
+    return jnp.where(bits.reshape(*scores.shape[:2], -1)[..., : scores.shape[2]], scores, -jnp.inf)
 
 
 def choose_tokens(
@@ -78,13 +92,12 @@ def choose_tokens(
         barred = suppressed[:, None] >= jnp.where(emitted == 0, FIRST, ALWAYS)[..., None]
         barred |= too_early[..., None] & stop.ends[:, None]
         options = jax.tree.map(lambda option: option[:, None, None], sampler)
-        marks = _seen_and_generated(history, nodes.drafts, logits.shape[-1])
-        return jnp.where(barred, -jnp.inf, penalise(options, logits, *marks))
+        marks = _seen_and_counts(history, nodes.drafts, logits.shape[-1])
+        biased = logits if stop.bias is None else logits + stop.bias[:, None]
+        return jnp.where(barred, -jnp.inf, penalise(options, biased, *marks))
 
-    bars_some = too_early.any(axis=1) | (
-        suppressed.any(axis=1) if stop.suppresses is None else stop.suppresses
-    )
-    scores = when(penalises(sampler) | bars_some, processed, lambda: logits)
+    bars_some = too_early.any(axis=1) | (True if stop.suppresses is None else stop.suppresses)
+    scores = masked(when(penalises(sampler) | bars_some, processed, lambda: logits), nodes)
     if draw is not None:
         filters = sampler.temperature, sampler.top_k, sampler.top_p, sampler.min_p
         tokens = draw(scores, sampler.seed, positions, *filters)
@@ -95,29 +108,37 @@ def choose_tokens(
             lambda: _best(scores),
         )
 
-    def logprobs() -> Array:
-        chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
-        found = chosen - jax.nn.logsumexp(logits, axis=-1)
-        return jnp.where(
-            jnp.isfinite(found), jnp.where(sampler.logprobs[:, None], found, 0), np.nan
-        )
-
     needed = sampler.logprobs | ~jnp.isfinite(logits.sum())
-    return Choices(tokens, when(needed, logprobs, lambda: jnp.zeros_like(logits[..., 0])))
+    logprobs = when(
+        needed, lambda: logprobs_of(tokens, logits, sampler), lambda: jnp.zeros_like(logits[..., 0])
+    )
+    return Choices(tokens, logprobs)
 
 
-def _seen_and_generated(
+def logprobs_of(
+    tokens: Int[Array, "batch nodes"],
+    logits: Float[Array, "batch nodes vocabulary"],
+    sampler: Sampler,
+) -> Float[Array, "batch nodes"]:
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
+    found = chosen - jax.nn.logsumexp(logits, axis=-1)
+    return jnp.where(jnp.isfinite(found), jnp.where(sampler.logprobs[:, None], found, 0), np.nan)
+
+
+def _seen_and_counts(
     history: History, drafts: Int[Array, "batch nodes path"], vocabulary: int
-) -> tuple[Bool[Array, "batch nodes vocabulary"], Bool[Array, "batch nodes vocabulary"]]:
-    def marks(tokens: Array) -> Array:
-        empty = jnp.zeros((*tokens.shape[:-1], vocabulary), bool)
-        return jnp.put_along_axis(empty, tokens, True, axis=-1, inplace=False, mode="drop")
+) -> tuple[Bool[Array, "batch nodes vocabulary"], Int[Array, "batch nodes vocabulary"]]:
+    def counted(tokens: Array) -> Array:
+        rows = tokens.reshape(math.prod(tokens.shape[:-1]), tokens.shape[-1])
+        counts = jnp.zeros((len(rows), vocabulary), jnp.int32)
+        counts = counts.at[jnp.arange(len(rows))[:, None], rows].add(1, mode="drop")
+        return counts.reshape(*tokens.shape[:-1], vocabulary)
 
     slots = jnp.arange(history.tokens.shape[1])
-    text = jnp.where(slots < history.length[:, None], history.tokens, vocabulary)
-    is_prompt = slots < history.prompt_length[:, None]
-    generated = marks(jnp.where(is_prompt, vocabulary, text))[:, None] | marks(drafts)
-    return generated | marks(text)[:, None], generated
+    text = jnp.where(slots < history.length[:, None], history.tokens, vocabulary)[:, None]
+    is_prompt = slots < history.prompt_length[:, None, None]
+    counts = counted(jnp.where(is_prompt, vocabulary, text)) + counted(drafts)
+    return jnp.broadcast_to(counted(text) > 0, counts.shape), counts
 
 
 def _perturb(

@@ -7,7 +7,7 @@ and the token. So the text is a function of the seed alone, whatever trees were 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, UInt32
 
 from pallas_kernels import Choices as Choices
 from pallas_kernels import History as History
@@ -32,16 +32,17 @@ def choose(
     tree: Tree,
     logits: Float[Array, "batch nodes vocabulary"],
     implementation: Implementation,
+    allowed: UInt32[Array, "batch nodes words"] | None = None,
 ) -> Choices:
     """The target's choice at every node that `accept` will visit; at others it is unspecified.
 
     Where branches are cheap, this follows each row's walk in turn, and works only on the nodes that
-    it reaches.
+    it reaches. `allowed` has a bit for each token that a node may choose.
     """
     batch, nodes, vocabulary = logits.shape
     depths = tree.depths()
     drafts = jnp.where(tree.ancestors()[..., 1:], tree.tokens[:, None, 1:], vocabulary)
-    every = Nodes(drafts, depths, tree.size)
+    every = Nodes(drafts, depths, tree.size, allowed)
     if nodes == 1 and uses_cpu_kernels(implementation):
         # The kernel shares the rows among its threads.
         sampler = sampler._replace(temperature=jnp.where(tree.size > 0, sampler.temperature, 0))
@@ -58,8 +59,9 @@ def choose(
     def visit(walk: tuple[Array, Array, Choices]) -> tuple[Array, Array, Choices]:
         row, node, found = walk
         options, ends, text, own = jax.tree.map(lambda x: x[row][None], whole)
-        path, depth, scores = (array[row, node][None, None] for array in (drafts, depths, logits))
-        here = Nodes(path, depth, own.size)
+        of_nodes = drafts, depths, logits, allowed
+        path, depth, scores, bits = jax.tree.map(lambda x: x[row, node][None, None], of_nodes)
+        here = Nodes(path, depth, own.size, bits)
         chosen = choose_tokens(scores, options, ends, text, here, implementation=implementation)
         found = jax.tree.map(lambda old, new: old.at[row, node].set(new[0, 0]), found, chosen)
         child = own.live() & (own.parents == node) & (own.tokens == chosen.tokens)

@@ -23,7 +23,7 @@ def test_choose_tokens(case, card, report):
     for _, program in each_tile(choose_tokens, card, report, *arguments, kernels=kernels):
         # Alone, log-probabilities that nobody asked for take a launch to clear.
         assert program.launches() <= 6 + (count > 1)
-        assert program.temporary_bytes < 4 * logits.size
+        assert program.temporary_bytes < 4 * logits.size + 8 * batch * vocabulary  # with the marks
 
 
 @on_each_card(["tree", "odd"], quick={"a100": "odd"})

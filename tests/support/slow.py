@@ -24,11 +24,23 @@ def filtered(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     return probabilities / probabilities.sum()
 
 
-def penalised(logits, prompt, reply, repetition_penalty=1.0, presence_penalty=0.0):
+def penalised(
+    logits,
+    prompt,
+    reply,
+    repetition_penalty=1.0,
+    presence_penalty=0.0,
+    frequency_penalty=0.0,
+    logit_bias=None,
+):
     scores = np.array(logits, np.float64)
+    for token, bias in (logit_bias or {}).items():
+        scores[token] += bias
     for token in {*prompt, *reply}:
         scores[token] *= repetition_penalty ** (-1 if scores[token] > 0 else 1)
     scores[list(set(reply))] -= presence_penalty
+    for token in reply:
+        scores[token] -= frequency_penalty
     return scores
 
 

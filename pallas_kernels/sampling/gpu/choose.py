@@ -8,14 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.common.numerics import pick
 from pallas_kernels.gpu.cards import Card
 from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.operation import Operation, variant
 from pallas_kernels.sampling import reference
 from pallas_kernels.sampling.gpu.cutoff import Lanes
 from pallas_kernels.sampling.gpu.lanes import Summary, decide, scan
-from pallas_kernels.sampling.gpu.row import ENDS, GENERATED, NEVER, NOT_FIRST, SEEN, THREADS
+from pallas_kernels.sampling.gpu.row import ENDS, NEVER, NOT_FIRST, SEEN, THREADS
 from pallas_kernels.sampling.records import ALWAYS, FIRST, Choices, History, Nodes, Sampler, Stop
 
 
@@ -43,6 +42,7 @@ def _kernel(
         "logits": logits,
         "sampler": sampler._replace(logprobs=None),
         "marks": _marks(sampler, stop, history),
+        "bias": stop.bias,
         "places": _places(sampler, stop, history, nodes),
         "drafts": jnp.pad(nodes.drafts, padding, constant_values=vocabulary) if path else None,
         "size": nodes.size,
@@ -58,20 +58,17 @@ def _kernel(
     return Choices(found.tokens, jnp.where(is_wanted, found.logprobs, 0))
 
 
-def _marks(sampler: Sampler, stop: Stop, history: History) -> Int[Array, "batch vocabulary"]:
-    """What the nodes of a row have in common."""
-
-    def bars(ends: Array, suppressed: Array | None) -> Array:
-        level = 0 if suppressed is None else suppressed
-        return ENDS * ends + NEVER * (level >= ALWAYS) + NOT_FIRST * (level == FIRST)
-
+def _marks(sampler: Sampler, stop: Stop, history: History) -> Int[Array, "batch 2 vocabulary"]:
+    """What the nodes of a row have in common: each token's marks, and its count in the reply."""
     (batch, vocabulary), slots = stop.ends.shape, jnp.arange(history.tokens.shape[1])
+    level = 0 if stop.suppressed is None else stop.suppressed
+    bars = ENDS * stop.ends + NEVER * (level >= ALWAYS) + NOT_FIRST * (level == FIRST)
+    marks = bars.astype(jnp.int32)[:, None] * jnp.arange(1, -1, -1, jnp.int32)[:, None]
     counts = (slots < history.length[:, None]) & reference.penalises(sampler)[:, None]
-    barred = stop.ends, stop.suppressed
-    own = bars(*jax.tree.map(lambda array: pick(array, history.tokens), barred))
-    own += jnp.where(slots < history.prompt_length[:, None], SEEN, GENERATED)
-    index = jnp.arange(batch)[:, None], jnp.where(counts, history.tokens, vocabulary)
-    return bars(*barred).astype(jnp.int8).at[index].max(own.astype(jnp.int8), mode="drop")
+    is_new = slots >= history.prompt_length[:, None]
+    tokens = jnp.where(counts, history.tokens, vocabulary)
+    index = jnp.arange(batch)[:, None], is_new.astype(jnp.int32), tokens
+    return marks.at[index].add(jnp.where(is_new, 1, SEEN), mode="drop")
 
 
 def _places(
@@ -80,9 +77,9 @@ def _places(
     """Each node's position, and the marks that it heeds. Most heed none, and so read none."""
     positions = history.length[:, None] + nodes.depths
     emitted = positions - history.prompt_length[:, None]
-    heeded = GENERATED * reference.penalises(sampler)[:, None]
+    heeded = SEEN * reference.penalises(sampler)[:, None]
     heeded += ENDS * (emitted < stop.min_new_tokens[:, None])
-    if stop.suppressed is not None:
+    if stop.suppressed is not None or stop.bias is not None:
         suppresses = True if stop.suppresses is None else stop.suppresses[:, None]
         heeded += suppresses * (NEVER + NOT_FIRST * (emitted == 0))
     return jnp.stack([positions, heeded], axis=-1, dtype=jnp.int32)
@@ -110,19 +107,24 @@ def _example(
     tokens, depths = jnp.arange(vocabulary), jnp.tile(jnp.arange(count), (batch, 1))
     values = jax.random.normal(keys[0], logits.shape, logits.dtype) + 9 * (tokens < likely)
     filters = {"temperature": 0.8, "top_k": 20, "top_p": 0.9, "min_p": 0.01}
-    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5}
+    penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.01}
     kinds: Any = filters | penalties, {"temperature": 1}, {}, {"temperature": 6, "top_k": 4096}
     rows = [Sampler.create([seed], logprobs=True, **kind) for seed, kind in enumerate(kinds)]
     kind = (jnp.arange(batch) + variant(key)) % len(kinds)
-    sampler = jax.tree.map(lambda *row: jnp.concatenate(row)[kind], *rows)
-    barred = Stop.create(vocabulary, capacity, eos_token_id=[0], min_new_tokens=3, batch=batch)
-    stop = Stop._make((None if old is None else new for old, new in zip(stop, barred, strict=True)))
+    sampler = _like(sampler, jax.tree.map(lambda *row: jnp.concatenate(row)[kind], *rows))
+    rules: Any = {"eos_token_id": [0], "min_new_tokens": 3, "logit_bias": {1: 2.0}}
+    stop = _like(stop, Stop.create(vocabulary, capacity, batch=batch, **rules))
     text = jax.random.randint(keys[1], history.tokens.shape, 0, likely // 2)
     length = jnp.full(batch, capacity, jnp.int32)
     drafts = jax.random.randint(keys[2], (batch, 1, nodes.drafts.shape[-1]), 0, likely)
     drafts = jnp.where(jnp.arange(drafts.shape[-1]) < depths[..., None], drafts, vocabulary)
     nodes = Nodes(drafts, depths, jnp.full(batch, count, jnp.int32))
     return values, sampler, stop, History(text, length - 1, length), nodes
+
+
+def _like(given: Any, made: Any) -> Any:
+    """Without the fields that were left out."""
+    return given._make(None if old is None else new for old, new in zip(given, made, strict=True))
 
 
 def _error(actual: Choices, wanted: Choices, *arguments: Any) -> float:

@@ -95,7 +95,9 @@ class _Node:
         self.key = refs.sampler.seed[refs.batch, 0], refs.sampler.seed[refs.batch, 1]
         self.position, heeded = (refs.places[*at, column] for column in range(2))
         drafts = None if refs.drafts is None else refs.drafts.at[at]
-        rules = Rules(own, refs.marks.at[refs.batch], heeded, drafts)
+        bias = None if refs.bias is None else refs.bias.at[refs.batch]
+        marks, counts = (refs.marks.at[refs.batch, plane] for plane in range(2))
+        rules = Rules(own, marks, counts, bias, heeded, drafts)
         self.row = Row(refs.logits.at[at], width, rules)
         self.summary: Summary = jax.tree.map(lambda ref: ref.at[at], refs.summary)
         self.samples = own.temperature > 0

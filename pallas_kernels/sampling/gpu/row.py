@@ -15,8 +15,8 @@ from pallas_kernels.sampling.records import Sampler
 from pallas_kernels.sampling.reference import penalise
 
 THREADS = 128
-# The bits of a token's marks. A token that was generated has also been seen.
-NEVER, NOT_FIRST, ENDS, SEEN, GENERATED = 1, 2, 4, 8, 24
+# A token's marks: three bits, and `SEEN` for each time that the prompt holds it.
+NEVER, NOT_FIRST, ENDS, SEEN = 1, 2, 4, 8
 
 _Carry = TypeVar("_Carry")
 
@@ -30,10 +30,12 @@ class Tile(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """What turns a node's logits into scores. Only the bits of `marks` in `heeded` count."""
+    """What turns a node's logits into scores. It does nothing unless some mark is `heeded`."""
 
     sampler: Sampler
     marks: Ref
+    counts: Ref
+    bias: Ref | None
     heeded: Int[Array, ""]
     drafts: Ref | None
 
@@ -93,25 +95,26 @@ class Row(NamedTuple):
             return Tile(tokens, logits, logits)
 
         def scores() -> Array:
-            marks = self.load(rules.marks, first).astype(jnp.int32)
+            marks, counts = self.load(rules.marks, first), self.load(rules.counts, first)
             if rules.drafts is not None:
-                marks = self._with_drafts(marks, rules.drafts, first, tokens)
-            marks &= rules.heeded
-            found = penalise(rules.sampler, logits, marks >= SEEN, marks >= GENERATED)
-            return jnp.where(marks & (NEVER | NOT_FIRST | ENDS) != 0, -jnp.inf, found)
+                counts = self._with_drafts(counts, rules.drafts, first, tokens)
+            biased = logits if rules.bias is None else logits + self.load(rules.bias, first)
+            found = penalise(rules.sampler, biased, marks >= SEEN, counts)
+            return jnp.where(marks & (rules.heeded & (SEEN - 1)) != 0, -jnp.inf, found)
 
         return Tile(tokens, logits, lax.cond(rules.heeded != 0, scores, lambda: logits))
 
-    def _with_drafts(self, marks: Array, ref: Ref, first: Array, tokens: Array) -> Array:
-        """Mark the drafts that fall in a tile. Most tiles have none."""
+    def _with_drafts(self, counts: Array, ref: Ref, first: Array, tokens: Array) -> Array:
+        """Count the drafts that fall in a tile. Most tiles have none."""
         drafts = registers.load(ref, plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1))
 
         def next_from(token: Array) -> Array:
             return jnp.min(jnp.where(drafts >= token, drafts, self.vocabulary))
 
-        def mark(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            draft, marks = state
-            return next_from(draft + 1), jnp.where(tokens == draft, marks | GENERATED, marks)
+        def count(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            draft, counts = state
+            times = jnp.sum((drafts == draft).astype(jnp.int32))
+            return next_from(draft + 1), jnp.where(tokens == draft, counts + times, counts)
 
         end = first + self.width
-        return lax.while_loop(lambda state: state[0] < end, mark, (next_from(first), marks))[1]
+        return lax.while_loop(lambda state: state[0] < end, count, (next_from(first), counts))[1]

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import pallas_kernels
 from pallas_kernels import History, Nodes, Sampler, Stop, choose_tokens, gumbel_noise, score_cutoff
 from pallas_kernels.sampling import reference
 from pallas_kernels.sampling.gpu import choose, cutoff, lanes
@@ -104,7 +105,7 @@ def check_choices(arguments):
     return found
 
 
-PENALTIES = {"repetition_penalty": 3.0, "presence_penalty": 2.0}
+PENALTIES = {"repetition_penalty": 3.0, "presence_penalty": 2.0, "frequency_penalty": 0.7}
 OPTIONS = [
     ({}, {"temperature": 1.0}),
     ({"temperature": 3.0}, {"top_k": 5, "top_p": 0.5}),
@@ -132,6 +133,17 @@ def test_barred_tokens_come_only_when_they_may(options):
     found = check_choices(request(logits, [options] * 2, min_new_tokens=3, **barred))
     assert found.tokens[0].tolist() == [1200, 700, 700]
     assert found.tokens[1, 0] not in (700, 3, 1200)
+
+
+def test_a_bias_and_a_nodes_own_mask_apply_as_in_the_reference():
+    arguments = request(likely_logits(), [{}, PENALTIES], logit_bias={700: 99.0, 1200: 80.0})
+    assert check_choices(arguments).tokens[0].tolist() == [700] * 3
+    allowed = np.full((2, 3, -(-VOCABULARY // 32)), 2**32 - 1, np.uint32)
+    allowed[0, 1, 700 // 32] = 0
+    masked = *arguments[:4], arguments[4]._replace(allowed=allowed)
+    found = pallas_kernels.choose_tokens(*masked, implementation="interpret")
+    assert found.tokens[0].tolist() == [700, 1200, 700]
+    np.testing.assert_allclose(found.logprobs, expected_choices(*masked).logprobs, atol=1e-4)
 
 
 def test_ties_go_to_the_first_token_and_the_noise_settles_them_at_any_temperature():
