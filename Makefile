@@ -33,7 +33,8 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.test: $(VENV)/.installed constraints.txt
 	$(PIP) "pip>=25.1"
-	$(PIP) --constraint constraints.txt --group test --group lint --group reference
+	$(PIP) --constraint constraints.txt --group test --group lint --group reference \
+		--editable ".[serve]"
 	touch $@
 
 include tests/gpu_compile/rules.mk

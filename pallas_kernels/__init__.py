@@ -61,6 +61,7 @@ from pallas_kernels.sampling.records import Stop as Stop
 from pallas_kernels.tuning.loops import compile_loop as compile_loop
 from pallas_kernels.tuning.store import versions as versions
 from pallas_kernels.tuning.tuner import Tuner as Tuner
+from pallas_kernels.tuning.tuner import current_tuner as current_tuner
 from pallas_kernels.tuning.tuner import kernel_choices as kernel_choices
 from pallas_kernels.tuning.tuner import tune_together as tune_together
 from pallas_kernels.tuning.tuner import using_tuner as using_tuner

@@ -4,6 +4,7 @@ The folder may hold other things too, so only files with the names that specjax 
 """
 
 import contextlib
+import hashlib
 import math
 import os
 import re
@@ -11,11 +12,12 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import filelock
 
-from pallas_kernels import cache_folder
+from pallas_kernels import cache_folder, make_writable
+from specjax.atomic import replacing
 from specjax.errors import SpecjaxError
 
 LIMIT_VARIABLE, _DEFAULT_GIGABYTES = "SPECJAX_CACHE_GB", 20
@@ -23,7 +25,10 @@ FEATURES, ANSWERS = "features", "answers"
 # What is made again when it is missing, by its path in the cache. The first kind is evicted first.
 _REMADE = {
     FEATURES: r"store/[0-9a-f]{20}/features-[\d-]+\.vectors",
-    "programs": r"xla/[^/]+-[0-9a-f]{64}-(cache|atime)",
+    "programs": (
+        r"xla/([0-9a-f]{24}/)?[^/]+-[0-9a-f]{64}-(cache|atime)|programs/[0-9a-f]{24}\.program"
+    ),
+    "tokenizers": r"tokenizers/[0-9a-f]{24}\.tokenizer",
     "costs": r"costs/[0-9a-f]{24}\.json",
     "tuning": r"tuning/[0-9a-f]{24}[-0-9a-f]*\.(json|partial|mark|again|lock)",
     "kernels": r"kernels/\w+-[0-9a-f]{20}\.(so|sha256)",
@@ -40,6 +45,26 @@ class Entry(NamedTuple):
     last_used: float
 
 
+def digest(*facts: Any) -> str:
+    """For the name of a file, from all that its content depends on."""
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:24]
+
+
+def read(path: Path) -> bytes | None:
+    """What `write` stored. None if it is missing or damaged."""
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        return stored[32:] if stored[:32] == hashlib.sha256(stored[32:]).digest() else None
+
+
+def write(path: Path, content: bytes) -> None:
+    """Store something that can be made again, if the cache takes it."""
+    with contextlib.suppress(OSError):
+        make_writable(path.parent)
+        with replacing(path) as partial:
+            partial.write_bytes(hashlib.sha256(content).digest() + content)
+
+
 def limit() -> int:
     """In bytes. Answers do not count: they are small, take long to write, and are never evicted."""
     text = os.environ.get(LIMIT_VARIABLE) or str(_DEFAULT_GIGABYTES)
@@ -53,8 +78,8 @@ def entries() -> list[Entry]:
     """In the order of eviction."""
     root, found = cache_folder(), []
     for kind, pattern in _REMADE.items():
-        folder = pattern.partition("/")[0]
-        for path in root.glob(f"{folder}/*/*" if kind == FEATURES else f"{folder}/*"):
+        folders = re.findall(r"(?:^|\|)(\w+)/", pattern)
+        for path in (p for name in folders for p in _within(root / name)):
             if re.fullmatch(pattern, path.relative_to(root).as_posix()):
                 found += _entry(kind, path, [path])
     for folder in (lock.parent for lock in root.glob("store/*/store.json")):
@@ -97,6 +122,10 @@ def in_use(store: Path) -> Iterator[None]:
             stack.callback(path.unlink, missing_ok=True)
             stack.enter_context(lock)
         yield
+
+
+def _within(folder: Path) -> list[Path]:
+    return [*folder.glob("*"), *folder.glob("*/*")]
 
 
 def _is_in_use(store: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,9 +13,8 @@ from jax.sharding import Mesh
 from jaxtyping import Float
 
 from pallas_kernels import Implementation
-from specjax import parity
+from specjax import cache, parity
 from specjax.core.interfaces import Drafter
-from specjax.data import Template
 from specjax.data.marks import turn_ends
 from specjax.drafters.load import AnyDrafter, plan_drafter
 from specjax.drafters.options import Drafting
@@ -23,6 +23,8 @@ from specjax.errors import NotFiniteError, SpecjaxError
 from specjax.layers.placement import place_modules
 from specjax.pictures.draft import Draft
 from specjax.serving import detokenize
+from specjax.serving.compilation.store import keeping_programs
+from specjax.serving.guided.grammar import Grammar
 from specjax.serving.inspection import inspect_round
 from specjax.serving.model import Model, TargetFiles, check_dtype
 from specjax.serving.options import (
@@ -31,12 +33,15 @@ from specjax.serving.options import (
     check_options,
     check_prompts,
     of_prompt,
+    template_arguments,
+    template_for,
 )
 from specjax.serving.programs import Programs
+from specjax.serving.progress import waiting
 from specjax.serving.reply import Reply, Stream
 from specjax.serving.request import Request
 from specjax.serving.scheduler import Scheduler
-from specjax.settings import is_whole
+from specjax.settings import GIGABYTES, is_whole
 from specjax.sharding.hosts import broadcast, check_same, fail_together
 from specjax.sharding.mesh import make_mesh
 from specjax.text import Prompt
@@ -62,6 +67,7 @@ def load(
     sliding: str | None = None,
     confidence: float | None = None,
     mesh: Mesh | Mapping[str, int] | str | None = None,
+    prefix_cache_gb: float | None = None,
 ) -> "Engine":
     """Load a target and a drafter. Nothing compiles until the first request.
 
@@ -85,9 +91,14 @@ def load(
             far less likely nodes.
         mesh: The devices to spread the models over: a `jax.sharding.Mesh` with some of the axes
             "data", "expert" and "model", or their sizes, as in `{"model": 4}` or "data=2,model=4".
+        prefix_cache_gb: The most memory for earlier requests' states, from which later prompts
+            continue. None takes a tenth of what is free, and 0 turns that off.
     """
     dtype, mesh = check_dtype(dtype), make_mesh(mesh)
-    with fail_together(mesh):
+    with fail_together(mesh), keeping_programs(), waiting(lambda: "loading"):
+        if prefix_cache_gb is not None:
+            prefix_cache_gb = GIGABYTES.check("prefix_cache_gb", prefix_cache_gb)
+        cache.trim()
         files = TargetFiles(target)
         limit = files.config.max_positions
         if max_length is not None and not is_whole(max_length, 2, limit):
@@ -101,8 +112,11 @@ def load(
         read_target = files.plan(dtype, mesh)
         tokenizer, defaults = files.tokenizer(), files.defaults
         max_length = max_length and int(max_length)
-        model = Model(read_target(), tokenizer, defaults, max_length, files.checkpoint)
-    return Engine(model, *build_drafter(model.target), adapts=drafting.adapts(drafter))
+        model = Model(
+            read_target(), tokenizer, defaults, max_length, files.checkpoint, prefix_cache_gb
+        )
+    with keeping_programs():
+        return Engine(model, *build_drafter(model.target), adapts=drafting.adapts(drafter))
 
 
 class Engine:
@@ -113,7 +127,6 @@ class Engine:
 
     The options are the fields of `specjax.serving.options.Options`, such as `max_new_tokens`,
     `temperature`, `seed` and `stop`. They default to the checkpoint's `generation_config.json`.
-    `ignore_settings`. They default to the checkpoint's `generation_config.json`.
 
     Attributes:
         target, drafter: The modules, as the functions of `specjax.core` take them.
@@ -122,6 +135,7 @@ class Engine:
         nodes: The most draft nodes in a round.
         dtype, kernels: The precision, and the name of the kernels in use.
         mesh: The devices, or None for the default one.
+        tokenizer: transformers' tokenizer.
         model: The target with its tokenizer and defaults, which `with_drafter` shares.
         origin: What the drafter was trained for, if its checkpoint says.
         scheduler: Its `add`, `cancel` and `step` drive the engine one step at a time.
@@ -145,7 +159,16 @@ class Engine:
         self.dtype = model.target.precision.dtype
         self.kernels: Implementation = model.target.precision.implementation
         programs = Programs(self.target, drafter, self.max_length, fixed=bool(model.max_length))
-        self.scheduler = Scheduler(programs, adapts=adapts)
+        self.scheduler = Scheduler(
+            programs,
+            adapts=adapts,
+            prefix_bytes=model.prefix_cache_gb and 1e9 * model.prefix_cache_gb,
+            compiles_ahead=model.compiles_ahead,
+        )
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.model.tokenizer.of_transformers
 
     def __repr__(self) -> str:
         drafter = type(self.drafter).__name__
@@ -166,14 +189,15 @@ class Engine:
         """Another engine over the same target weights. The arguments are those of `load`."""
         drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
         build_drafter = plan_drafter(drafter, self.target.config, drafting, self.model.checkpoint)
-        return Engine(self.model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
+        with keeping_programs():
+            return Engine(self.model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         request = self.request(prompt, options)
         check_same([request], "requests", self.mesh)
         reader = detokenize.Detokenizer(request, self.model.tokenizer)
         with contextlib.closing(self.scheduler.run([request])) as updates:
-            return detokenize.finite(next(filter(None, map(reader.read, updates))))
+            return detokenize.answered(next(filter(None, map(reader.read, updates))))
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Any]:
         """A reply for each prompt, in order. Request `i` equals `generate` with `seed + i`.
@@ -291,6 +315,8 @@ class Engine:
                 ends = turn_ends(self.model.tokenizer, {"chat_template": str(own)})
                 ends = defaults.ending_at(ends).options.eos_token_id
                 options = dataclasses.replace(options, eos_token_id=ends)
+            if (options.json_schema is not None or options.regex) and not options.eos_token_id:
+                options = dataclasses.replace(options, eos_token_id=self._any_end())
             if options.stop:
                 self.model.tokenizer.require("a stop string")
         options = dataclasses.replace(options, seed=broadcast(options.seed, self.mesh))
@@ -301,9 +327,23 @@ class Engine:
         ends = {*options.eos_token_id, *(token for token in special if token < self.vocab_size)}
         return dataclasses.replace(options, eos_token_id=tuple(ends))
 
-    def _encode(self, prompt: Any, template_kwargs: Mapping[str, Any]) -> list[int]:
+    @functools.cached_property
+    def _turn_ends(self) -> tuple[int, ...]:
+        return tuple(sorted(turn_ends(self.model.tokenizer, {})))
+
+    def _any_end(self) -> tuple[int, ...]:
+        """The end tokens of a grammar's reply, for a model whose replies otherwise never end."""
+        tokenizer = self.model.tokenizer
+        tokenizer.require("a grammar")
+        if ends := self._turn_ends or tokenizer.end_ids:
+            return tuple(ends)
+        raise SpecjaxError(
+            "A grammar needs an end token, and the model has none. Give eos_token_id."
+        )
+
+    def _encode(self, prompt: Any, options: Mapping[str, Any]) -> list[int]:
         with _ENCODING:
-            return Template(self.model.tokenizer, self.max_length, template_kwargs).ids_of(prompt)
+            return template_for(self.model.tokenizer, self.max_length, options).ids_of(prompt)
 
     def request(
         self,
@@ -320,12 +360,13 @@ class Engine:
         options = options or self.resolve(given)
         free = self.scheduler.footprint.free() if free is None else free
         with fail_together(self.mesh):
-            ids = self._encode(prompt, options.chat_template_kwargs)
-            if self.origin and not is_token_ids(prompt):
-                self.origin.check_mode(options.chat_template_kwargs)
-            request = Request(
-                ids, self.model.defaults.fit(options, given, len(ids), self.max_length)
-            )
+            ids, tokenizer = self._encode(prompt, vars(options)), self.model.tokenizer
+            if self.origin and not (is_token_ids(prompt) or options.raw):
+                self.origin.check_mode(template_arguments(vars(options)))
+            options = self.model.defaults.fit(options, given, len(ids), self.max_length)
+            request = Request(ids, options, turn_ends=self._turn_ends)
+            if options.json_schema is not None or options.regex:
+                request.grammar = Grammar(tokenizer, self.vocab_size, options)
             self.scheduler.footprint.check(request, free)
         return request
 

@@ -31,9 +31,15 @@ def device_name() -> str:
     device = jax.devices()[0]
     if device.platform != "cpu":
         return device.device_kind
-    lines = _read(Path("/proc/cpuinfo")).splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.processor() or platform.machine())
+    return _about_processor("model name") or platform.processor() or platform.machine()
+
+
+@functools.cache
+def processor_features() -> str:
+    """What decides whether code that was compiled for one processor runs on another."""
+    return " ".join(
+        [platform.machine(), *map(_about_processor, ("model name", "flags", "Features"))]
+    )
 
 
 def free_bytes(device: Any = None) -> int:
@@ -81,6 +87,11 @@ def _room(device: Any, on_host: int) -> int:
         except (OSError, ValueError):  # There is no such group, or it has no limit.
             continue
     return on_host
+
+
+def _about_processor(key: str) -> str:
+    lines = _read(Path("/proc/cpuinfo")).splitlines()
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(key)), "")
 
 
 def _read(path: Path) -> str:

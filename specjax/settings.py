@@ -96,6 +96,7 @@ def list_of(item: Range, words: str, *, is_set: bool = False, appends: bool = Tr
     )
 
 
+GIGABYTES = dataclasses.replace(real(0, 1e6), metavar="GB")
 SWITCH = Range("True or False", bool, bool)
 ON_OFF = dataclasses.replace(SWITCH, flag_type=Literal["on", "off"], metavar="on|off")
 _AS_DICT = pydantic.BeforeValidator(lambda x: dict(x) if isinstance(x, Mapping) else x)

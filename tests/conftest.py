@@ -14,11 +14,22 @@ if not os.environ.get("SPECJAX_GPU_COMPILE"):
         _FLAGS += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", _FLAGS)
 
+# A stored program would hide what a test has patched. Those of the store turn it on again.
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+
 # Tracing makes millions of objects, and at the default threshold Python keeps searching them all.
 gc.set_threshold(50_000, 20, 20)
 
 # Shapes are enforced in the modules that compute. The others must meet wrong types themselves.
-_CHECKED = ["core", "layers", "targets", "serving.programs", "drafters.block", "drafters.stepwise"]
+_CHECKED = [
+    "core",
+    "layers",
+    "targets",
+    "serving.programs",
+    "serving.state",
+    "drafters.block",
+    "drafters.stepwise",
+]
 _CHECKED += [f"drafters.{name}" for name in ("base", "head", "lookup", "losses", "search", "union")]
 if not os.environ.get("SPECJAX_GPU_COMPILE"):
     install_import_hook(

@@ -17,7 +17,8 @@ from specjax import core
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.core import loop
 from specjax.machine import device_name
-from specjax.serving.programs import FIRST_BUCKET, FlatModules, decode_program
+from specjax.serving.programs import FIRST_BUCKET, decode_program
+from specjax.serving.state import FlatModules
 
 
 class Replay(NamedTuple):

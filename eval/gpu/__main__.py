@@ -25,7 +25,8 @@ from specjax.cli.progress import progress_on_stderr
 from specjax.doctor.limits import bandwidth, processor
 from specjax.doctor.rounds import RoundTime, time_round
 from specjax.errors import first_line, suggestion
-from specjax.serving.programs import BatchState, Programs
+from specjax.serving.programs import Programs
+from specjax.serving.state import BatchState
 
 
 def main(tiny: bool = False, models: tuple[str, ...] = ()) -> None:

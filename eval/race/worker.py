@@ -19,7 +19,7 @@ def start_specjax(threads: int, target: str, drafter: str | None, **settings: An
     os.environ["SPECJAX_THREADS"] = str(threads)
     import specjax
 
-    engine = specjax.load(target, drafter, dtype="bfloat16", **settings)
+    engine = specjax.load(target, drafter, dtype="bfloat16", prefix_cache_gb=0, **settings)
 
     def answer(prompt: list[int], **options: Any) -> dict[str, Any]:
         reply = engine.generate(prompt, top_k=0, top_p=1, repetition_penalty=1, **options)

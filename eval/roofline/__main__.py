@@ -20,7 +20,8 @@ from eval.common.timing import take_turns, timed_on_copy
 from pallas_kernels import thread_count
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.doctor.limits import processor, work
-from specjax.serving.programs import FlatModules, decode_program
+from specjax.serving.programs import decode_program
+from specjax.serving.state import FlatModules
 
 TOKENS, BATCH_TOKENS = 64, 8  # decoded in each timed call, by a single request or by each of many
 

@@ -25,6 +25,7 @@ from eval.common.report import Row, print_table, run
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.doctor.limits import work
 from specjax.drafters.auto import shipped_drafter
+from specjax.evaluation.engines import undisturbed
 from specjax.machine import device_name
 from specjax.serving.request import Update
 
@@ -99,7 +100,7 @@ def auto(
         most_rows: A batch leaves out the budgets, after the first, whose trees exceed these rows.
         requests: The prompts of each table row, in addition to those that fill the batch twice.
     """
-    plain = specjax.load(target, None, max_length=512)
+    plain = specjax.load(target, None, max_length=512, prefix_cache_gb=0)
     engines = {"plain": plain, "auto": plain.with_drafter(drafter or "auto")}
     engines |= {"useless": with_useless_drafter(plain, drafter)} if useless else {}
     engines |= {f"{n} nodes": plain.with_drafter(drafter or "auto", nodes=n) for n in budgets}
@@ -154,7 +155,7 @@ def context(
     The last rows have the shortest context in a cache that is reserved for the longest. A request's
     memory is its arrays and the largest temporaries of its programs.
     """
-    growing = specjax.load(target, None)
+    growing = undisturbed(specjax.load(target, None))
     room = growing.scheduler.programs.bucket(max(lengths) + max_new_tokens)
     reserved = specjax.Engine(growing.model._replace(max_length=room), growing.drafter)
     first, *others = cycled_prompts(growing, prompts, max(lengths) // 40)

@@ -1,25 +1,27 @@
 """The `specjax` command. Results go to standard output, and progress to standard error."""
 
-import importlib.metadata
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 
-from specjax.cli import cache, compare, doctor, draft, evaluate, generate, train
-from specjax.cli.hosts import join_hosts
-from specjax.cli.process import take_memory_as_needed
-from specjax.cli.progress import progress_on_stderr
-from specjax.cli.terminal import printable
 from specjax.errors import SpecjaxError, cause_of
+from specjax.text.renderer import RENDERER
 
+# Each command's module, which is imported only when it runs, and its summary.
 _COMMANDS = {
-    "generate": generate,
-    "draft": draft,
-    "train": train,
-    "eval": evaluate,
-    "compare": compare,
-    "doctor": doctor,
-    "cache": cache,
+    "generate": ("generate", "Answer a prompt, or each prompt of a file."),
+    "chat": ("chat", "Talk with a model in the terminal."),
+    "serve": ("serve", "Serve a model through the OpenAI API."),
+    "draft": ("draft", "Draw the tree of one round, with its probabilities and the accepted path."),
+    "train": ("train", "Train a drafter for a target, from prompts."),
+    "eval": ("evaluate", "Measure tokens per round, and speed against plain decoding."),
+    "compare": ("compare", "Check the output against transformers and against plain decoding."),
+    "doctor": (
+        "doctor",
+        "Check and time the kernels on this device, and print a report for a bug.",
+    ),
+    "cache": ("cache", "List or clear what specjax keeps between runs."),
 }
 
 
@@ -31,15 +33,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if command in ("-h", "--help"):
             print(_usage())
         elif command == "--version":
-            print(importlib.metadata.version("specjax"))
+            print(importlib.import_module("importlib.metadata").version("specjax"))
         elif command not in _COMMANDS:
             problem = f"Unknown command {command!r}." if command else "Name a command."
             raise SpecjaxError(f"{problem}\n{_usage()}")
         else:
-            with progress_on_stderr():
-                take_memory_as_needed()
-                join_hosts()
-                status = _COMMANDS[command].run(rest) or 0
+            status = _run(*_COMMANDS[command], rest)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
@@ -53,9 +52,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
             sys.stdout.flush()
         except OSError:
             _discard_output()
+        from specjax.cli.terminal import printable
+
         print(f"specjax: error: {printable(cause)}", file=sys.stderr)
         return 2
     return status
+
+
+def _run(module: str, summary: str, arguments: Sequence[str]) -> int:
+    if module in ("generate", "chat", "draft"):
+        RENDERER.start()  # Its imports then overlap ours.
+    from specjax.cli.hosts import join_hosts
+    from specjax.cli.process import take_memory_as_needed
+    from specjax.cli.progress import progress_on_stderr
+
+    with progress_on_stderr():
+        take_memory_as_needed()
+        join_hosts()
+        return importlib.import_module(f"specjax.cli.{module}").run(arguments, summary) or 0
 
 
 def _discard_output() -> None:
@@ -64,5 +78,5 @@ def _discard_output() -> None:
 
 
 def _usage() -> str:
-    lines = [f"  {name:10}{module.SUMMARY}" for name, module in _COMMANDS.items()]
+    lines = [f"  {name:10}{summary}" for name, (_, summary) in _COMMANDS.items()]
     return "\n".join(["usage: specjax COMMAND [--help]", *lines])

@@ -14,7 +14,6 @@ from specjax.machine import shown
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = "List or clear what specjax keeps between runs."
 _MEANINGS = {
     cache.FEATURES: "the target's features, for training",
     "programs": "compiled by XLA",
@@ -35,8 +34,8 @@ class Flags:
     """Print JSON, with sizes in bytes."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    flags, _ = parse("cache", SUMMARY, arguments, Flags, {})
+def run(arguments: Sequence[str], summary: str) -> None:
+    flags, _ = parse("cache", summary, arguments, Flags, {})
     if flags.answers and not flags.clear:
         raise SpecjaxError("--answers says what to remove. Add --clear.")
     limit = cache.limit()

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 from specjax.cli.flags import DECODING_FILES, Switch, flag, parse, spelled, take_reading
-from specjax.cli.process import keep_compiled_programs
 from specjax.cli.terminal import write
 from specjax.data import BadRow, Reading, Row, Template, read_prompts
 from specjax.errors import SpecjaxError, cause_of
@@ -23,9 +22,8 @@ from specjax.settings import is_whole
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = "Check the output against transformers and against plain decoding."
 _DESCRIPTION = (
-    f"{SUMMARY} The exit status is 1 on a difference that rounding does not explain. Greedy "
+    "The exit status is 1 on a difference that rounding does not explain. Greedy "
     f"replies have at most {request.MAX_NEW_TOKENS} tokens by default. The temperature, the "
     "filters and the penalties apply to the test of sampling."
 )
@@ -52,8 +50,8 @@ class Flags:
     """Print JSON."""
 
 
-def run(arguments: Sequence[str]) -> int:
-    flags, given = parse("compare", _DESCRIPTION, arguments, Flags, DECODING_FILES)
+def run(arguments: Sequence[str], summary: str) -> int:
+    flags, given = parse("compare", f"{summary} {_DESCRIPTION}", arguments, Flags, DECODING_FILES)
     reading = take_reading(given, has_file=flags.prompts is not None)
     try:
         if flags.save is None:
@@ -69,7 +67,6 @@ def run(arguments: Sequence[str]) -> int:
 def _compare(flags: Flags, given: dict[str, Any], reading: Reading) -> int:
     against = check_against("transformers" if flags.against is None else flags.against)
     rows = _rows(flags, reading)
-    keep_compiled_programs()
     engine, options = open_engine(given)
     prompts = None if rows is None else list(encode_rows(engine, rows, options))
     comparison = engine.compare(

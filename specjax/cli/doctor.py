@@ -5,15 +5,13 @@ import traceback
 from collections.abc import Sequence
 
 from specjax.cli.flags import Loading, parse
-from specjax.cli.process import keep_compiled_programs
 from specjax.cli.terminal import write
 from specjax.doctor.examination import examine
 from specjax.drafters.options import Drafting
 from specjax.errors import cause_of
 from specjax.evaluation.engines import open_engine
 
-SUMMARY = "Check and time the kernels on this device, and print a report for a bug."
-_DESCRIPTION = f"{SUMMARY} The exit status is 1 if a kernel fails or disagrees with XLA."
+_DESCRIPTION = "The exit status is 1 if a kernel fails or disagrees with XLA."
 
 
 @dataclasses.dataclass
@@ -21,10 +19,9 @@ class Flags:
     pass
 
 
-def run(arguments: Sequence[str]) -> int:
+def run(arguments: Sequence[str], summary: str) -> int:
     groups = {"model": Loading, "drafting": Drafting}
-    _, given = parse("doctor", _DESCRIPTION, arguments, Flags, groups)
-    keep_compiled_programs()
+    _, given = parse("doctor", f"{summary} {_DESCRIPTION}", arguments, Flags, groups)
     try:
         report = examine(open_engine(given)[0])
     except Exception as error:  # Python would exit with 1, which here means a failed check.

@@ -10,13 +10,10 @@ import tyro
 
 from specjax.atomic import replacing
 from specjax.cli.flags import DECODING, Switch, flag, parse
-from specjax.cli.process import keep_compiled_programs
 from specjax.cli.terminal import show, write
 from specjax.errors import SpecjaxError
 from specjax.evaluation.engines import open_engine
 from specjax.pictures.tree_svg import is_tree_file
-
-SUMMARY = "Draw the tree of one round, with its probabilities and the accepted path."
 
 
 @dataclasses.dataclass
@@ -31,8 +28,8 @@ class Flags:
     """Print JSON."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    flags, given = parse("draft", SUMMARY, arguments, Flags, DECODING)
+def run(arguments: Sequence[str], summary: str) -> None:
+    flags, given = parse("draft", summary, arguments, Flags, DECODING)
     if flags.prompt is None:
         raise SpecjaxError(
             'Give a prompt: draft "PROMPT". It must come before --stop and --eos-token-id, which '
@@ -43,7 +40,6 @@ def run(arguments: Sequence[str]) -> None:
         raise SpecjaxError(f"--svg must name a .svg file in a folder that exists, not {flags.svg}.")
     if path and path.exists() and not (path.is_file() and is_tree_file(path.read_bytes())):
         raise SpecjaxError(f"{path} exists, and is not a tree that specjax drew. Name another.")
-    keep_compiled_programs()
     engine, options = open_engine(given)
     draft = engine.draft(flags.prompt, round=flags.round, **options)
     if flags.json:

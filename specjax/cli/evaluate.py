@@ -9,7 +9,6 @@ import jax
 import tyro
 
 from specjax.cli.flags import DECODING_FILES, Switch, flag, parse
-from specjax.cli.process import keep_compiled_programs
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import write
 from specjax.drafters.options import BUDGET
@@ -21,7 +20,6 @@ from specjax.evaluation.publish import PLOT_FORMATS, publish
 from specjax.serving.options import BATCH_SIZE, Options
 from specjax.settings import SWITCH, list_of, named, one_of, ranges, whole
 
-SUMMARY = "Measure tokens per round, and speed against plain decoding."
 _TEMPERATURE = ranges(Options)["temperature"]
 
 
@@ -74,8 +72,8 @@ GROUPS = {"evaluation": EvalOptions, **DECODING_FILES}
 SETTINGS = [name for group in GROUPS.values() for name in ranges(group) if name != "logprobs"]
 
 
-def run(arguments: Sequence[str]) -> None:
-    description = f"{SUMMARY} By default: greedy, at most 128 new tokens, seed 0."
+def run(arguments: Sequence[str], summary: str) -> None:
+    description = f"{summary} By default: greedy, at most 128 new tokens, seed 0."
     flags, given = parse("eval", description, arguments, Flags, GROUPS)
     if flags.recipe and flags.recipe.replace(".", "").isdigit():
         raise SpecjaxError(
@@ -84,7 +82,6 @@ def run(arguments: Sequence[str]) -> None:
         )
     recipe = {} if flags.recipe is None else read_recipe(flags.recipe, [*SETTINGS, "methods"])
     plan = read_plan(recipe, given)
-    keep_compiled_programs()
     report = measure(plan)
     # A single cell's figures also stand at the top.
     report |= report["cells"][0] if len(report["cells"]) == 1 else {}

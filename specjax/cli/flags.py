@@ -11,7 +11,7 @@ from specjax.data import Reading
 from specjax.drafters.options import Drafting
 from specjax.errors import SpecjaxError
 from specjax.serving.options import DEFAULT_TARGET, Options
-from specjax.settings import ON_OFF, Range, describe, list_of, named, ranges, whole
+from specjax.settings import GIGABYTES, ON_OFF, Range, describe, list_of, named, ranges, whole
 from specjax.training.recipe import DTYPE, MESH, FileOptions
 
 _Flags = TypeVar("_Flags")
@@ -36,6 +36,14 @@ class Loading:
     """Spread the models over devices, as in data=2,expert=2,model=4."""
     max_length: Annotated[int | None, whole(2)] = None
     """The most tokens that a request may hold."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Reuse:
+    """What later prompts may continue from."""
+
+    prefix_cache_gb: Annotated[float | None, GIGABYTES] = None
+    """The most memory for earlier requests (default: a tenth of what is free); 0 is off."""
 
 
 DECODING = {"model": Loading, "drafting": Drafting, "generation": Options}
@@ -111,7 +119,9 @@ def _from_flag(name: str, value: Any, allowed: Range) -> Any:
         return value == "on"
     if allowed.flag_type is dict:
         try:
-            return json.loads(value)
+            if (parsed := json.loads(value)) is None:
+                raise ValueError("null gives nothing")
+            return parsed
         except (ValueError, RecursionError) as error:
             raise SpecjaxError(f"{spelled(name)} must be JSON ({error}).") from None
     if get_origin(allowed.flag_type) is list:  # one list for each time that the flag was given

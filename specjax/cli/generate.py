@@ -1,5 +1,6 @@
 """`specjax generate`."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -9,8 +10,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from specjax.cli.flags import DECODING_FILES, Switch, flag, parse, take_reading
-from specjax.cli.process import keep_compiled_programs
+from specjax.cli.flags import DECODING_FILES, Reuse, Switch, flag, parse, take_reading
 from specjax.cli.progress import progress_paused
 from specjax.cli.terminal import show, write
 from specjax.data import BadRow, Tally, read_prompts
@@ -18,17 +18,17 @@ from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.engines import open_engine
 from specjax.evaluation.rows import encode_rows, for_token_ids
-from specjax.serving.reply import Reply
+from specjax.serving.reply import Reply, Stream
 
 logger = logging.getLogger(__name__)
-
-SUMMARY = "Answer a prompt, or each prompt of a file."
 
 
 @dataclasses.dataclass
 class Flags:
     prompt: Annotated[tyro.conf.Positional[str | None], flag("PROMPT")] = None
     """One user turn."""
+    system: Annotated[str | None, flag("TEXT")] = None
+    """The system's turn, before each prompt."""
     prompts: Annotated[str | None, flag("FILE")] = None
     """A JSON, CSV, Parquet or .txt file, a folder of them, or a hub data set."""
     batch_size: Annotated[int | None, flag("N")] = None
@@ -43,46 +43,59 @@ class Flags:
     """Print JSON."""
 
 
-def run(arguments: Sequence[str]) -> None:
-    flags, given = parse("generate", SUMMARY, arguments, Flags, DECODING_FILES)
+def run(arguments: Sequence[str], summary: str) -> None:
+    flags, given = parse("generate", summary, arguments, Flags, DECODING_FILES | {"reuse": Reuse})
     if (flags.prompt is None) == (flags.prompts is None):
         raise SpecjaxError(
             'Give either a prompt or a file: generate "PROMPT", or --prompts FILE. A prompt must '
             "come before --stop and --eos-token-id, which take several values."
         )
-    if flags.logprobs and not flags.json:
+    if (
+        flags.logprobs or given.get("top_logprobs") or given.get("prompt_logprobs")
+    ) and not flags.json:
         raise SpecjaxError("Log-probabilities are only printed as JSON. Add --json.")
     if flags.by_round and (flags.json or flags.prompts is not None):
         raise SpecjaxError("--by-round shows one prompt's text. Leave out --json and --prompts.")
     if flags.prompts is None and (flags.keep_going or flags.batch_size is not None):
         raise SpecjaxError("--batch-size and --keep-going apply to a file: --prompts FILE.")
+    if flags.system is not None and given.get("raw"):
+        raise SpecjaxError("--raw uses no template, and so has no place for --system.")
     faults = _Faults() if flags.keep_going else None
     reading = take_reading(given, has_file=flags.prompts is not None)
     rows = read_prompts(flags.prompts, faults, reading) if flags.prompts is not None else iter(())
     # A wrong file is refused before a model loads. Faults must be noted in the order of the rows.
     rows = itertools.chain(list(itertools.islice(rows, 1 if faults else None)), rows)
-    keep_compiled_programs()
     engine, options = open_engine({**given, "logprobs": flags.logprobs})
 
     if flags.prompt is None:
-        prompts = list(encode_rows(engine, rows, options, faults))
+        prompts = list(encode_rows(engine, rows, options, faults, flags.system))
         _answer_file(
             engine, prompts, faults.rows if faults else [None] * len(prompts), options, flags
         )
-    elif flags.json:
-        write(_as_json(engine.generate(flags.prompt, **options)))
+        return
+    prompt: Any = flags.prompt
+    if flags.system is not None:
+        prompt = [{"role": "system", "content": flags.system}, {"role": "user", "content": prompt}]
+    if flags.json:
+        write(_as_json(engine.generate(prompt, **options)))
     elif flags.by_round:
-        show(reply := engine.generate(flags.prompt, **options))
+        show(reply := engine.generate(prompt, **options))
         logger.info("%s", _figures(reply))
     else:
-        stream = engine.stream(flags.prompt, **options)
-        write(next(stream, ""))
-        with progress_paused():  # It would land in the middle of the text.
-            for piece in stream:
-                write(piece)
-        write("\n")
-        if stream.reply:
-            logger.info("%s", _figures(stream.reply))
+        show_stream(engine.stream(prompt, **options), [])
+
+
+def show_stream(stream: Stream, pieces: list[str]) -> None:
+    """Print a reply as it comes, and then its figures. `pieces` gets what has been printed."""
+    with contextlib.ExitStack() as stack:
+        for piece in stream:
+            if not pieces:  # A line of the log would land in the middle of the text.
+                stack.enter_context(progress_paused())
+            pieces.append(piece)
+            write(piece)
+    write("\n")
+    if stream.reply:
+        logger.info("%s", _figures(stream.reply))
 
 
 class _Faults(Tally):

@@ -8,10 +8,6 @@ import os
 import sys
 from typing import Any
 
-import jax
-
-from pallas_kernels import cache_folder, make_writable
-from specjax import cache
 from specjax.machine import FRACTION_VARIABLES
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -24,14 +20,6 @@ def take_memory_as_needed() -> None:
         os.environ[FRACTION_VARIABLES[0]] = "0.95"
         if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):
             os.environ[_ALLOCATOR_VARIABLES[0]] = "false"
-
-
-def keep_compiled_programs() -> None:
-    """Turn on JAX's compilation cache on a GPU, where compiling takes longest."""
-    cache.trim()
-    if jax.default_backend() != "cpu" and not jax.config.values["jax_compilation_cache_dir"]:
-        with contextlib.suppress(OSError):
-            jax.config.update("jax_compilation_cache_dir", str(make_writable(cache_folder("xla"))))
 
 
 def prepare_for_training() -> None:

@@ -9,8 +9,9 @@ from typing import Annotated, Any
 import psutil
 import tyro
 
+from specjax import cache
 from specjax.cli.flags import Switch, flag, parse
-from specjax.cli.process import keep_compiled_programs, prepare_for_training
+from specjax.cli.process import prepare_for_training
 from specjax.cli.progress import progress_bar
 from specjax.cli.recipes import read_recipe
 from specjax.cli.terminal import printable, write
@@ -18,7 +19,6 @@ from specjax.errors import SpecjaxError
 from specjax.settings import ranges
 from specjax.training import recipe
 
-SUMMARY = "Train a drafter for a target, from prompts."
 GROUPS = {
     "main": recipe.MainOptions,
     "file": recipe.FileOptions,
@@ -42,11 +42,11 @@ class Flags:
     """Print the result as JSON."""
 
 
-def run(arguments: Sequence[str]) -> None:
+def run(arguments: Sequence[str], summary: str) -> None:
     # Starting Python counts towards the minutes, unless this process has been at other things.
     age = time.time() - psutil.Process().create_time()
     began = time.monotonic() - (age if 0 < age < 15 else 0)
-    description = f"{SUMMARY} What you leave out is sized from the target and the budget."
+    description = f"{summary} What you leave out is sized from the target and the budget."
     flags, given = parse("train", description, arguments, Flags, GROUPS)
     stored = {} if flags.recipe is None else read_recipe(flags.recipe, [*ranges(recipe.Recipe)])
     settings = recipe.override(stored, given)
@@ -54,7 +54,7 @@ def run(arguments: Sequence[str]) -> None:
         raise SpecjaxError("Choose one of --dry-run and --show-example.")
     recipe.check_recipe(settings)
 
-    keep_compiled_programs()
+    cache.trim()
     prepare_for_training()
     from specjax.training import run  # Orbax and optax take seconds to import.
 
@@ -65,11 +65,11 @@ def run(arguments: Sequence[str]) -> None:
     else:
         with progress_bar() as progress:
             result = run.run_job(settings, progress, began)
-        summary = (
+        outcome = (
             f"{settings['out']}: {result['tokens_per_round']:.2f} tokens per round at "
             f"{result['nodes']} nodes, after {result['steps']} steps."
         )
-        write((json.dumps(result) if flags.json else printable(summary)) + "\n")
+        write((json.dumps(result) if flags.json else printable(outcome)) + "\n")
 
 
 def _show(example: dict[str, Any], as_json: bool) -> None:

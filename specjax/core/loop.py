@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.core.budget import Budget, RoundStats
 from specjax.core.interfaces import Accepted, Cache, Drafter, Features, Scored, Target
@@ -58,6 +58,14 @@ class Round(NamedTuple):
     scores: Float[Array, "batch drafts"] | None
     logits: Float[Array, "batch nodes vocabulary"]
     choices: Int[Array, "batch nodes"]
+    hidden: Float[Array, "batch nodes hidden"]  # along the path
+
+
+class Guide(NamedTuple):
+    """A tree to verify in place of the drafter's, with a bit for each token that a node allows."""
+
+    tree: Tree
+    allowed: UInt32[Array, "batch nodes words"]
 
 
 def start(
@@ -93,27 +101,40 @@ def prefill(
 ) -> State:
     """Feed what the cache lacks of each prompt, `chunk` tokens a pass; choose the first token."""
 
-    def feed(state: State) -> State:
-        length = state.cache.length
-        size = jnp.clip(state.prompt_length - length, 0, chunk)
-        slots = length[:, None] + jnp.arange(chunk, dtype=jnp.int32)
-        tree = Tree.chain(pick(state.tokens, slots), size)
-        with jax.named_scope("verify"):
-            features, pending = target(tree, state.cache, drafter.taps)
+    def advance(state: State) -> State:
+        return feed(target, drafter, sampler, stop, state, state.prompt_length, chunk)[0]
 
-        is_last = ((size > 0) & (length + size == state.prompt_length)).astype(jnp.int32)
-        last = size[:, None] - 1
-        logits = target.logits(pick(features.hidden, last), is_last)
-        history = History(state.tokens, state.prompt_length, state.prompt_length)
-        anchor = Tree.chain(pick(tree.tokens, last), is_last)
-        first = choose(sampler, stop, history, anchor, logits, target.precision.implementation)
-        state = _emit(stop, state, first, state.prompt_length, is_last)
-        # No choice is below -1. Saying so makes the commit wait for the pass, and without that
-        # order XLA copies the whole cache for every chunk.
-        path = Path(tree.parents + 1, jnp.where(first.tokens[:, 0] < -1, 0, size))
-        return _commit(target, drafter, state, features, pending, path)
+    return lax.while_loop(lambda s: jnp.any(s.cache.length < s.prompt_length), advance, state)
 
-    return lax.while_loop(lambda s: jnp.any(s.cache.length < s.prompt_length), feed, state)
+
+def feed(
+    target: Target,
+    drafter: Drafter,
+    sampler: Sampler,
+    stop: Stop,
+    state: State,
+    until: Int[Array, " batch"],
+    chunk: int,
+) -> tuple[State, Float[Array, "batch chunk hidden"]]:
+    """One pass of `prefill`, which goes no further than `until`, and its last hidden states."""
+    length = state.cache.length
+    size = jnp.clip(until - length, 0, chunk)
+    slots = length[:, None] + jnp.arange(chunk, dtype=jnp.int32)
+    tree = Tree.chain(pick(state.tokens, slots), size)
+    with jax.named_scope("verify"):
+        features, pending = target(tree, state.cache, drafter.taps)
+
+    is_last = ((size > 0) & (length + size == state.prompt_length)).astype(jnp.int32)
+    last = size[:, None] - 1
+    logits = target.logits(pick(features.hidden, last), is_last)
+    history = History(state.tokens, state.prompt_length, state.prompt_length)
+    anchor = Tree.chain(pick(tree.tokens, last), is_last)
+    first = choose(sampler, stop, history, anchor, logits, target.precision.implementation)
+    state = _emit(stop, state, first, state.prompt_length, is_last)
+    # No choice is below -1. Saying so makes the commit wait for the pass, and without that
+    # order XLA copies the whole cache for every chunk.
+    path = Path(tree.parents + 1, jnp.where(first.tokens[:, 0] < -1, 0, size))
+    return _commit(target, drafter, state, features, pending, path), features.hidden
 
 
 def draft_tree(
@@ -143,6 +164,7 @@ def run_round(
     stop: Stop,
     state: State,
     budget: Budget | None = None,
+    guide: Guide | None = None,
 ) -> tuple[State, Round]:
     """The one round that everything runs. Rows that are not active stay exactly as they are.
 
@@ -150,13 +172,17 @@ def run_round(
     """
     length, active = state.cache.length, state.active
     with jax.named_scope("propose"):
-        tree, scores = draft_tree(target, drafter, sampler, state, budget)
+        if guide:
+            tree, scores = guide.tree._replace(size=guide.tree.size * active), None
+        else:
+            tree, scores = draft_tree(target, drafter, sampler, state, budget)
     with jax.named_scope("verify"):
         features, pending = target(tree, state.cache, drafter.taps)
         logits = target.logits(features.hidden, tree.size)
     with jax.named_scope("choose"):
         history = History(state.tokens, state.prompt_length, length + 1)
-        choices = choose(sampler, stop, history, tree, logits, target.precision.implementation)
+        kernels, allowed = target.precision.implementation, guide.allowed if guide else None
+        choices = choose(sampler, stop, history, tree, logits, kernels, allowed)
     with jax.named_scope("accept"):
         path = accept(tree, choices.tokens)
         chosen = Choices(*(pick(array, path.nodes) for array in choices))
@@ -175,7 +201,7 @@ def run_round(
     features = Features(*(pick(array, path.nodes) for array in features))
     path = Path(path.nodes, count)
     state = _commit(target, drafter, state, features, pending, path)
-    return state, Round(tree, path, scores, logits, choices.tokens)
+    return state, Round(tree, path, scores, logits, choices.tokens, features.hidden)
 
 
 def run_rounds(

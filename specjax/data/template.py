@@ -15,7 +15,7 @@ from specjax.data.messages import is_message, message_of, tools_of
 from specjax.data.rows import Row
 from specjax.data.tally import BadRow
 from specjax.errors import SpecjaxError
-from specjax.text import TemplateRefusal, Tokenizer
+from specjax.text import TemplateRefusal, Tokenizer, escapes
 from specjax.text.tokenizer import SHORTEN
 
 _TOO_LONG = "has too long a prompt"
@@ -28,17 +28,27 @@ _WELL_KNOWN_OPENINGS = re.compile(
 
 
 class Template:
-    """A chat template with its arguments, and the most tokens in a prompt."""
+    """A chat template with its arguments, and the most tokens in a prompt.
+
+    A `raw` one leaves text as it is. In a `literal` one, no special token comes from a message.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, limit: int, template_kwargs: Mapping[str, Any]
+        self,
+        tokenizer: Tokenizer,
+        limit: int,
+        template_kwargs: Mapping[str, Any],
+        *,
+        raw: bool = False,
+        literal: bool = False,
     ) -> None:
         self.tokenizer, self._limit, self._kwargs = tokenizer, limit, template_kwargs
-        self.present = tokenizer.has_template(template_kwargs)
+        self._raw, self.present = raw, tokenizer.has_template(template_kwargs) and not raw
+        self._is_literal = literal and tokenizer.present
 
     @functools.cached_property
     def marks(self) -> Marks:
-        return find_marks(self.tokenizer, self._kwargs)
+        return Marks() if self._raw else find_marks(self.tokenizer, self._kwargs)
 
     def checked_early(self) -> "Template":
         """Refuse wrong arguments now, so that no row takes the blame for them."""
@@ -72,7 +82,27 @@ class Template:
             return self.checked(row.prompt[: marked[-1][0]] if marked else row.prompt, given=True)
         return self.encode(self._text(row, has_answer=True))
 
+    def with_system(self, row: Row, system: str) -> Row:
+        if self.is_tokenised(row) or self.rendered_turns(row) is not None:
+            raise BadRow("is already templated", "so no system's turn can join it.")
+        turns = (
+            [{"role": "user", "content": row.prompt}] if isinstance(row.prompt, str) else row.prompt
+        )
+        if turns[0]["role"] == "system":
+            raise BadRow("has a system's turn of its own", "so leave out one of the two.")
+        return row._replace(prompt=[{"role": "system", "content": system}, *turns])
+
     def _text(self, row: Row, *, has_answer: bool) -> str:
+        if self._raw and not isinstance(row.prompt, str):
+            raise BadRow("has messages", "and raw uses no template for them. Give it as text.")
+        if self._is_literal:
+            prompt = escapes.hide_in_prompt(self.tokenizer, row.prompt)
+            kwargs = {**self._kwargs, **({"tools": row.tools} if row.tools else {})}
+            kwargs.pop("chat_template", None)
+            hidden = escapes.hide(self.tokenizer, kwargs)
+            return prompt if self._raw else self.render(prompt, row, **hidden)
+        if self._raw:
+            return row.prompt
         if (turns := self.rendered_turns(row)) is None:
             return self.render(row.prompt, row)
         if self._kwargs.get("tools"):
@@ -100,9 +130,13 @@ class Template:
         try:
             text = self.tokenizer.render(prompt, kwargs)
             # Many templates pass over a role that they do not know, without a word.
+            probed = {"assistant"}
             for index, turn in enumerate([] if isinstance(prompt, str) else prompt):
-                if turn["role"] == "assistant" or str(turn["content"]).strip() in text:
+                # A template may take a system's turn only as the first.
+                kind = turn["role"] if index or turn["role"] == "assistant" else ""
+                if kind in probed or str(turn["content"]).strip() in text:
                     continue
+                probed.add(kind)
                 probe = [*prompt[:index], {**turn, "content": ASKED}, *prompt[index + 1 :]]
                 if ASKED.lower() not in self.tokenizer.render(probe, kwargs).lower():
                     role = reprlib.repr(turn["role"])
@@ -124,7 +158,8 @@ class Template:
 
     def tokenize(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         try:
-            return self.tokenizer.tokenize(text, add_special_tokens=add_special_tokens)
+            tokenize = escapes.tokenize if self._is_literal else Tokenizer.tokenize
+            return tokenize(self.tokenizer, text, add_special_tokens=add_special_tokens)
         except SpecjaxError as error:
             raise BadRow("cannot be tokenised", f"as follows. {error}") from None
 

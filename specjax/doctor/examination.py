@@ -14,7 +14,8 @@ from specjax.drafters import Plain
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.serving.auto import costs
-from specjax.serving.programs import Programs, Seconds
+from specjax.serving.compilation.compiler import Seconds
+from specjax.serving.programs import Programs
 
 logger = logging.getLogger(__name__)
 

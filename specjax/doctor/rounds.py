@@ -7,7 +7,9 @@ import jax
 
 from specjax.core.budget import Budget
 from specjax.doctor.limits import work
-from specjax.serving.programs import TRIAL_ROUNDS, BatchState, Programs, Seconds, without_end
+from specjax.serving.compilation.compiler import Seconds
+from specjax.serving.programs import TRIAL_ROUNDS, Programs
+from specjax.serving.state import BatchState, without_end
 from specjax.sharding.mesh import group_size
 
 _SAMPLES = 5

@@ -121,6 +121,11 @@ class Trained(ScoredDrafter):
         self.config, self.search, self.head, self.taps = config, search, head, config.taps
         self.depth = min(config.depth, search.nodes)
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether its state also serves for any prefix of the text, as a ring does not."""
+        return not any(layer.attention.window for layer in self.config.layers)
+
     def tabulate(self, target: Target, head: DraftHead | None, *, training: bool = False) -> None:
         """Hook: compute once what follows from the target's weights and the drafter's."""
 

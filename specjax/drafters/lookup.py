@@ -29,6 +29,7 @@ class Lookup(ScoredDrafter):
     """
 
     taps: tuple[int, ...] = ()
+    rewinds: bool = True
 
     def __init__(self, nodes: int, width: int | None = None, min_probability: float = 0.0) -> None:
         self.width = min(width or nodes, nodes, MAX_MATCHES)

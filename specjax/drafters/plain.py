@@ -10,6 +10,7 @@ from specjax.core.tree import Tree
 class Plain(nnx.Module):
     taps: tuple[int, ...] = ()
     nodes: int = 0
+    rewinds: bool = True
 
     def init_state(self, batch: int, capacity: int) -> None:
         return None

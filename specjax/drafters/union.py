@@ -24,6 +24,7 @@ class Union(ScoredDrafter):
         self.members, self.search, self.noise_aware = nnx.List(members), search, noise_aware
         self.taps = tuple(dict.fromkeys(tap for member in members for tap in member.taps))
         self.reads_cache = any(getattr(member, "reads_cache", False) for member in members)
+        self.rewinds = all(member.rewinds for member in members)
         self.depth = max(member.depth for member in members)
         self.width = min(search.width or search.nodes, sum(member.width for member in members))
         self.nodes = min(search.nodes, self.depth * self.width)

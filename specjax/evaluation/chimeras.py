@@ -19,7 +19,8 @@ from specjax.core.tree import Path, Tree, pick
 from specjax.engine import Engine
 from specjax.evaluation.recording import Recording, capacity_for, record
 from specjax.evaluation.replay import Replayer
-from specjax.serving.programs import FlatModules, empty_cache
+from specjax.serving.programs import empty_cache
+from specjax.serving.state import FlatModules
 
 UNLIKELY, PLAUSIBLE = 0.01, 0.1
 _SMALLEST_PASS = 64

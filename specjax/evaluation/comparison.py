@@ -155,7 +155,7 @@ class MethodStudy:
         self, prompts: Sequence[list[int]], taps: Sequence[int], temperature: float
     ) -> Recording:
         plain, seed, options = self._plain, self._grid.seed, self._grid.options(temperature)
-        resolved = dataclasses.asdict(plain.resolve({**options, "seed": seed}))
+        resolved = plain.resolve({**options, "seed": seed}).key()
         inputs = identity(plain), plain.kernels, prompts, resolved, taps
         path = store.path_of(self._folder, "recording", inputs).with_suffix(".npz")
         if not path.exists():

@@ -18,6 +18,12 @@ def open_engine(settings: Mapping[str, Any]) -> tuple[Engine, dict[str, Any]]:
     return load(**arguments), options
 
 
+def undisturbed(engine: Engine) -> Engine:
+    """The same engine for timing: it prefills every prompt whole, and compiles none ahead."""
+    model = engine.model._replace(prefix_cache_gb=0, compiles_ahead=False)
+    return Engine(model, engine.drafter, engine.origin, adapts=bool(engine.scheduler.controller))
+
+
 def drafter_argument(settings: Mapping[str, Any]) -> list[Any]:
     return [None if name in ("none", "None") else name for name in drafter_names(settings)]
 

@@ -13,7 +13,7 @@ from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation import store
 from specjax.evaluation.breakdown import break_down
-from specjax.evaluation.engines import drafter_argument, open_engine
+from specjax.evaluation.engines import drafter_argument, open_engine, undisturbed
 from specjax.evaluation.plan import EvalPlan
 from specjax.evaluation.prompt_sets import choose, later_turn, open_set
 from specjax.evaluation.publish import FORMAT, MEASUREMENTS, check_folder
@@ -87,6 +87,7 @@ def _open_engines(plan: EvalPlan) -> tuple[list[Engine], dict[str, Any]]:
     engine, options = open_engine(
         plan.shared | first.settings | {"temperature": plan.temperatures[0]}
     )
+    engine = undisturbed(engine)
     engines, first_of = [engine], {tuple(first.settings["drafter"]): engine}
     for arm in others:
         try:

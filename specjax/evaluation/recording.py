@@ -62,7 +62,8 @@ class Recording(NamedTuple):
 
     def sampler(self, index: int) -> Sampler:
         row = self.samplers[index : index + 1]
-        return Sampler(*(jax.device_put(np.array(row[name])) for name in Sampler._fields))
+        stored = {name: jax.device_put(np.array(row[name])) for name in row.dtype.names or ()}
+        return Sampler.create()._replace(**stored)
 
 
 def record(
@@ -86,6 +87,8 @@ def record(
         raise SpecjaxError(f"taps must be layers from 0 to {layers - 1}, not {list(taps)}.")
     if resolved.stop and answers is None:
         raise SpecjaxError("A recording cannot end at a stop string. Use eos_token_id, or stop=[].")
+    if resolved.json_schema is not None or resolved.regex:
+        raise SpecjaxError("A recording cannot follow a grammar. Leave json_schema and regex out.")
     prompts = [engine.encode(prompt, **options) for prompt in prompts]
     is_given = answers is not None
     if answers is None:

@@ -23,7 +23,7 @@ from specjax.drafters.stepwise.descent import passes_of
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.evaluation.recording import Recording, capacity_for, feature_type, identity, record
-from specjax.serving.programs import FlatModules
+from specjax.serving.state import FlatModules
 
 __all__ = ["Recording", "ReplayedRound", "Replayer", "record", "replay"]
 

@@ -100,7 +100,7 @@ class Sweep:
         path, kept, mesh = None, {}, self._plain.mesh
         if self._folder:
             asked = [(r.number, r.ids, bool(r.row.follow_ups)) for r in requests]
-            resolved = dataclasses.asdict(self._plain.resolve(options))
+            resolved = self._plain.resolve(options).key()
             resolved["eos_token_id"] = sorted(resolved["eos_token_id"])
             path = store.path_of(self._folder, "replies", self._setup, asked, resolved, batch)
             with fail_together(mesh):

@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int
 from specjax.core.interfaces import Cache
 from specjax.core.tree import Path, Tree
 from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_logits
-from specjax.serving.programs import FlatModules, Programs, empty_cache, padded
+from specjax.serving.programs import Programs, empty_cache, padded
+from specjax.serving.state import FlatModules
 
 _LEAST_NODES = 32
 # A tree commits few tokens, so only the end of a long text goes through trees.

@@ -23,7 +23,7 @@ from specjax.parity.samples import Sample, check_samples
 from specjax.parity.saving import make_reference, require_pytorch
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.parity.trace import Trace
-from specjax.serving.detokenize import replies
+from specjax.serving.detokenize import answered, replies
 from specjax.serving.model import Model
 from specjax.serving.options import Options
 from specjax.serving.programs import Programs
@@ -245,7 +245,9 @@ def _answer(
     for each in requests:
         scheduler.footprint.check(each, free)
     found = replies(scheduler, requests, model.tokenizer, batch_size, return_errors=True)
-    return [reply.reply if isinstance(reply, NotFiniteError) else reply for reply in found]
+    return [
+        reply.reply if isinstance(reply, NotFiniteError) else answered(reply) for reply in found
+    ]
 
 
 def _speed(pairs: Sequence[tuple[Reply, Reply]]) -> tuple[float | None, float | None]:

@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 _SAME_NAMES = (
     *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "suppress_tokens", "begin_suppress_tokens"),
+    "frequency_penalty",
 )
 _TOKEN_LISTS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens")
 _WHEN_SAMPLING = ("typical_p", "epsilon_cutoff", "eta_cutoff", "top_h")
@@ -46,8 +47,13 @@ class Defaults(NamedTuple):
         """The given options over the defaults. Without a seed, each call draws a new one."""
         checked = check_options(given)
         options = dataclasses.replace(self.options, **{"seed": secrets.randbits(32), **checked})
-        for name in _TOKEN_LISTS:
-            if outside := [token for token in getattr(options, name) if token >= vocab_size]:
+        if options.top_logprobs:
+            options = dataclasses.replace(options, logprobs=True)
+        if options.json_schema is not None or options.regex:
+            _check_grammar(checked)
+            options = dataclasses.replace(options, min_new_tokens=0)
+        for name in (*_TOKEN_LISTS, "logit_bias"):
+            if outside := [token for token in getattr(options, name) or () if token >= vocab_size]:
                 raise SpecjaxError(
                     f"{name} {outside[0]} is not among the ids 0 to {vocab_size - 1}."
                 )
@@ -67,7 +73,8 @@ class Defaults(NamedTuple):
 
     def fit(self, options: Options, given: Mapping[str, Any], prompt: int, limit: int) -> Options:
         """Fit the bounds on new tokens to a prompt of `prompt` tokens, and `limit` in all."""
-        if given.get("min_new_tokens") is None and self.min_length > prompt:
+        is_free = options.json_schema is None and options.regex is None
+        if given.get("min_new_tokens") is None and self.min_length > prompt and is_free:
             options = dataclasses.replace(options, min_new_tokens=self.min_length - prompt)
         explicit = given.get("max_new_tokens") is not None
         if self.max_length and not explicit:
@@ -89,6 +96,16 @@ class Defaults(NamedTuple):
                 f"To decode without, pass ignore_settings={names} or --ignore-settings "
                 f"{' '.join(names)}."
             )
+
+
+def _check_grammar(given: Mapping[str, Any]) -> None:
+    if {"json_schema", "regex"} <= given.keys():
+        raise SpecjaxError("Give json_schema or regex, not both.")
+    if given.get("min_new_tokens") or given.get("eos_token_id") == ():
+        raise SpecjaxError(
+            "A reply ends where its json_schema or regex does, so it needs an end token and can "
+            "have no min_new_tokens. Put any least length into the grammar."
+        )
 
 
 def read_defaults(generation: Settings | None, config: Settings, vocab_size: int) -> Defaults:

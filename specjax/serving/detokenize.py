@@ -28,12 +28,12 @@ def replies(
     batch_size: int | None = None,
     *,
     return_errors: bool = False,
-) -> Iterator[Reply | NotFiniteError]:
+) -> Iterator[Reply | SpecjaxError]:
     """In the order of the requests. A `batch_size` that does not fit is refused at once."""
     check_same([batch_size, *requests], "requests", scheduler.programs.mesh)
     batches = scheduler.footprint.plan(requests, batch_size)
 
-    def as_they_end() -> Generator[tuple[Request, Reply | NotFiniteError], None, None]:
+    def as_they_end() -> Generator[tuple[Request, Reply | SpecjaxError], None, None]:
         for size, group in batches:
             unread, readers = set(group), {}
             with contextlib.closing(scheduler.run(group, size)) as updates:
@@ -46,10 +46,10 @@ def replies(
                         del readers[request]
                         yield request, reply
 
-    def ordered() -> Iterator[Reply | NotFiniteError]:
+    def ordered() -> Iterator[Reply | SpecjaxError]:
         with contextlib.closing(as_they_end()) as found:
             for reply in in_order(requests, found):
-                yield reply if return_errors else finite(reply)
+                yield reply if return_errors else answered(reply)
 
     return ordered()
 
@@ -65,14 +65,14 @@ def pieces(
                 break
             if piece := reader.text.take():
                 yield piece
-    reply = reply and finite(reply)
+    reply = reply and answered(reply)
     if reader.rest:
         yield reader.rest
     return reply
 
 
-def finite(reply: Reply | NotFiniteError) -> Reply:
-    if isinstance(reply, NotFiniteError):
+def answered(reply: Reply | SpecjaxError) -> Reply:
+    if isinstance(reply, SpecjaxError):
         raise reply
     return reply
 
@@ -85,9 +85,11 @@ class Detokenizer:
         self._tokens: list[int] = []
         self._lengths: list[int] = []  # of the text, after each token
 
-    def read(self, update: Update) -> Reply | NotFiniteError | None:
+    def read(self, update: Update) -> Reply | SpecjaxError | None:
         """Take in the new tokens. Returns the reply if they end it."""
         tokens = self._tokens
+        if update.error:
+            return update.error
         if update.tokens[: len(tokens)] != tokens[: len(update.tokens)]:
             raise SpecjaxError(
                 "This request started over when its batch was interrupted, and a near-tie then "
@@ -108,6 +110,8 @@ class Detokenizer:
         rounds = [after - before for before, after in itertools.pairwise(totals)]
         cuts = [0, *(self._lengths[total - 1] for total in totals[:-1]), None]
         has_stopped = self.text.stopped or tokens[-1] in options.eos_token_id
+        has_top, prompt = options.top_logprobs, update.prompt_ranks
+        prompt = prompt if options.prompt_logprobs else None
         reply = Reply(
             tokens=tokens,
             text=self.text.text,
@@ -122,5 +126,9 @@ class Detokenizer:
             prefill_seconds=seconds["prefill"],
             decode_seconds=seconds["decode"],
             text_by_round=[self.text.text[start:end] for start, end in itertools.pairwise(cuts)],
+            cached_tokens=update.cached,
+            top_logprobs=[each.top for each in update.ranks[: len(tokens)]] if has_top else None,
+            prompt_logprobs=None if prompt is None else [each.logprob for each in prompt],
+            prompt_top_logprobs=[e.top for e in prompt] if has_top and prompt is not None else None,
         )
         return NotFiniteError(reply) if math.isnan(update.logprobs[len(tokens) - 1]) else reply

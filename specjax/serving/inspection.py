@@ -18,9 +18,11 @@ from specjax.errors import NotFiniteError, SpecjaxError
 from specjax.layers.placement import place_rows
 from specjax.pictures.draft import Draft
 from specjax.pictures.nodes import Node
+from specjax.serving.compilation.compiler import Call, Seconds
 from specjax.serving.detokenize import text_stream
-from specjax.serving.programs import FlatModules, Programs, Seconds
+from specjax.serving.programs import Programs
 from specjax.serving.request import Request
+from specjax.serving.state import FlatModules
 from specjax.settings import is_whole
 from specjax.text import Tokenizer
 
@@ -39,7 +41,7 @@ def _round_program(
     models: FlatModules, sampler: Sampler, stop: Stop, state: loop.State
 ) -> tuple[loop.State, _Inspected]:
     target, drafter = models.modules()
-    state, (tree, path, scores, logits, _) = loop.run_round(target, drafter, sampler, stop, state)
+    state, (tree, path, scores, logits, *_) = loop.run_round(target, drafter, sampler, stop, state)
     chances = jax.nn.softmax(logits)
     rows, end = jnp.arange(len(chances)), pick(path.nodes, path.length[:, None] - 1)[:, 0]
     of_nodes = chances[rows[:, None], tree.parents, tree.tokens]
@@ -52,6 +54,10 @@ def inspect_round(programs: Programs, tokenizer: Tokenizer, request: Request, nu
     if not is_whole(number, 0, 2**31 - 1):
         raise SpecjaxError(f"round must be a whole number, at least 0, not {reprlib.repr(number)}.")
     options, seconds = request.options, Seconds(float)
+    if request.is_guided or options.prompt_logprobs:
+        raise SpecjaxError(
+            "draft takes neither a grammar, top_logprobs nor prompt_logprobs. Leave them out."
+        )
     if number > options.max_new_tokens - 2:
         raise SpecjaxError(
             f"With max_new_tokens of {options.max_new_tokens} there is no round {number}, since "
@@ -81,7 +87,9 @@ def inspect_round(programs: Programs, tokenizer: Tokenizer, request: Request, nu
                 f"round{'s' * (done != 1)}. {remedy}, or set min_new_tokens."
             )
         arguments, before = (programs.models, sampler, stop, state), len(tokens)
-        state, seen = programs.call(seconds, "decode", _round_program, (1, capacity), *arguments)
+        state, seen = programs.run(
+            seconds, "decode", Call(_round_program, arguments, {}, "a round")
+        )
         read()
     seen = jax.tree.map(lambda array: programs.get(array)[0], seen)
     found = list(_nodes(seen, tokens[before:], tokenizer))

@@ -3,22 +3,22 @@
 import collections
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import DeltaPending, branches_are_cheap, using_tuner
-from specjax.core import loop
+from pallas_kernels import DeltaPending, branches_are_cheap, uses_cpu_kernels, using_tuner
 from specjax.core.tree import Tree
 from specjax.errors import SpecjaxError
 from specjax.layers.placement import row_shardings
 from specjax.machine import free_bytes, shown
 from specjax.serving.auto.costs import grid_for
 from specjax.serving.batch import Batch
-from specjax.serving.programs import FlatModules, Programs
-from specjax.serving.request import Request
+from specjax.serving.programs import Programs
+from specjax.serving.request import Request, Slot
+from specjax.serving.state import FlatModules
 from specjax.sharding.hosts import gathered
 from specjax.sharding.mesh import replica_count
 
@@ -29,7 +29,7 @@ _LOGIT_COPIES = 4
 # Beyond these, a pass is bound by arithmetic, and more rows only make each request wait longer.
 _CPU_BATCH, _GPU_BATCH = 32, 256
 # The rest is for the programs' temporaries, and for whatever else runs.
-_MEMORY_SHARE = 0.7
+_MEMORY_SHARE, _PREFIX_SHARE = 0.7, 0.1
 
 
 class Footprint:
@@ -39,6 +39,7 @@ class Footprint:
         self._programs, self._adapts = programs, adapts
         self._rows: dict[int, int] = {}
         self._rounds: dict[int, int] = {}
+        self.reclaimable: Callable[[], int] = lambda: 0  # the bytes that requests may take back
         # The groups of devices that share out a batch, if they divide it.
         self.replicas = replica_count(programs.mesh)
         on_cpu = branches_are_cheap(programs.target.precision.implementation)
@@ -90,19 +91,25 @@ class Footprint:
         widest = min(self.widest_batch, self._holding(count))
         return self._fitting(widest, self._programs.bucket(length), _MEMORY_SHARE * self.free())
 
-    def shared_batch(self, batch: Batch, request: Request, wanted: int | None, count: int) -> int:
-        """The size that a running batch needs to take in a request, or 0 if that must wait."""
+    def shared_batch(
+        self, batch: Batch, members: list[Slot], request: Request, wanted: int | None, count: int
+    ) -> int:
+        """The size that a batch needs to take in another request, or 0 if that must wait."""
         size = len(batch.slots)
         if wanted == size:  # Whoever asked for this size has checked that it fits.
             return size
-        held = self._programs.bucket(max(slot.request.max_length for slot in batch.busy))
-        held = max(held, batch.state.state.tokens.shape[1])
+        held = self._programs.bucket(max(slot.request.max_length for slot in members))
+        held = max(held, batch.capacity, *(prefill.capacity for prefill in batch.prefills))
         length = max(held, self._programs.bucket(request.max_length))
-        if length == held and len(batch.busy) < size:
+        if length == held and len(members) < size:
             return size
         wanted = max(size, wanted or min(self.widest_batch, self._holding(count)))
         fitting = self._fitting(wanted, length, _MEMORY_SHARE * self.free())
         return fitting if fitting >= size else 0
+
+    def wider_batches(self, most: int) -> list[int]:
+        """The sizes above one that a batch takes as it grows to so many requests."""
+        return sorted({min(self._holding(count), most) for count in range(2, most + 1)})
 
     def drafts(self, batch: int) -> int:
         """The most drafts that a row of such a batch verifies."""
@@ -111,14 +118,22 @@ class Footprint:
     def free(self) -> int:
         """The least of all devices, so that all processes decide alike."""
         mesh = self._programs.mesh
-        return min(
-            gathered(min(map(free_bytes, mesh.local_devices)) if mesh else free_bytes(), mesh)
-        )
+        own = min(map(free_bytes, mesh.local_devices)) if mesh else free_bytes()
+        return min(gathered(own, mesh)) + self.reclaimable()
+
+    def for_prefixes(self) -> float:
+        """The default size of the prefix cache."""
+        return _PREFIX_SHARE * self.free()
+
+    def spare(self, batch: int, capacity: int) -> float:
+        """The bytes that such a batch leaves to other uses."""
+        rounds = self.of_batch(batch, capacity) if batch > 1 else 2 * self.of_row(capacity)
+        return self.free() - rounds / _MEMORY_SHARE
 
     def of_cache(self, first: int, last: int) -> int:
         """One row that grows from the capacity `first` to `last`, and then holds two at once."""
         before = self._programs.bucket((last + 1) // 2)
-        return self._row(last) + (self._row(before) if first < last else 0)
+        return self.of_row(last) + (self.of_row(before) if first < last else 0)
 
     def of_batch(self, batch: int, capacity: int) -> int:
         """With their rounds, and the request that is being prefilled beside them."""
@@ -127,7 +142,7 @@ class Footprint:
         nodes = min(self._programs.nodes, max(self.drafts(batch), depth))
         each = self.of_cache(self._programs.smallest, capacity) + self.of_round(nodes)
         rows = batch if batch % self.replicas else batch // self.replicas
-        return rows * each + self._row(capacity)
+        return rows * each + self.of_row(capacity)
 
     def _fitting(self, batch: int, capacity: int, room: float) -> int:
         while batch > 1 and self.of_batch(batch, capacity) > room:
@@ -135,16 +150,17 @@ class Footprint:
         return batch
 
     def _holding(self, count: int) -> int:
-        """A batch for this many requests, with a power of two of rows for each replica."""
-        return self.replicas << (-(-count // self.replicas) - 1).bit_length() if count > 1 else 1
+        """A batch for this many requests, with a power of two of rows for each replica.
 
-    def _row(self, capacity: int) -> int:
-        def start(models: FlatModules) -> loop.State:
-            (target, drafter), prompt = models.modules(), jnp.zeros((1, 1), jnp.int32)
-            return loop.start(target, drafter, prompt, prompt[0], capacity)
+        The CPU kernels skip idle rows, so there a power of four serves, and fewer shapes compile.
+        """
+        bits = (-(-count // self.replicas) - 1).bit_length()
+        bits += bits % 2 * uses_cpu_kernels(self._programs.target.precision.implementation)
+        return self.replicas << bits if count > 1 else 1
 
+    def of_row(self, capacity: int) -> int:
         if capacity not in self._rows:
-            self._rows[capacity] = self.size_of(jax.eval_shape(start, self._programs.models))
+            self._rows[capacity] = self.size_of(self._programs.row_shapes(capacity))
         return self._rows[capacity]
 
     def of_round(self, nodes: int) -> int:

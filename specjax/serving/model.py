@@ -30,7 +30,8 @@ from specjax.sharding.mesh import group_size
 from specjax.targets import Decoder, DecoderConfig, read_target_config
 from specjax.targets.decoder import HEAD
 from specjax.targets.tensor_names import own_names, without_spares
-from specjax.text import Tokenizer, tokenizer
+from specjax.text import Tokenizer
+from specjax.text.loading import FILES, OLDER_FILES
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class Model(NamedTuple):
     defaults: Defaults
     max_length: int | None
     checkpoint: Checkpoint | None = None
+    prefix_cache_gb: float | None = None
+    compiles_ahead: bool = True
 
 
 class TargetFiles:
@@ -71,8 +74,8 @@ class TargetFiles:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        found = {filename: self.checkpoint.find(filename) for filename in tokenizer.FILES}
-        for filename in () if found["tokenizer.json"] else tokenizer.OLDER_FILES:
+        found = {filename: self.checkpoint.find(filename) for filename in FILES}
+        for filename in () if found["tokenizer.json"] else OLDER_FILES:
             self.checkpoint.find(filename)
         name, folder, config = self.checkpoint.name, self.checkpoint.folder, self.config
         return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)

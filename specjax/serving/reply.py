@@ -34,6 +34,16 @@ class Reply:
         default=None, repr=False, compare=False, kw_only=True
     )
     """The text of prefill and then of each round. A character counts where it is completed."""
+    cached_tokens: int = dataclasses.field(default=0, compare=False, kw_only=True)
+    """The prompt's tokens that were not prefilled again."""
+    top_logprobs: list[dict[int, float]] | None = dataclasses.field(default=None, kw_only=True)
+    """If asked for, the likeliest ids in each token's place, best first, as in `logprobs`."""
+    prompt_logprobs: list[float] | None = dataclasses.field(default=None, kw_only=True)
+    """If asked for, those of the prompt's tokens after its first."""
+    prompt_top_logprobs: list[dict[int, float]] | None = dataclasses.field(
+        default=None, kw_only=True
+    )
+    """If both are asked for, the likeliest ids in the place of each of these."""
 
     def _repr_html_(self) -> str | None:
         if self.text_by_round is None:

@@ -1,41 +1,56 @@
 """Continuous batching: requests take the slots of one batch as these come free."""
 
 import copy
+import functools
 import itertools
 import threading
 import traceback
-from collections.abc import Generator, Iterable
-from typing import NamedTuple
+import weakref
+from collections.abc import Generator, Iterable, Mapping
+from contextlib import nullcontext
 
+from specjax.serving.admission import Admission, Entry
+from specjax.serving.auto import costs
 from specjax.serving.auto.controller import Controller
-from specjax.serving.batch import Batch
+from specjax.serving.batch import ROUNDS_PER_CALL, Batch
+from specjax.serving.compilation.compiler import Call, Seconds
+from specjax.serving.guided.rounds import guided_round
 from specjax.serving.memory import Footprint
-from specjax.serving.programs import Programs, Seconds
+from specjax.serving.prefixes import PrefixCache
+from specjax.serving.programs import Programs
+from specjax.serving.progress import waiting
 from specjax.serving.request import Request, Update
 
 _Inbox = dict[int, Update | Exception]
 """A caller's news: for each of its requests, the latest update or the error that ended it."""
 
 
-class _Entry(NamedTuple):
-    request: Request
-    batch_size: int | None
-    inbox: _Inbox
-
-
 class Scheduler:
     """`add` requests and call `step` until `is_idle`, or let `run` do both. Any thread may call.
 
     If it `adapts`, a controller chooses each round's budget. With `keeps_draft`, a request's last
-    update has the drafter's state.
+    update has the drafter's state. `prefix_bytes` bounds the prefix cache, and with None follows
+    from the free memory. If it `compiles_ahead`, a cache's next capacity is ready before its use.
     """
 
     def __init__(
-        self, programs: Programs, *, adapts: bool = False, keeps_draft: bool = False
+        self,
+        programs: Programs,
+        *,
+        adapts: bool = False,
+        keeps_draft: bool = False,
+        prefix_bytes: float | None = 0,
+        compiles_ahead: bool = False,
     ) -> None:
         self.programs, self._keeps_draft = programs, keeps_draft
         self.controller = Controller(programs) if adapts and programs.nodes else None
-        self.footprint = Footprint(programs, adapts=bool(self.controller))
+        self.footprint = footprint = Footprint(programs, adapts=bool(self.controller))
+        limit = footprint.for_prefixes if prefix_bytes is None else lambda: prefix_bytes
+        self.prefixes = PrefixCache(programs, functools.cache(limit), footprint.size_of)
+        itself = weakref.proxy(self)  # A cycle would keep the weights after the engine is deleted.
+        footprint.reclaimable = lambda: itself.prefixes.size + itself._idle_bytes
+        self._admission = Admission(programs, self.prefixes, footprint, uniform=keeps_draft)
+        self._compiles_ahead = compiles_ahead and not programs.mesh
         self._ids = itertools.count()
         self._changed = threading.Condition()  # guards the entries, the inboxes and the driver
         self._empty()
@@ -50,24 +65,34 @@ class Scheduler:
         It opens a batch of `batch_size` slots, or widens the running one to that. With None, the
         batch follows the number of requests, as far as memory allows.
         """
-        return self._add(_Entry(request, batch_size, self._inbox))
+        return self._add(Entry(request, batch_size, self._inbox))
 
     def cancel(self, request_id: int) -> None:
         """End a request before the next round. It gets no more updates."""
         with self._changed:
             self._entries.pop(request_id, None)
             self._inbox.pop(request_id, None)
-            if not self._entries:
-                self._batch = None
+            self._retain(self._batch)
 
-    def step(self) -> list[Update]:
-        """Prefill the next request if it can have a slot, and otherwise decode some rounds.
+    def step(self, max_rounds: int = ROUNDS_PER_CALL) -> list[Update]:
+        """Run a pass of prefill or some rounds. While both are due, they take turns.
 
         Returns the news of the requests from `add`. One has an update after its prefill and at its
-        end, and after every round if it is streamed or has stop strings.
+        end, and after every round if it is streamed or has stop strings. An error that ends
+        only some requests names them in its `request_ids`.
         """
-        self._step()
+        self._step(max_rounds)
         return self._take(self._inbox)
+
+    def prepare(self, batch: int, capacity: int) -> None:
+        """Compile in the background what a batch of this shape will run."""
+
+        def calls() -> list[Call]:
+            budgets = costs.budgets_for(self.programs, batch) if self.controller else [None]
+            return self.programs.calls_for(batch, capacity, budgets, self.footprint.drafts(batch))
+
+        if self._compiles_ahead:
+            self.programs.compile_ahead((batch, capacity), calls)
 
     def run(
         self, requests: Iterable[Request], batch_size: int | None = None
@@ -94,7 +119,7 @@ class Scheduler:
                     continue
                 room = (batch_size or self.footprint.widest_batch) - len(ids)
                 for request in itertools.islice(queue, room):
-                    ids.add(self._add(_Entry(request, batch_size, inbox)))
+                    ids.add(self._add(Entry(request, batch_size, inbox)))
                 if not ids:
                     return
                 if self._take_turn(inbox):
@@ -107,72 +132,114 @@ class Scheduler:
             self._end_turn(inbox)
 
     def _empty(self) -> None:
-        self._entries: dict[int, _Entry] = {}  # waiting or in a slot, in the order of arrival
+        self._entries: dict[int, Entry] = {}  # waiting or in a slot, in the order of arrival
         self._batch: Batch | None = None
+        self._idle_bytes = 0
         self._inbox: _Inbox = {}  # of the requests from `add`
         self._threads: set[int] = set()  # those with an open `run`
         self._driver: _Inbox | None = None  # of the `run` whose turn it is to step
         self._opener: _Inbox | None = None  # of the caller that opened the last batch
 
-    def _step(self) -> None:
-        """After an error, the batch's requests start over. One whose prefill failed ends."""
+    def _step(self, max_rounds: int = ROUNDS_PER_CALL) -> None:
+        """After an error, the batch's requests start over. Those whose prefill failed end."""
         with self.programs.lock:
-            newcomer = None
+            entering = []
             try:
-                batch, newcomer = self._schedule()
+                batch, entries = self._schedule()
                 if batch is None:
                     return
-                if newcomer:
-                    return self._deliver(batch, batch.admit(*newcomer))
-                seconds, budget, busy = Seconds(float), None, batch.busy
-                rounds = batch.make_room(seconds)
-                if self.controller:
-                    budget, most = self.controller.choose(batch, seconds)
-                    rounds = min(rounds, most)
-                # The rounds end when a row does, so that its reply and its slot need not wait.
-                limits = rounds, len(busy), budget, self.footprint.drafts(len(batch.slots))
-                batch.state, stats = self.programs.decode(seconds, batch.state, *limits)
-                if self.controller and stats:
-                    self.controller.record(stats)
-                for slot, phase in itertools.product(busy, seconds):
-                    slot.seconds[phase] += seconds[phase]
-                self._deliver(batch, batch.updates())
+                if batch.prefills and not (batch.owes_round and batch.busy):
+                    entering = [slot.id for slot in batch.prefills[0].slots.values()]
+                    self._deliver(batch, self._prefill(batch, entries))
+                else:
+                    self._deliver(batch, self._decode(batch, max_rounds))
             except BaseException as error:
                 # The batch's arrays may have been donated. A notebook keeps the traceback, whose
                 # frames would keep them in memory.
                 self._batch = batch = None
+                if isinstance(error, Exception):  # It may be for want of memory.
+                    self.prefixes.trim()
                 traceback.clear_frames(error.__traceback__)
-                if not (newcomer and isinstance(error, Exception)):
+                if not (entering and isinstance(error, Exception)):
                     raise
+                vars(error)["request_ids"] = entering
                 with self._changed:
-                    if entry := self._entries.pop(newcomer[0], None):
-                        entry.inbox[newcomer[0]] = error
+                    for key in entering:
+                        if entry := self._entries.pop(key, None):
+                            entry.inbox[key] = error
                     self._changed.notify_all()
 
-    def _schedule(self) -> tuple[Batch | None, tuple[int, Request, int] | None]:
-        """The batch, and the request to admit next, if any, with the size that the batch needs."""
+    def _schedule(self) -> tuple[Batch | None, Mapping[int, Entry]]:
+        """The batch, without the cancelled requests and with any that may begin their prefill."""
         with self._changed:
-            batch, entries = self._batch, self._entries.copy()
-        seated = {slot.id for slot in batch.busy} if batch else set()
-        if batch and (cancelled := seated - entries.keys()):
+            batch, entries, self._idle_bytes = self._batch, self._entries.copy(), 0
+        if batch and (cancelled := {slot.id for slot in batch.members} - entries.keys()):
             batch.drop(cancelled)
-        if not (batch and batch.busy):
+        if not (batch and batch.members):
             self._batch = batch = None
-        request_id = next((key for key in entries if key not in seated), None)
-        if request_id is None:
-            return batch, None
-
-        request, wanted, inbox = entries[request_id]
-        if batch is None:
+            if not entries:
+                return None, entries
+            request, wanted, inbox = next(iter(entries.values()))
             size = wanted or self.footprint.batch_for(len(entries), request.max_length)
             if self.controller and inbox is not self._opener:
                 self.controller.start_call()
-            batch, self._opener = Batch(self.programs, size, keeps_draft=self._keeps_draft), inbox
-            return batch, (request_id, request, size)
-        size = self.footprint.shared_batch(batch, request, wanted, len(entries))
-        return batch, (request_id, request, size) if size > len(batch.busy) else None
+            batch = Batch(self.programs, self.prefixes, size, keeps_draft=self._keeps_draft)
+            self._opener = inbox
+        if not (batch.owes_round and batch.busy):
+            self._admission.admit(batch, entries)
+        return batch, entries
 
-    def _add(self, entry: _Entry) -> int:
+    def _prefill(self, batch: Batch, entries: Mapping[int, Entry]) -> list[Update]:
+        """One pass, or more for as long as nobody else is waiting."""
+        updates, had_rows, prefill = [], bool(batch.busy), batch.prefills[0]
+        is_long = prefill.remaining > 4 * self.programs.chunk
+        with waiting(lambda: f"{prefill.remaining} tokens to read") if is_long else nullcontext():
+            while not (updates := batch.prefill()) and len(entries) == len(prefill.slots):
+                with self._changed:
+                    if self._entries.keys() != entries.keys():
+                        break
+        is_watched = any(slot.request.is_watched for slot in batch.busy)
+        # Requests that end at once would otherwise never leave a turn to those that go on.
+        fills_up = bool(updates) and not any(update.done for update in updates)
+        batch.owes_round = had_rows and (is_watched or not fills_up)
+        return updates
+
+    def _decode(self, batch: Batch, max_rounds: int) -> list[Update]:
+        programs, seconds, budget, busy = self.programs, Seconds(float), None, batch.busy
+        rounds, batch.owes_round = min(batch.make_room(seconds), max_rounds), False
+        size, capacity = len(batch.slots), batch.capacity
+        if self.controller:
+            budget, most = self.controller.choose(batch, seconds)
+            rounds = min(rounds, most)
+        drafts = self.footprint.drafts(size)
+        if any(slot.request.is_guided for slot in busy):
+            stats = guided_round(programs, seconds, batch, budget, drafts)
+        else:  # The rounds end when a row does, so that its reply and its slot need not wait.
+            limits = rounds, len(busy), budget, drafts
+            batch.state, stats = programs.decode(seconds, batch.state, *limits)
+        if self.controller and stats:
+            self.controller.record(stats)
+        for slot, phase in itertools.product(busy, seconds):
+            slot.seconds[phase] += seconds[phase]
+        # The cache will have to grow for a long reply, or for a later turn of a long chat.
+        if capacity < programs.limit and any(
+            2 * (slot.length if slot.request.max_length > capacity else slot.cached) > capacity
+            for slot in busy
+        ):
+            self.prepare(size, programs.bucket(capacity + 1))
+        return batch.updates()
+
+    def _retain(self, batch: Batch | None) -> None:
+        """An idle batch of one row stays for the next step to keep its prefix, if that fits."""
+        self._idle_bytes = 0
+        if batch and not self._entries and len(batch.slots) == 1 and batch.state:
+            size = self.footprint.of_row(batch.capacity)
+            self._idle_bytes = size * self.prefixes.has_room(size)
+        self._batch = (
+            batch if batch and batch.members and (self._entries or self._idle_bytes) else None
+        )
+
+    def _add(self, entry: Entry) -> int:
         with self._changed:
             self._entries[request_id := next(self._ids)] = entry
         return request_id
@@ -184,7 +251,7 @@ class Scheduler:
                     entry.inbox[update.id] = update
                 if update.done:
                     self._entries.pop(update.id, None)
-            self._batch = batch if batch.busy and self._entries else None
+            self._retain(batch)
             self._changed.notify_all()
 
     def _take(self, inbox: _Inbox) -> list[Update]:

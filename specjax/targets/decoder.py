@@ -70,6 +70,14 @@ class DecoderConfig:
         found = (b.experts if isinstance(b, SandwichConfig) else b.mlp for b in self.layers)
         return [mixture for mixture in found if isinstance(mixture, ExpertsConfig)]
 
+    def rewinding_layers(self, tokens: int) -> list[bool]:
+        """Whether each layer's cache of so many tokens also serves for any prefix of them."""
+        return [
+            isinstance(own, LatentConfig)
+            or (isinstance(own, AttentionConfig) and own.cached_rows(tokens) == tokens)
+            for own in (layer.attention for layer in self.layers)
+        ]
+
     def parameter_count(self) -> int:
         return _parameter_count(self)
 

@@ -90,6 +90,9 @@ class Renderer:
                 worker.kill()
 
 
+RENDERER = Renderer()
+
+
 def _serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to answer.
     sys.modules["torch"] = None  # pyright: ignore[reportArgumentType]  It takes seconds to import.

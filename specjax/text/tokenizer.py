@@ -1,41 +1,27 @@
 """Prompts to token ids and ids to text, through the checkpoint's tokenizer and chat template."""
 
 import functools
-import json
 import logging
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Union
 
-import jax
 import numpy as np
 
 from specjax.errors import SpecjaxError
-from specjax.text.renderer import Renderer, TemplateFailure, TemplateLimit
+from specjax.text import loading
+from specjax.text.renderer import RENDERER, TemplateFailure, TemplateLimit
 from specjax.text.tools import with_calls_spelled, with_tools_listed
+
+if TYPE_CHECKING:  # A command starts the renderer before it imports JAX.
+    import jax
 
 logger = logging.getLogger(__name__)
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray | jax.Array
-
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
-OLDER_FILES = ("vocab.json", "merges.txt", "added_tokens.json", "tokenizer.model")
-
-# What AutoTokenizer would choose for these. Asking it imports PyTorch, which takes seconds.
-DIRECT_CLASSES = {
-    **dict.fromkeys(("GPT2Tokenizer", "GPT2TokenizerFast"), "GPT2Tokenizer"),
-    **dict.fromkeys(("GemmaTokenizer", "GemmaTokenizerFast"), "GemmaTokenizer"),
-    **dict.fromkeys(("Qwen2Tokenizer", "Qwen2TokenizerFast"), "Qwen2Tokenizer"),
-    **dict.fromkeys(("PreTrainedTokenizerFast", "TokenizersBackend"), "TokenizersBackend"),
-}
+Prompt = Union[str, Sequence[Mapping[str, Any]], Sequence[int], np.ndarray, "jax.Array"]
 
 # A byte-level vocabulary writes each byte that has no glyph of its own as a character from 256 on.
 _UNSEEN_BYTES = [*range(33), *range(127, 161), 173]
@@ -49,7 +35,6 @@ _SHOWN = re.compile(
     re.IGNORECASE,
 )
 SHORTEN = "Shorten it, or raise max_length as far as the model allows."
-_RENDERER = Renderer()
 
 _TEMPLATE_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "chat_template", "tools"}
 _TOKENIZING_ARGUMENTS = {
@@ -75,9 +60,11 @@ class Tokenizer:
         vocabularies = ("tokenizer.json", "vocab.json", "tokenizer.model")
         self.present = any((folder / filename).is_file() for filename in vocabularies)
         self._backend: Any = None
+        self._bytes: dict[int, bytes] = {}
+        self._source = name, folder, class_name
         if self.present:
-            _RENDERER.start()
-            self._backend = _load(name, folder, class_name)
+            RENDERER.start()
+            self._backend = loading.load(name, folder, class_name)
         elif (folder / "tokenizer_config.json").is_file():
             raise SpecjaxError(f"{name} lacks tokenizer.json. Copy it from the original model.")
         else:
@@ -91,6 +78,24 @@ class Tokenizer:
                 f"{self._name} has no tokenizer.json, which {purpose} needs. "
                 "Copy the tokenizer's files from the original model."
             )
+
+    @functools.cached_property
+    def of_transformers(self) -> Any:
+        """A tokenizer of its own for the user, or None."""
+        return loading.from_transformers(*self._source) if self.present else None
+
+    def pipeline(self, purpose: str) -> Any:
+        """The tokenizer of the tokenizers library."""
+        self.require(purpose)
+        if not hasattr(self._backend, "backend_tokenizer"):
+            raise SpecjaxError(f"{self._name} has no fast tokenizer, which {purpose} needs.")
+        return self._backend.backend_tokenizer
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[str, bool]:
+        """Each special token's spelling, and whether replies show it."""
+        added = self._backend.added_tokens_decoder.items()
+        return {token.content: id_ not in self._hidden for id_, token in added if token.special}
 
     def check_ids(self, ids: Sequence[Any], limit: int) -> list[int]:
         """A prompt's ids, checked against the vocabulary and the length limit."""
@@ -132,18 +137,24 @@ class Tokenizer:
 
     def piece(self, token: int) -> str:
         """One token's text, even a special one's. Bytes of a split character read as `\\xe4`."""
+        return self.bytes_of(token).decode(errors="backslashreplace")
+
+    def bytes_of(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def _find_bytes(self, token: int) -> bytes:
         name = self._backend.convert_ids_to_tokens(token) if self.present else None
         if name is None:
-            return ""
+            return b""
         lead = self.tokenize("a")  # Some decoders drop a space that begins the text.
         text = self.spell([*lead, token]).removeprefix(self.spell(lead))
         if "\ufffd" not in text:
-            return text
+            return text.encode()
         if byte := re.fullmatch("<0x([0-9A-F]{2})>", name):
-            return f"\\x{byte[1].lower()}"
-        if set(name) <= _BYTES.keys():
-            return bytes(map(_BYTES.__getitem__, name)).decode(errors="backslashreplace")
-        return text
+            return bytes.fromhex(byte[1])
+        return bytes(map(_BYTES.__getitem__, name)) if set(name) <= _BYTES.keys() else text.encode()
 
     def special_ids(self, texts: Sequence[str]) -> set[int]:
         """The special tokens that are spelled like one of these texts."""
@@ -216,7 +227,8 @@ class Tokenizer:
         for number, message in enumerate(messages, 1):
             has_role = isinstance(message, Mapping) and isinstance(message.get("role"), str)
             if not has_role or not (
-                isinstance(message.get("content"), str) or "tool_calls" in message
+                isinstance(content := message.get("content"), str)
+                or ("tool_calls" in message and content is None)
             ):
                 raise TemplateRefusal(
                     f'Message {number} must have a "role" and a "content", both strings, '
@@ -240,7 +252,7 @@ class Tokenizer:
             raise SpecjaxError("continue_final_message and add_generation_prompt contradict.")
         arguments |= {"conversations": [messages], "chat_template": template, "tools": tools}
         try:
-            return _RENDERER.render(arguments, _plain)
+            return RENDERER.render(arguments, _plain)
         except (TemplateFailure, TypeError, ValueError, RecursionError) as error:
             raise TemplateRefusal(f"The chat template refused these messages: {error}") from None
         except TemplateLimit as error:
@@ -293,26 +305,3 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # as the messages of OpenAI's client have
         return value.model_dump()
     return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _load(name: str, folder: Path, class_name: str | None) -> Any:
-    def not_about_pytorch(record: logging.LogRecord) -> bool:
-        return "PyTorch was not found" not in record.getMessage()
-
-    logging.getLogger("transformers").addFilter(not_about_pytorch)
-    try:
-        import transformers  # The import takes a second.
-    finally:
-        logging.getLogger("transformers").removeFilter(not_about_pytorch)
-    try:
-        path = folder / "tokenizer_config.json"
-        declared = json.loads(path.read_bytes()).get("tokenizer_class") if path.is_file() else None
-        chosen = class_name or DIRECT_CLASSES.get(declared or "", "AutoTokenizer")
-        # A transformers too old to have the class can still follow tokenizer.json.
-        loader = getattr(transformers, chosen, transformers.TokenizersBackend)
-        return loader.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # tokenizers reports a damaged file as a bare Exception.
-        raise SpecjaxError(
-            f"The tokenizer of {name} cannot be read ({error}). Download tokenizer.json and "
-            "tokenizer_config.json again."
-        ) from None

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.engine import Engine
-from specjax.serving import memory, programs
+from specjax.serving import memory
+from specjax.serving.compilation import compiler
 from specjax.serving.options import Options
 from specjax.training.recipe import SAMPLING
 
@@ -35,7 +36,7 @@ def _quietly() -> Iterator[None]:
         return record.levelno > logging.INFO
 
     with contextlib.ExitStack() as stack:
-        for logger in (programs.logger, memory.logger):
+        for logger in (compiler.logger, memory.logger):
             logger.addFilter(is_warning)
             stack.callback(logger.removeFilter, is_warning)
         yield

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from specjax.errors import SpecjaxError
-from specjax.serving.programs import FlatModules
+from specjax.serving.state import FlatModules
 from specjax.sharding.hosts import broadcast, gathered
 from specjax.training import parallel
 from specjax.training.dataset.batches import Batches

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from specjax.drafters.losses import Objective
 from specjax.layers.placement import module_shardings
-from specjax.serving.programs import FlatModules
+from specjax.serving.state import FlatModules
 from specjax.sharding.mesh import AXES, distribute
 from specjax.training import step
 from specjax.training.dataset.batches import Pass

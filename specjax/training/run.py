@@ -19,7 +19,8 @@ from specjax.engine import Engine
 from specjax.errors import SpecjaxError
 from specjax.layers.placement import place_modules
 from specjax.machine import device_name
-from specjax.serving.programs import FlatModules
+from specjax.serving.compilation.store import keeping_programs
+from specjax.serving.state import FlatModules
 from specjax.sharding.hosts import broadcast, once
 from specjax.training import Progress, acceptance
 from specjax.training.dataset.corpus import Corpus, split
@@ -43,6 +44,7 @@ _USAGE_STEPS = 20
 _PLOT_SECONDS = 60  # between two plots, of which each takes about one
 
 
+@keeping_programs()
 def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[str, Any]:
     """`began` is the moment, on the monotonic clock, from which `minutes` count."""
     with _explained():

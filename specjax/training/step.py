@@ -20,7 +20,7 @@ from specjax.drafters.base import DrafterConfig
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import Search
-from specjax.serving.programs import FlatModules
+from specjax.serving.state import FlatModules
 from specjax.training.dataset.batches import Pass
 
 Tensors = dict[str, Any]

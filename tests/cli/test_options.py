@@ -65,12 +65,12 @@ def test_flags_are_flat_and_only_those_given_are_returned():
 
 def test_trains_help_has_every_setting_with_the_main_ones_first(capsys):
     with pytest.raises(SystemExit):
-        train.run(["--help"])
+        train.run(["--help"], "")
     text = capsys.readouterr().out
     assert all(flags.spelled(name) in text for name in ranges(Recipe))
     assert text.index("main options") < text.index("--steps") < text.index("file options")
 
 
 def test_a_command_imports_orbax_only_to_train():
-    code = "import sys, specjax.cli; sys.exit('orbax.checkpoint' in sys.modules)"
+    code = "import sys, specjax.cli.train; sys.exit('orbax.checkpoint' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

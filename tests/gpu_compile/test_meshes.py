@@ -21,7 +21,8 @@ from specjax.drafters.checkpoint import drafter_config
 from specjax.drafters.search import Search
 from specjax.drafters.stepwise import mtp
 from specjax.layers.placement import module_shardings, row_shardings
-from specjax.serving.programs import FlatModules, budget_program, decode_program, prefill_program
+from specjax.serving.programs import budget_program, decode_program, prefill_program
+from specjax.serving.state import FlatModules
 from specjax.settings import Settings
 from specjax.sharding.mesh import AXES, read_sizes
 from specjax.targets import build_target

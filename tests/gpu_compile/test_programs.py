@@ -22,7 +22,8 @@ from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax.core import loop
 from specjax.core.budget import Budget
 from specjax.core.sampling import Sampler, Stop
-from specjax.serving.programs import FlatModules, budget_program, decode_program, prefill_program
+from specjax.serving.programs import budget_program, decode_program, feed_program
+from specjax.serving.state import FlatModules
 from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, taken, tf32_products
 from tests.gpu_compile.compiler import compile_for
@@ -118,6 +119,11 @@ def compile_and_report(report, card, jitted, *operands, **static):
     return program
 
 
+def compile_prefill(report, card, common, state):
+    until = jnp.ones(1, jnp.int32)
+    return compile_and_report(report, card, feed_program, *common, state, until, chunk=256)
+
+
 @cases(
     ("h100", "dflash", 2, "bfloat16"),
     ("rtx4090", "lookup", 2, "bfloat16"),
@@ -154,12 +160,11 @@ def test_automatic_budgets(layers, nodes, report):
 
 @cases(("h100", "dflash", 2, "bfloat16"))
 def test_prefill(card, drafter, layers, dtype, report):
-    common, prompt, state = shapes(drafter, layers, dtype)
-    program = compile_and_report(report, card, prefill_program, *common, *prompt)
-    # Before its loop, prefill makes the caches, and may fill one by copying another's zeros.
-    assert copies(program, instances(KeyValues, state), in_loops_only=True) == []
+    common, _, state = shapes(drafter, layers, dtype)
+    program = compile_prefill(report, card, common, state)
+    assert copies(program, instances(KeyValues, state)) == []
     assert copies(program, taken(program, instances(Matrix, common[0].modules()))) == []
-    assert len(host_waits(program)) == 1, host_waits(program)
+    assert host_waits(program) == []
     assert program.launches("tree_attention") == layers
     assert dtype != "float32" or tf32_products(program) == []
 
@@ -186,12 +191,12 @@ def test_hybrid_decode(name, drafter, report):
 
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_hybrid_prefill(name, report):
-    common, prompt, state = named_shapes("dflash", name)
-    program = compile_and_report(report, "h100", prefill_program, *common, *prompt)
+    common, _, state = named_shapes("dflash", name)
+    program = compile_prefill(report, "h100", common, state)
     kept = instances(KeyValues | DeltaState, state)
-    assert copies(program, kept, in_loops_only=True, by_shape=True) == []
+    assert copies(program, kept, by_shape=True) == []
     assert copies(program, instances(Matrix, common[0].modules()[0]), by_shape=True) == []
-    assert len(host_waits(program)) == 1, host_waits(program)
+    assert host_waits(program) == []
     assert program.launches("delta_commit") == len(instances(DeltaState, state))
 
 
@@ -219,10 +224,10 @@ def test_gemma_and_other_families_decode(card, name, drafter, report):
 
 
 def test_gemma_prefill(report):
-    common, prompt, state = named_shapes("assistant", "e4b")
-    program = compile_and_report(report, "h100", prefill_program, *common, *prompt)
-    assert copies(program, instances(KeyValues, state), in_loops_only=True, by_shape=True) == []
+    common, _, state = named_shapes("assistant", "e4b")
+    program = compile_prefill(report, "h100", common, state)
+    assert copies(program, instances(KeyValues, state), by_shape=True) == []
     # The layers' own inputs have 256 channels, and a chunk as many rows.
     matrices = [x for x in instances(Matrix, common[0].modules()[0]) if 256 not in x.data.shape]
     assert copies(program, matrices, by_shape=True) == []
-    assert len(host_waits(program)) == 1, host_waits(program)
+    assert host_waits(program) == []

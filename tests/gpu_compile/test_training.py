@@ -15,7 +15,8 @@ from specjax.checkpoints.weights import RandomWeights
 from specjax.core.sampling import Sampler, Stop
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import tensor_shapes
-from specjax.serving.programs import FlatModules, decode_program, prefill_program
+from specjax.serving.programs import decode_program, prefill_program
+from specjax.serving.state import FlatModules
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
 from specjax.training import estimate

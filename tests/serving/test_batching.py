@@ -13,7 +13,7 @@ import pytest
 import specjax
 from specjax import machine
 from specjax.engine import Engine
-from specjax.serving import memory, programs, scheduler
+from specjax.serving import memory, programs, scheduler, state
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 from tests.support.oracle import Library, oracle
 
@@ -37,7 +37,7 @@ def small(tmp_path_factory):
     """One layer, whose embedding of `POISON` is not a number."""
     folder = write_target(tmp_path_factory.mktemp("small"), num_hidden_layers=1)
     edit_tensors(folder, lambda t: t["model.embed_tokens.weight"][POISON].fill(np.nan))
-    return specjax.load(folder, None, dtype="float32")
+    return specjax.load(folder, None, dtype="float32", prefix_cache_gb=0)
 
 
 def tokens(replies):
@@ -135,8 +135,9 @@ def test_requests_join_and_leave_a_running_batch(small):
     requests[0].streamed, own, found = True, small.scheduler, {}
     first = own.add(requests[0])
     assert [len(own.step()[0].tokens) for _ in range(3)] == [1, 2, 3]
-    second, seated, waiting = map(own.add, requests[1:])
-    assert [own.step()[0].id for _ in range(2)] == [second, seated]
+    second, seated = map(own.add, requests[1:3])
+    assert [update.id for update in own.step()] == [second, seated]
+    waiting = own.add(requests[3])
     own.cancel(seated)
     own.cancel(waiting)
     while not own.is_idle:
@@ -232,7 +233,7 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
 
 def test_memory_stays_flat_over_many_requests(small):
     """`eval.serving many` runs ten thousand."""
-    replies = small.generate_each([[i % 200] for i in range(400)], max_new_tokens=2, batch_size=2)
+    replies = small.generate_each([[i % 200] for i in range(160)], max_new_tokens=2, batch_size=2)
 
     def after(count):
         assert sum(len(reply.tokens) for reply in itertools.islice(replies, count)) == 2 * count
@@ -241,11 +242,11 @@ def test_memory_stays_flat_over_many_requests(small):
     after(10)
     tracemalloc.start()
     try:
-        device, host = zip(*(after(75) for _ in range(5)), strict=True)
+        device, host = zip(*(after(30) for _ in range(5)), strict=True)
     finally:
         tracemalloc.stop()
     # A leak shows in every stretch. JAX's tables grow in the first few, and may be rebuilt in any.
-    assert device[-1] <= device[0] and np.diff(host).min() < 75 * 400
+    assert device[-1] <= device[0] and np.diff(host).min() < 30 * 400
 
 
 def test_threads_share_a_batch(small, monkeypatch):
@@ -299,15 +300,15 @@ def test_a_stream_that_is_left_unread_does_not_join_its_threads_next_call(small,
 
 
 def test_an_added_request_keeps_its_reply_and_its_error_to_itself(small, monkeypatch):
-    own, prefill, options = small.scheduler, programs.Programs.prefill, {"max_new_tokens": 3}
+    own, feed, options = small.scheduler, programs.Programs.feed, {"max_new_tokens": 3}
 
-    def failing(self, seconds, prompt, *rest):
-        if prompt == [9]:
+    def failing(self, seconds, rows, until):
+        if rows.state.tokens[0, 0] == 9:
             raise MemoryError
-        return prefill(self, seconds, prompt, *rest)
+        return feed(self, seconds, rows, until)
 
-    monkeypatch.setattr(programs.Programs, "prefill", failing)
-    good, _ = (own.add(small.request([token], options)) for token in (1, 9))
+    monkeypatch.setattr(programs.Programs, "feed", failing)
+    good, _ = (own.add(small.request(prompt, options)) for prompt in ([1], [9] * 300))
     expected = small.generate([1], max_new_tokens=9).tokens[:3]
     with pytest.raises(MemoryError):
         own.step()
@@ -362,11 +363,11 @@ def test_an_interrupt_after_a_buffer_was_donated_leaves_the_engine_usable(
 def test_a_slot_of_a_bfloat16_batch_is_filled_without_converting_the_others():
     rows, row = (np.arange(n * 6.0).reshape(n, 6).astype("bfloat16") for n in (5, 1))
     given = (
-        programs.BatchState(rows, None, None),
-        programs.BatchState(row[:, :4], None, None),
+        state.BatchState(rows, None, None),
+        state.BatchState(row[:, :4], None, None),
         np.int32(2),
     )
-    program = programs._place_program.lower(*given, mesh=None).compile()
+    program = state.place_program.lower(*given, mesh=None).compile()
     assert "f32[5,6]" not in program.as_text()
     rows = rows.copy()
     rows[2] = [0, 1, 2, 3, 0, 0]

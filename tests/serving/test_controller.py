@@ -14,6 +14,7 @@ from specjax.drafters import load as drafting
 from specjax.parity import run as parity_run
 from specjax.serving import programs, scheduler
 from specjax.serving.auto import costs, policy
+from specjax.serving.compilation import compiler
 from tests.support.checkpoints import write_drafter, write_target
 from tests.support.costs import set_costs
 
@@ -89,7 +90,7 @@ def test_a_trained_drafter_that_rested_has_missed_nothing(kind, plain, tmp_path,
 
     text, request = PROMPTS[0] + report.tokens[:-1], job.options.for_loop([0], engine.vocab_size)
     fed = engine.scheduler.programs.prefill(
-        programs.Seconds(float), text, *request, 128
+        compiler.Seconds(float), text, *request, 128
     ).state.draft
     for found, expected in zip(*map(jax.tree.leaves, (report.draft, fed)), strict=True):
         if found.ndim == 3:  # The last row of an MTP head also holds the token after the text.
@@ -152,7 +153,7 @@ def measuring(real_costs, tmp_path, monkeypatch):
     monkeypatch.setattr(costs, "cache_folder", lambda name: tmp_path)
     monkeypatch.setattr(costs, "_measure", lambda *given: calls.append(1) or measure(*given))
     monkeypatch.setattr(
-        programs, "time", type("Clock", (), {"perf_counter": itertools.count().__next__})
+        compiler, "time", type("Clock", (), {"perf_counter": itertools.count().__next__})
     )
     return calls
 
@@ -198,11 +199,11 @@ def test_timed_rounds_read_as_many_experts_as_real_ones(engine, measuring, monke
 
     monkeypatch.setattr(programs.Programs, "decode", watched)
     engine.generate_many([[1], [1]], max_new_tokens=2)
-    assert measuring and len(anchors[-2]) == 2 and len(anchors[-1]) == 1
+    assert measuring and len(anchors[-2]) == 4 and len(anchors[-1]) == 1
 
     own = engine.scheduler.programs
     request = engine.request([1]).options.for_loop([0], engine.vocab_size)
-    state = own.prefill(programs.Seconds(float), [1], *request, 128).state
+    state = own.prefill(compiler.Seconds(float), [1], *request, 128).state
     forced = costs.forcing(engine.nodes, 5)
     tree, _ = jax.jit(loop.draft_tree)(engine.target, engine.drafter, request[0], state, forced)
     assert tree.size[0] == 6 and len(set(tree.tokens[0, 1:6].tolist())) >= 3
@@ -217,9 +218,16 @@ def test_a_machine_that_drifts_gives_the_same_ratios():
     assert is_steady and not costs._summarise(samples[:3])[1]
 
 
-def test_times_that_do_not_repeat_are_not_kept(engine, measuring, tmp_path, monkeypatch):
+def test_times_that_do_not_repeat_serve_only_for_a_while(engine, measuring, tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     erratic = itertools.accumulate(random.exponential() for _ in itertools.count())
-    monkeypatch.setattr(programs.time, "perf_counter", erratic.__next__)
+    monkeypatch.setattr(compiler.time, "perf_counter", erratic.__next__)
     engine.generate([1], max_new_tokens=2)
-    assert measuring and not list(tmp_path.iterdir())
+    engine.scheduler.controller.costs.clear()
+    engine.generate([1], max_new_tokens=2)
+    assert len(measuring) == 1
+    monkeypatch.setattr(compiler.time, "perf_counter", itertools.count().__next__)
+    monkeypatch.setattr("specjax.serving.auto.controller._PATIENCE", 1)
+    for _ in range(3):
+        engine.generate([1], max_new_tokens=2)
+    assert len(measuring) == 2 and json.loads(next(tmp_path.iterdir()).read_text())["steady"]

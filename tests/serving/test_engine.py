@@ -38,7 +38,7 @@ def test_after_one_request_nothing_compiles(tmp_path, compilations):
     engine = specjax.load(write_target(tmp_path, num_hidden_layers=2))
     assert not compilations
     assert engine.generate("warm", max_new_tokens=3).compile_seconds > 0
-    assert len(compilations) == 3  # prefill, and rounds with drafts and without
+    assert len(compilations) == 5  # an empty row, its copy, prefill, and two kinds of round
     for length in (1, 5, 60, 64, 65, 300):
         prompt = np.arange(length) % 256
         engine.generate(prompt, max_new_tokens=length, seed=length, temperature=length / 50)

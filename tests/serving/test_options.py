@@ -92,6 +92,8 @@ def test_no_token_id_is_special_to_the_loop(plain, tmp_path):
         {"repetition_penalty": 1.3},
         {"repetition_penalty": 0.6},
         {"presence_penalty": 1.5},
+        {"frequency_penalty": -0.4},
+        {"frequency_penalty": 0.3, "repetition_penalty": 1.2, "logit_bias": {7: 9.0, 8: 8.5}},
         {"presence_penalty": -1.0, "repetition_penalty": 1.1},
     ],
 )

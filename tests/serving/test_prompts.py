@@ -87,7 +87,7 @@ def test_a_turn_that_the_template_leaves_out_is_refused(plain):
 def test_the_text_is_that_of_transformers(plain, kwargs):
     messages = [ASKED, {"role": "assistant", "content": "é\u2028 "}]
     opens = {"add_generation_prompt": "continue_final_message" not in kwargs}
-    backend = plain.model.tokenizer._backend
+    backend = plain.tokenizer
     expected = backend.apply_chat_template(messages, tokenize=False, **opens | kwargs)
     assert spelled(plain, messages, **kwargs) == expected
 

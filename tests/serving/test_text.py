@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 import specjax
-from specjax.text import TextStream, tokenizer
+from specjax.text import TextStream, loading
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_target
 from tests.support.oracle import knowing
 
@@ -162,6 +162,6 @@ def test_the_direct_tokenizer_classes_are_those_of_auto_tokenizer(tmp_path, mode
     from transformers import AutoTokenizer
 
     (write_target(tmp_path) / "config.json").write_text(json.dumps({"model_type": model_type}))
-    for declared, chosen in tokenizer.DIRECT_CLASSES.items():
+    for declared, chosen in loading.DIRECT_CLASSES.items():
         edit_json(tmp_path / "tokenizer_config.json", tokenizer_class=declared)
         assert type(AutoTokenizer.from_pretrained(tmp_path)).__name__ == chosen

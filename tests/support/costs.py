@@ -24,7 +24,7 @@ def made_up(grid, drafting=0.05, node=0.02, row=0.0):
 def set_costs(**prices):
     """A stand-in for `costs.find`."""
 
-    def find(programs, seconds, rows, context):
+    def find(programs, seconds, rows, context, insists=False):
         return rows, made_up(costs.grid_for(programs, len(rows.state.done)), **prices)
 
     return find

@@ -16,6 +16,8 @@ from specjax import core
 from specjax.checkpoints.weights import Weights
 from specjax.drafters import Plain
 from specjax.serving import programs
+from specjax.serving.compilation.compiler import Seconds
+from specjax.serving.state import BatchState
 from specjax.settings import Settings
 from specjax.targets import Decoder, read_target_config
 from tests.support.core import generate, new_tokens, padded, rounds_of
@@ -158,7 +160,8 @@ def test_a_cache_that_grows_keeps_its_states(target):
     expected = stepwise(target, 20)
     small = jax.eval_shape(lambda: core.start(target, Plain(), *padded(PROMPTS), 64))
     state = jax.tree.map(lambda x, y: np.asarray(x)[*map(slice, y.shape)], expected, small)
-    grown = programs._grow_program(programs.FlatModules.of((target, Plain())), state, CAPACITY)
+    own = programs.Programs(target, Plain(), CAPACITY, fixed=False)
+    grown = own.grow(Seconds(float), BatchState(None, None, state), CAPACITY).state
     assert_same_cache(grown, expected)
 
 

@@ -1,5 +1,6 @@
 """`nodes="auto"` in a scheduler: finds the costs and the policy for the batch at hand."""
 
+import collections
 import dataclasses
 import time
 from typing import Any
@@ -10,9 +11,11 @@ from specjax.core.budget import Budget, RoundStats
 from specjax.serving.auto import costs
 from specjax.serving.auto.policy import Curves, Policy
 from specjax.serving.batch import Batch
-from specjax.serving.programs import Programs, Seconds
+from specjax.serving.compilation.compiler import Seconds
+from specjax.serving.programs import Programs
 
 _HOTTEST = 2.0  # Higher temperatures share this one's policy.
+_PATIENCE = 1000  # The times that a busy machine gave serve for so many rounds.
 
 
 @dataclasses.dataclass
@@ -39,6 +42,8 @@ class Controller:
         self.policies: dict[tuple[int, ...], Policy] = {}
         self._programs = programs
         self._stretch: _Stretch | None = None
+        self._compiled: set[tuple[int, ...]] = set()
+        self._work, self._rounds = (), collections.Counter[tuple[int, ...]]()
 
     def start_call(self) -> None:
         """Where budgets round differently, a seed repeats its text only if the choices repeat."""
@@ -51,12 +56,15 @@ class Controller:
         """The budget of the next rounds, and their greatest number. `record` must follow."""
         temperatures = np.minimum([s.request.options.temperature for s in batch.busy], _HOTTEST)
         rows, shape = len(temperatures), batch.state.state.tokens.shape
-        context = costs.context_of(sum(slot.length for slot in batch.busy) / rows, shape[1])
-        if (work := (*shape, bool(temperatures.any()), context)) not in self.costs:
+        context = costs.context_of(sum(slot.length for slot in batch.busy) / rows)
+        if shape not in self._compiled:
             batch.state = costs.compile_budgets(self._programs, seconds, batch.state)
-            batch.state, self.costs[work] = costs.find(
-                self._programs, seconds, batch.state, context
-            )
+            self._compiled.add(shape)
+        self._work = work = shape[0], bool(temperatures.any()), context
+        insists = self._rounds[work] >= _PATIENCE and not self.costs[work].is_steady
+        if insists or work not in self.costs:
+            given, self._rounds[work] = (self._programs, seconds, batch.state, context), 0
+            batch.state, self.costs[work] = costs.find(*given, insists=insists)
 
         began = time.perf_counter()
         kind = shape[0], rows.bit_length(), round(2 * temperatures.mean())
@@ -73,6 +81,7 @@ class Controller:
     def record(self, stats: RoundStats) -> None:
         assert self._stretch
         self._stretch.rounds_left -= stats.rounds
+        self._rounds[self._work] += stats.rounds
         self._stretch.calls.append(stats)
 
     def _finish_stretch(self) -> None:

@@ -1,7 +1,6 @@
 """What a round costs on this device, for each budget: measured briefly, and then kept in a file."""
 
 import contextlib
-import hashlib
 import json
 import logging
 from pathlib import Path
@@ -21,17 +20,21 @@ from pallas_kernels import (
     thread_count,
     uses_cpu_kernels,
 )
+from specjax import cache
 from specjax.atomic import replacing
 from specjax.core.budget import Budget
 from specjax.machine import device_name
 from specjax.serving.auto.policy import Curves
-from specjax.serving.programs import BatchState, Programs, Seconds
+from specjax.serving.compilation.compiler import Seconds
+from specjax.serving.programs import Programs
+from specjax.serving.progress import waiting
+from specjax.serving.state import BatchState
 from specjax.sharding.hosts import broadcast
 from specjax.sharding.mesh import replica_count
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 5
+FORMAT = 6
 """It also rises when rounds become cheaper or dearer, so that older measurements are not used."""
 
 _SHORTEST_CONTEXT = 256
@@ -69,6 +72,7 @@ class Costs(NamedTuple):
 
     grid: CostGrid
     seconds: Float[np.ndarray, "rows trees"]
+    is_steady: bool = True
 
     def curves(self, rows: int) -> Curves:
         times = np.array([np.interp(rows, self.grid.rows, column) for column in self.seconds.T])
@@ -93,12 +97,12 @@ def tree_sizes(nodes: int, batch: int, implementation: Implementation) -> tuple[
     return wide, (wide + 1) // 4 - 1
 
 
-def context_of(length: float, capacity: int) -> int:
+def context_of(length: float) -> int:
     """The nearest of the context lengths that are measured: 256, 1,024, 4,096 and so on."""
     context = _SHORTEST_CONTEXT
     while length > 2 * context:
         context *= 4
-    return max(min(context, capacity - 2), 0)
+    return context
 
 
 def grid_for(programs: Programs, batch: int) -> CostGrid:
@@ -110,33 +114,42 @@ def grid_for(programs: Programs, batch: int) -> CostGrid:
     return CostGrid.of(sizes, batch, skips_padding=skips_padding)
 
 
+def budgets_for(programs: Programs, batch: int) -> list[Budget | None]:
+    """One for each program that a batch of this size may run."""
+    return [forcing(room, 0) for room in sorted(dict(grid_for(programs, batch).trees))]
+
+
 def compile_budgets(programs: Programs, seconds: Seconds, rows: BatchState) -> BatchState:
     """Every program for a batch of this shape, so that no later request has to wait for one."""
-    grid, spent = grid_for(programs, len(rows.state.done)), Seconds(float)
-    for room in sorted({room for room, _ in grid.trees}):
-        rows, _ = programs.decode(spent, rows, 0, 1, forcing(room, 0), grid.widest)
+    batch, spent = len(rows.state.done), Seconds(float)
+    for budget in budgets_for(programs, batch):
+        rows, _ = programs.decode(spent, rows, 0, 1, budget, grid_for(programs, batch).widest)
     seconds["compile"] += spent["compile"]
     return rows
 
 
 def find(
-    programs: Programs, seconds: Seconds, rows: BatchState, context: int
+    programs: Programs, seconds: Seconds, rows: BatchState, context: int, *, insists: bool = False
 ) -> tuple[BatchState, Costs]:
-    """The costs for a batch of this shape, and the batch as it was. Processes agree on them."""
-    grid = grid_for(programs, len(rows.state.done))
-    samples = bool(programs.get(rows.sampler.temperature).any())
-    path = _path(programs, (*rows.state.tokens.shape, samples, context), grid)
-    times = broadcast(_read(path, grid), programs.mesh)
-    if times is None:
+    """The costs for a batch of this size, and the batch as it was. Processes agree on them.
+
+    If it `insists`, it does not take stored times that a busy machine gave.
+    """
+    batch, capacity = rows.state.tokens.shape
+    grid, samples = grid_for(programs, batch), bool(programs.get(rows.sampler.temperature).any())
+    path = _path(programs, (batch, samples, context), grid)
+    times, is_steady = broadcast(_read(path, grid), programs.mesh)
+    if times is None or (insists and not is_steady):
         logger.info("Measuring what rounds cost with %d tokens of context", context)
-        rows, times, is_steady = _measure(programs, seconds, rows, context, grid)
-        if is_steady:  # What a busy machine gave serves this engine alone.
-            with contextlib.suppress(OSError), replacing(path) as partial:
-                make_writable(path.parent)
-                stored = {"format": FORMAT, "seconds": times, "choices": kernel_choices()}
-                partial.write_text(json.dumps(stored))
+        with waiting(lambda: "timing rounds"):
+            held = max(min(context, capacity - 2), 0)
+            rows, times, is_steady = _measure(programs, seconds, rows, held, grid)
+        stored = {"format": FORMAT, "seconds": times, "steady": is_steady}
+        with contextlib.suppress(OSError), replacing(path) as partial:
+            make_writable(path.parent)
+            partial.write_text(json.dumps(stored | {"choices": kernel_choices()}))
     rounds, call = np.array(times)[:, :-1], float(np.array(times)[:, -1].min())
-    return rows, Costs(grid, np.maximum(rounds - call, rounds / 2))
+    return rows, Costs(grid, np.maximum(rounds - call, rounds / 2), is_steady)
 
 
 def forcing(room: int, drafts: int) -> Budget:
@@ -207,19 +220,19 @@ def _path(programs: Programs, work: tuple[int, ...], grid: CostGrid) -> Path:
             for d in (programs.drafter, *drafters)
         ],
     ]
-    return cache_folder("costs") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.json"
+    return cache_folder("costs") / f"{cache.digest(facts)}.json"
 
 
-def _read(path: Path, grid: CostGrid) -> list[list[float]] | None:
+def _read(path: Path, grid: CostGrid) -> tuple[list[list[float]] | None, bool]:
     """None if the file is missing, damaged or of another format, or if other kernels run now."""
     try:
         stored = json.loads(path.read_bytes())
-        times = np.array(stored["seconds"], float)
+        times, is_steady = np.array(stored["seconds"], float), stored["steady"] is True
         shape = len(grid.rows), len(grid.trees) + 1
         is_whole = stored["format"] == FORMAT and times.shape == shape
         then, now = dict(stored["choices"]), kernel_choices()
     except (OSError, ValueError, TypeError, KeyError, OverflowError, RecursionError):
-        return None
-    if any(now.get(case, choice) != choice for case, choice in then.items()):
-        return None
-    return times.tolist() if is_whole and np.all(np.isfinite(times) & (times > 0)) else None
+        return None, False
+    is_whole &= all(now.get(case, choice) == choice for case, choice in then.items())
+    is_whole = is_whole and np.all(np.isfinite(times) & (times > 0))
+    return (times.tolist(), is_steady) if is_whole else (None, False)

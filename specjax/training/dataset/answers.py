@@ -13,9 +13,10 @@ from jaxtyping import Array, UInt
 from specjax.core.sampling import Sampler, Stop
 from specjax.layers.placement import place_rows
 from specjax.serving.options import Options
-from specjax.serving.programs import FlatModules, padded, prefill_program
+from specjax.serving.programs import padded, prefill_program
 from specjax.serving.recorder import Recorder, batch_chunk, record, recording_scheduler
 from specjax.serving.request import Request
+from specjax.serving.state import FlatModules
 from specjax.targets import Decoder
 from specjax.training.dataset.store import TokenRow
 

@@ -11,7 +11,7 @@ from specjax.drafters.checkpoint import DrafterFiles
 from specjax.errors import SpecjaxError
 from specjax.serving.model import TargetFiles
 from specjax.sharding.hosts import check_same, fail_together, gathered, spans_processes
-from specjax.text import tokenizer
+from specjax.text import loading
 
 
 def digest(paths: Sequence[Path], mesh: Mesh | None = None) -> str:
@@ -27,9 +27,9 @@ def digest(paths: Sequence[Path], mesh: Mesh | None = None) -> str:
 
 def target_digest(files: TargetFiles, mesh: Mesh | None = None) -> str:
     """Other programs add files to the hub's cache, so there only the files that are read count."""
-    names = ("generation_config.json", *tokenizer.FILES)
+    names = ("generation_config.json", *loading.FILES)
     if not (files.checkpoint.revision and files.checkpoint.find("tokenizer.json")):
-        names += tokenizer.OLDER_FILES
+        names += loading.OLDER_FILES
     return checkpoint_digest(files, names, mesh)
 
 

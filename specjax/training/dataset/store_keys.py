@@ -23,7 +23,7 @@ _ALWAYS_KEYED = (
     *("max_new_tokens", "min_new_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop"),
     *("repetition_penalty", "presence_penalty", "logprobs", "chat_template_kwargs"),
 )
-_KEYED_IF_SET = ("suppress_tokens", "begin_suppress_tokens")
+_KEYED_IF_SET = ("suppress_tokens", "begin_suppress_tokens", "frequency_penalty")
 
 
 def open_store(

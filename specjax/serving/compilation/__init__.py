@@ -1,0 +1,1 @@
+"""Compiling programs: once, ahead of need, and for later runs too."""
