@@ -1,0 +1,1 @@
+"""`specjax serve`: the OpenAI API, as a thin layer over the scheduler."""
