@@ -73,9 +73,10 @@ def load(
 
     Args:
         target: A hub id or a folder.
-        drafter: A drafter's hub id or folder; "mtp", the head stored in the target; "lookup", which
-            copies from the context; a list of these, for one tree from all; None for plain
-            decoding; "auto", the best that is known for this target; or your own `core.Drafter`.
+        drafter: The hub id or folder of a drafter, or of a smaller model with the same tokenizer;
+            "mtp", the head stored in the target; "lookup", which copies from the context; a list of
+            these, for one tree from all; None for plain decoding; "auto", the best that is known
+            for this target; or your own `core.Drafter`.
         dtype: "float32", "bfloat16", or "auto" for the checkpoint's.
         nodes: Draft nodes verified per round, the anchor not counted. "auto" follows measured cost
             and acceptance, down to no drafting, unless a `width` is given.
@@ -108,7 +109,7 @@ def load(
             )
         drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
         files.check_memory(dtype, mesh)  # before a drafter is downloaded
-        build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint)
+        build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint, TargetFiles)
         read_target = files.plan(dtype, mesh)
         tokenizer, defaults = files.tokenizer(), files.defaults
         max_length = max_length and int(max_length)
@@ -188,7 +189,9 @@ class Engine:
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
         drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
-        build_drafter = plan_drafter(drafter, self.target.config, drafting, self.model.checkpoint)
+        build_drafter = plan_drafter(
+            drafter, self.target.config, drafting, self.model.checkpoint, TargetFiles
+        )
         with keeping_programs():
             return Engine(self.model, *build_drafter(self.target), adapts=drafting.adapts(drafter))
 

@@ -2,20 +2,26 @@
 
 import contextlib
 import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from specjax.checkpoints.files import Checkpoint
-from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles, open_drafter
+from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles
+from specjax.drafters.sibling.files import same_tokenizer
 from specjax.drafters.sidecars import RECORD, read_origin
 from specjax.drafters.stepwise.mtp import declares_head
 from specjax.errors import SpecjaxError
-from specjax.layers.sandwich import SandwichConfig
+from specjax.machine import shown
 from specjax.targets import Decoder, DecoderConfig
 
 logger = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
-# By the target's hub id. A fine-tuned model has the same shapes, so only the name can tell.
+_SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct".format
+_LLAMA = "meta-llama/Llama-{}-Instruct".format
+_SHIPPED_FOR = {_SMOL("135M"): "smollm2-135m-instruct"}
+# The best drafter that is known for each target, by its hub id.
 PUBLISHED = {
     **{f"Qwen/Qwen3-{size}": f"z-lab/Qwen3-{size}-DFlash-b16" for size in ("4B", "8B")},
     **{
@@ -30,30 +36,112 @@ PUBLISHED = {
         f"google/gemma-4-{size}-it": f"google/gemma-4-{size}-it-assistant"
         for size in ("E2B", "E4B", "26B-A4B", "31B")
     },
+    # Siblings, where one has at most a sixth of the target's weights.
+    _SMOL("1.7B"): _SMOL("135M"),
+    **{f"Qwen/Qwen3-{size}": "Qwen/Qwen3-0.6B" for size in ("14B", "32B")},
+    **{f"Qwen/Qwen2.5-{n}B-Instruct": "Qwen/Qwen2.5-0.5B-Instruct" for n in (7, 14, 32, 72)},
+    **{_LLAMA(size): _LLAMA("3.2-1B") for size in ("3.1-8B", "3.3-70B")},
+}
+# A known model's family, layers and hidden size, by which its copies and fine-tunes are recognised.
+SHAPES = {
+    ("llama", 30, 576): _SMOL("135M"),
+    ("llama", 24, 2048): _SMOL("1.7B"),
+    ("llama", 32, 4096): _LLAMA("3.1-8B"),
+    ("llama", 80, 8192): _LLAMA("3.3-70B"),
+    ("qwen2", 28, 3584): "Qwen/Qwen2.5-7B-Instruct",
+    ("qwen2", 48, 5120): "Qwen/Qwen2.5-14B-Instruct",
+    ("qwen2", 64, 5120): "Qwen/Qwen2.5-32B-Instruct",
+    ("qwen2", 80, 8192): "Qwen/Qwen2.5-72B-Instruct",
+    ("qwen3", 36, 2560): "Qwen/Qwen3-4B",
+    ("qwen3", 36, 4096): "Qwen/Qwen3-8B",
+    ("qwen3", 40, 5120): "Qwen/Qwen3-14B",
+    ("qwen3", 64, 5120): "Qwen/Qwen3-32B",
+    ("qwen3_5", 32, 2560): "Qwen/Qwen3.5-4B",
+    ("qwen3_5", 32, 4096): "Qwen/Qwen3.5-9B",
+    ("qwen3_5", 64, 5120): "Qwen/Qwen3.5-27B",
+    ("qwen3_5_moe", 40, 2048): "Qwen/Qwen3.5-35B-A3B",
+    ("qwen3_5_moe", 60, 4096): "Qwen/Qwen3.5-397B-A17B",
+    ("gemma4", 35, 1536): "google/gemma-4-E2B-it",
+    ("gemma4", 42, 2560): "google/gemma-4-E4B-it",
+    ("gemma4", 30, 2816): "google/gemma-4-26B-A4B-it",
+    ("gemma4", 60, 5376): "google/gemma-4-31B-it",
 }
 
 
-def known_drafter(target: DecoderConfig, own: Checkpoint | None) -> DrafterFiles | None:
-    """The head in the target's checkpoint, or else the drafter that was published for it."""
+def known_drafter(
+    target: DecoderConfig, own: Checkpoint | None, open_: Callable[[Any], Any]
+) -> Any:
+    """The head in the target's checkpoint, or else the known drafter of the model that it is.
+
+    None leaves the choice to `shipped_drafter`, which needs the weights.
+    """
     if own is None:
         return None
-    names = [BUILT_IN] if declares_head(own) else []
-    names += [drafter for name, drafter in PUBLISHED.items() if name.lower() == own.name.lower()]
-    if not names and isinstance(target.layers[0], SandwichConfig):
-        logger.info("auto knows Gemma 4's assistants by their targets' hub ids. Name yours.")
-    for name in names:
+    for name, reason in _choices(target, own):
         try:
-            return open_drafter(name, target, own)
+            if name != BUILT_IN:
+                _announce_download(name)
+            files = open_(name)
         except SpecjaxError as error:
             logger.warning("Going on without the drafter %s, and so more slowly. %s", name, error)
+        else:
+            logger.info("The drafter is %s, because %s.", name, reason)
+            return files
     return None
 
 
-def shipped_drafter(target: Decoder) -> DrafterFiles | None:
-    """The package's own drafter for this target, recognised by the target's weights."""
-    for record in sorted(SHIPPED.glob(f"*/{RECORD}")):
-        origin = read_origin(Checkpoint(record.parent))
+def shipped_drafter(target: Decoder, own: Checkpoint | None = None) -> DrafterFiles | None:
+    """The package's drafter for this target's weights, or for the model that it was tuned from."""
+    for folder in sorted(record.parent for record in SHIPPED.glob(f"*/{RECORD}")):
+        origin, reason = read_origin(Checkpoint(folder)), None
         if origin and origin.fingerprint == target.fingerprint():
+            reason = "it was trained for these weights"
+        elif own and _SHIPPED_FOR.get(model := _shaped_like(target.config, own)) == folder.name:
+            reason = _kinship(own, model)
+        if reason:
             with contextlib.suppress(SpecjaxError):  # A model may have been pruned or extended.
-                return DrafterFiles(record.parent, target.config)
+                files = DrafterFiles(folder, target.config)
+                logger.info("The drafter is the package's own with lookup, because %s.", reason)
+                return files
+    logger.info("The drafter is lookup, because no other is at hand for this model.")
     return None
+
+
+def _choices(target: DecoderConfig, own: Checkpoint) -> Iterator[tuple[str, str]]:
+    """Drafters with the reasons for them, best first."""
+    if declares_head(own):
+        yield BUILT_IN, "the target's checkpoint holds that head"
+    named = (model for model in PUBLISHED if model.lower() == own.name.partition("@")[0].lower())
+    if model := next(named, None):
+        yield PUBLISHED[model], "that is the best one known for this model"
+    elif (model := _shaped_like(target, own)) in PUBLISHED and (reason := _kinship(own, model)):
+        yield PUBLISHED[model], reason
+
+
+def _shaped_like(target: DecoderConfig, own: Checkpoint) -> str:
+    family = str(own.config.get("model_type")).removesuffix("_text")
+    return SHAPES.get((family, len(target.layers), target.hidden_size), "")
+
+
+def _kinship(own: Checkpoint, model: str) -> str | None:
+    """Why a target of a known model's shapes is taken for a copy or a fine-tune of it, if it is."""
+    try:
+        if same_tokenizer(own, Checkpoint(model)):
+            return f"the target has the shapes and the tokenizer of {model}"
+    except SpecjaxError as error:
+        logger.warning("The target looks like %s, which cannot be checked. %s", model, error)
+    return None
+
+
+def _announce_download(name: str) -> None:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    checkpoint, weights = Checkpoint(name), "model.safetensors"
+    if checkpoint.revision and not any(checkpoint.folder.glob("*.safetensors")):
+        size = None
+        with contextlib.suppress(Exception):  # The download itself will say what is wrong.
+            size = get_hf_file_metadata(hf_hub_url(name, weights)).size
+        logger.warning(
+            "auto downloads the drafter %s%s. The drafter lookup needs no download.",
+            *(name, f", of {shown(size)}" if size else ""),
+        )

@@ -14,10 +14,12 @@ from specjax.core.tree import MAX_NODES
 from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.auto import known_drafter, shipped_drafter
 from specjax.drafters.base import Trained
-from specjax.drafters.checkpoint import DrafterFiles, open_drafter
+from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles, open_drafter
 from specjax.drafters.options import Drafting
 from specjax.drafters.own import check_own_drafter
 from specjax.drafters.search import Search
+from specjax.drafters.sibling.drafter import Sibling
+from specjax.drafters.sibling.files import OpenModel, SiblingFiles, is_language_model
 from specjax.drafters.sidecars import Origin
 from specjax.errors import SpecjaxError
 from specjax.targets import Decoder, DecoderConfig
@@ -32,13 +34,19 @@ _NODE_WORTH = 2.0
 # A node is pruned if it is less likely than `_PRUNED_SHARE` of the confidence.
 _CONFIDENCE, _PRUNED_SHARE = 0.06, 0.01
 _MOST_CONFIDENCE = 0.5
+_SIBLING_WORTH = 4.0  # A sibling makes rounds long, so the time of its pass is worth more tokens.
 
-AnyDrafter = Trained | Lookup | Plain | Union
-Member = DrafterFiles | str  # a checkpoint, "lookup" or "auto"
+AnyDrafter = Trained | Sibling | Lookup | Plain | Union
+Files = DrafterFiles | SiblingFiles
+Member = Files | str  # a checkpoint, "lookup" or "auto"
 
 
 def plan_drafter(
-    name: Any, target: DecoderConfig, drafting: Drafting, checkpoint: Checkpoint | None = None
+    name: Any,
+    target: DecoderConfig,
+    drafting: Drafting,
+    checkpoint: Checkpoint | None,
+    open_model: OpenModel,
 ) -> Callable[[Decoder], tuple[AnyDrafter, Origin | None]]:
     """Check a drafter against its target, and return the function that builds it.
 
@@ -59,24 +67,35 @@ def plan_drafter(
             logger.warning("Plain decoding drafts nothing, so %s have no effect.", listed)
         return lambda model: (Plain(), None)
     _check_names(names)
+
+    def open_(name: Any, sliding: str | None = None) -> Files:
+        if name == BUILT_IN or not is_language_model(name := Checkpoint(name)):
+            return open_drafter(name, target, checkpoint, sliding)
+        return SiblingFiles(open_model(name.name), target, checkpoint)
+
     named: list[Member] = [
-        n if n in ("auto", "lookup") else open_drafter(n, target, checkpoint, drafting.sliding)
-        for n in names
+        n if n in ("auto", "lookup") else open_(n, drafting.sliding) for n in names
     ]
     members = named
-    if "auto" in named and (known := known_drafter(target, checkpoint)):
+    if "auto" in named and (known := known_drafter(target, checkpoint, open_)):
         if any(files.checkpoint.name == known.checkpoint.name for files in _trained(named)):
             members = [member for member in named if member != "auto"]
         else:
             members = [known if member == "auto" else member for member in named]
+        if isinstance(known, SiblingFiles):
+            members = [*members, "lookup"][: len(members) + ("lookup" not in members)]
     drafting = _check_options(drafting, named, members)
-    return lambda model: _build(model, members, drafting)
+    return lambda model: _build(model, members, drafting, checkpoint)
 
 
-def _trained(members: Sequence[Member], taking: str | None = None) -> list[DrafterFiles]:
+def _trained(members: Sequence[Member], taking: str | None = None) -> list[Files]:
     """The members that have weights, or only those whose kind takes this option of `load`."""
-    trained = [member for member in members if isinstance(member, DrafterFiles)]
-    return [files for files in trained if not taking or taking in files.kind.load_options]
+    trained = [member for member in members if not isinstance(member, str)]
+    return [files for files in trained if not taking or taking in _options_of(files)]
+
+
+def _options_of(files: Files) -> tuple[str, ...]:
+    return (files if isinstance(files, SiblingFiles) else files.kind).load_options
 
 
 def _check_names(names: Sequence[Any]) -> None:
@@ -98,13 +117,13 @@ def _check_options(drafting: Drafting, named: list[Member], members: list[Member
     takes_confidence = _trained(members, "confidence")
     if drafting.confidence is not None and not takes_confidence and "auto" in named:
         # A script must not fail on the day when its drafter cannot be fetched.
-        logger.warning("auto took no MTP drafter or assistant, so confidence has no effect.")
+        logger.warning("auto took no token-by-token drafter, so confidence has no effect.")
         drafting = dataclasses.replace(drafting, confidence=None)
     for option, applies, needed in (
         ("prior", has_modes, "an MFD drafter with modes"),
         ("mode_switch", has_modes, "an MFD drafter with modes"),
         ("sliding", _trained(named, "sliding"), "a drafter that is named, and has sliding layers"),
-        ("confidence", takes_confidence, "an MTP drafter or an assistant"),
+        ("confidence", takes_confidence, "a drafter that takes a pass for each depth"),
     ):
         if getattr(drafting, option) is not None and not applies:
             raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")
@@ -112,22 +131,24 @@ def _check_options(drafting: Drafting, named: list[Member], members: list[Member
 
 
 def _build(
-    model: Decoder, members: list[Member], drafting: Drafting
+    model: Decoder, members: list[Member], drafting: Drafting, own: Checkpoint | None
 ) -> tuple[AnyDrafter, Origin | None]:
     """Read the weights. Here "auto" becomes lookup, with the package's drafter if it has one."""
     is_sparse, noise_aware = "auto" in members or not _trained(members), bool(drafting.noise_aware)
+    for files in _trained(members):
+        if files.origin and files.origin.fingerprint not in (None, model.fingerprint()):
+            name = files.checkpoint.name
+            logger.warning("%s was trained for another target, and may draft poorly.", name)
+    if any(isinstance(member, SiblingFiles) for member in members):
+        noise_aware = drafting.noise_aware is not False
     if "auto" in members:
         automatic: list[Member] = ["lookup"]
-        if shipped := shipped_drafter(model):
+        if shipped := shipped_drafter(model, own):
             automatic.insert(0, shipped)
             # Noise is cheap on its small vocabulary, and the noise's weight was tuned for it.
             noise_aware = drafting.noise_aware is not False
         members = [m for member in members for m in (automatic if member == "auto" else [member])]
         members = list(dict.fromkeys(members))
-    for files in _trained(members):
-        if files.origin and files.origin.fingerprint not in (None, model.fingerprint()):
-            name = files.checkpoint.name
-            logger.warning("%s was trained for another target, and may draft poorly.", name)
 
     search = _plan_search(model, members, drafting, is_sparse)
     lookup = search.nodes, search.width, search.min_probability
@@ -147,7 +168,11 @@ def _plan_search(
         nodes, floor = _automatic_tree(model, _trained(members), width, is_sparse)
         if drafting.confidence is None and not width:
             # A pass cannot repay its cost on a path that is less likely than that cost.
-            costs = [files.pass_cost(model.config) for files in _trained(members, "confidence")]
+            costs = [
+                files.pass_cost(model.config)
+                * (_SIBLING_WORTH if isinstance(files, SiblingFiles) else 1)
+                for files in _trained(members, "confidence")
+            ]
             confidence = min(max(_CONFIDENCE, *costs), _MOST_CONFIDENCE) if costs else 0.0
     else:
         nodes, floor = int(drafting.nodes), 0.0
@@ -158,7 +183,7 @@ def _plan_search(
 
 
 def _automatic_tree(
-    model: Decoder, trained: list[DrafterFiles], width: int | None, is_sparse: bool
+    model: Decoder, trained: list[Files], width: int | None, is_sparse: bool
 ) -> tuple[int, float]:
     """For `nodes="auto"`: the most nodes, and the least probability of a node."""
     implementation = model.precision.implementation

@@ -1,5 +1,6 @@
 """One tree from the candidates of several drafters, and trees that read the sampler's noise."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,13 +14,21 @@ from specjax.core.sampling import Sampler
 from specjax.drafters.base import Trained
 from specjax.drafters.lookup import Lookup
 from specjax.drafters.search import Candidates, ScoredDrafter, Search, merge, side_by_side
+from specjax.drafters.sibling.drafter import Sibling
+
+# A sibling takes no pass where lookup gives a path of this depth this chance.
+_SURE_DEPTH, _SURE = 4, 0.6
 
 
 class Union(ScoredDrafter):
     """Its state is its members' states. If `noise_aware`, they are shown the sampler."""
 
     def __init__(
-        self, members: Sequence[Trained | Lookup], search: Search, *, noise_aware: bool = False
+        self,
+        members: Sequence[Trained | Sibling | Lookup],
+        search: Search,
+        *,
+        noise_aware: bool = False,
     ) -> None:
         self.members, self.search, self.noise_aware = nnx.List(members), search, noise_aware
         self.taps = tuple(dict.fromkeys(tap for member in members for tap in member.taps))
@@ -38,7 +47,7 @@ class Union(ScoredDrafter):
         hidden, taps = accepted.features
         size = hidden.shape[-1]
 
-        def seen_by(member: Trained | Lookup) -> Accepted:
+        def seen_by(member: Trained | Sibling | Lookup) -> Accepted:
             own = (taps[..., size * self.taps.index(tap) :][..., :size] for tap in member.taps)
             tapped = jnp.concatenate([taps[..., :0], *own], axis=-1)
             return accepted._replace(features=accepted.features._replace(taps=tapped))
@@ -62,10 +71,14 @@ class Union(ScoredDrafter):
         sampler: Sampler | None = None,
     ) -> Candidates:
         sampler = sampler if self.noise_aware else None
-        sources = [
-            member.candidates(entry, target, cache, anchor, sampler)
-            for member, entry in zip(self.members, state, strict=True)
-        ]
+        given, sources, is_sure = (target, cache, anchor, sampler), [], jnp.zeros(len(anchor), bool)
+        pairs = zip(self.members, state, strict=True)
+        for member, entry in sorted(pairs, key=lambda pair: isinstance(pair[0], Sibling)):
+            spared = [is_sure] * isinstance(member, Sibling)
+            sources.append(member.candidates(entry, *given, *spared))
+            if isinstance(member, Lookup):
+                deep = sources[-1].scores[:, min(_SURE_DEPTH, member.depth) - 1]
+                is_sure = deep.max(axis=-1) > math.log(_SURE)
         if len(sources) == 1:
             return sources[0]
         return pool(sources, self.width, target.precision.implementation)

@@ -1,0 +1,1 @@
+"""A smaller language model with the same tokenizer, as a drafter."""
