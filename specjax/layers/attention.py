@@ -48,6 +48,7 @@ class AttentionConfig:
     value_norm: bool = False
     keys_as_values: bool = False
     donor: int | None = None
+    output_bias: bool = True  # whether `bias` also holds for `o_proj`
 
     @property
     def cached_channels(self) -> int:
@@ -75,7 +76,8 @@ class Attention(nnx.Module):
         if config.donor is None:
             parts |= {"k_proj": keys} if config.keys_as_values else {"k_proj": keys, "v_proj": keys}
         self.qkv_proj = Linear(weights, parts, hidden, bias=config.bias)
-        self.o_proj = Linear(weights, {"o_proj": hidden}, queries, bias=config.bias)
+        output_bias = config.bias and config.output_bias
+        self.o_proj = Linear(weights, {"o_proj": hidden}, queries, bias=output_bias)
         self.q_norm, self.k_norm = (
             RMSNorm(
                 weights.at(f"{part}_norm"), config.head_size, eps, from_one=config.norms_from_one

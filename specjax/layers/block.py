@@ -1,7 +1,7 @@
 """A layer's configuration, and readers for the `config.json` keys that families share."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from specjax.layers.attention import AttentionConfig
@@ -9,7 +9,7 @@ from specjax.layers.basic import MLPConfig
 from specjax.layers.delta import DeltaConfig
 from specjax.layers.experts import ExpertsConfig
 from specjax.layers.latent import LatentConfig
-from specjax.layers.rope import read_rope, read_rotated_share
+from specjax.layers.rope import USUAL_THETA, read_rope, read_rotated_share
 from specjax.settings import Settings
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
@@ -34,6 +34,11 @@ AnyLayerConfig = LayerConfig[
     AttentionConfig | LatentConfig | DeltaConfig, MLPConfig | ExpertsConfig
 ]
 BlockConfig = LayerConfig[AttentionConfig, MLPConfig]
+
+
+def fill_absent(config: Settings, defaults: Mapping[str, Any]) -> Settings:
+    """Unlike `with_defaults`, this keeps a null, which for a window means that there is none."""
+    return Settings({**defaults, **config.values}, config.source)
 
 
 def read_layer_count(config: Settings) -> int:
@@ -61,6 +66,24 @@ def read_layer_types(config: Settings, first_sliding: int | None = None) -> tupl
     return read_kinds(config, "layer_types", default, (FULL, SLIDING))
 
 
+def has_window(config: Settings) -> bool:
+    """In a family whose window is switched on by `use_sliding_window`."""
+    return config.flag("use_sliding_window", False) and "sliding_window" in config
+
+
+def check_window(config: Settings, layer_types: Sequence[str]) -> None:
+    if SLIDING in layer_types and not has_window(config):
+        raise config.error("sliding layers need use_sliding_window and sliding_window to be set.")
+
+
+def read_qwen_types(config: Settings) -> tuple[str, ...]:
+    """`layer_types`; without it, any window applies from layer `max_window_layers` on."""
+    first = config.integer("max_window_layers", 28, least=0) if has_window(config) else None
+    layer_types = read_layer_types(config, first)
+    check_window(config, layer_types)
+    return layer_types
+
+
 def read_hybrid_types(config: Settings, period: int) -> tuple[str, ...]:
     """`layer_types`; without it, linear attention except in the last layer of every `period`."""
     default = [LINEAR if (i + 1) % period else FULL for i in range(read_layer_count(config))]
@@ -78,6 +101,7 @@ def read_attention(
     max_positions: int,
     head_norms: bool,
     rotated_share: float | None = None,
+    theta: float = USUAL_THETA,
 ) -> AttentionConfig:
     """The numbers are the family's defaults. Without `rotated_share`, RoPE covers whole heads."""
     heads = config.integer("num_attention_heads")
@@ -98,7 +122,7 @@ def read_attention(
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        rope=read_rope(config, layer_type, turned, max_positions, share=share),
+        rope=read_rope(config, layer_type, turned, max_positions, share=share, theta=theta),
         window=config.integer("sliding_window") if layer_type == SLIDING else None,
         head_norms=head_norms,
         bias=config.flag("attention_bias", False),
@@ -134,12 +158,18 @@ def read_blocks(
     head_size: int,
     max_positions: int,
     head_norms: bool,
+    theta: float = USUAL_THETA,
 ) -> tuple[BlockConfig, ...]:
-    """Each layer's configuration. `head_size` and `max_positions` are the family's defaults."""
+    """Each layer's configuration. The numbers are the family's defaults."""
 
     def block(kind: str) -> BlockConfig:
         attention = read_attention(
-            config, kind, head_size=head_size, max_positions=max_positions, head_norms=head_norms
+            config,
+            kind,
+            head_size=head_size,
+            max_positions=max_positions,
+            head_norms=head_norms,
+            theta=theta,
         )
         return read_layer(config, attention, read_mlp(config))
 

@@ -19,16 +19,20 @@ from pallas_kernels import (
     delta_commit,
     delta_verify,
 )
-from specjax.checkpoints.weights import Weights
+from specjax.checkpoints.weights import GivenWeights, Weights
 from specjax.core.tree import Path
 from specjax.layers.basic import Linear
 
 
 @dataclasses.dataclass(frozen=True)
 class DeltaConfig(DeltaRule):
-    """A rule with `per_channel` decay is stored as Ling stores it, and any other as Qwen does."""
+    """A rule with `per_channel` decay is stored as Ling stores it, and any other as Qwen does.
+
+    When `interleaved`, the projections are stored in two tensors, by key head, as in Qwen3-Next.
+    """
 
     rope: ClassVar[None] = None
+    interleaved: bool = False
 
     @property
     def state_bytes(self) -> int:
@@ -58,6 +62,21 @@ def _stored_names(config: DeltaConfig, weights: Weights) -> _Names:
     return _Names(projections, {"conv1d": config.channels}, "norm", "out_proj")
 
 
+def _untangled(weights: Weights, config: DeltaConfig, hidden: int) -> Weights:
+    """The projections under Qwen3.5's names, from tensors that are ordered by key head."""
+    rows, found = dict(zip("qkvzab", config.parts, strict=True)), {}
+    for fused in ("qkvz", "ba"):
+        widths = np.array([rows[part] for part in fused])
+        tensor = weights.tensor(f"in_proj_{fused}.weight", (int(widths.sum()), hidden))
+        by_head = np.arange(len(tensor)).reshape(config.key_heads, -1)
+        runs = np.split(by_head, widths.cumsum()[:-1] // config.key_heads, axis=1)
+        found |= {part: tensor[run.ravel()] for part, run in zip(fused, runs, strict=True)}
+    arrays = np if isinstance(found["q"], np.ndarray) else jnp
+    found["qkv"] = arrays.concatenate([found.pop(part) for part in "qkv"])
+    tensors = {f"in_proj_{part}.weight": tensor for part, tensor in found.items()}
+    return GivenWeights(weights.precision, tensors)
+
+
 class DeltaAttention(nnx.Module):
     """Its cache is a state of a fixed size, and it needs no positions."""
 
@@ -65,7 +84,8 @@ class DeltaAttention(nnx.Module):
         self.config = dataclasses.replace(config, eps=eps)
         self.precision = weights.precision
         names, heads = _stored_names(config, weights), config.heads
-        self.in_proj = Linear(weights, names.projections, hidden)
+        source = _untangled(weights, config, hidden) if config.interleaved else weights
+        self.in_proj = Linear(source, names.projections, hidden)
         self.out_proj = Linear(weights, {names.output: hidden}, heads * config.value_size)
         kernels = [
             weights.tensor(f"{name}.weight", (rows, 1, config.taps))

@@ -51,6 +51,8 @@ def divide(config: Divisible, mesh: Mesh) -> Division:
             pieces, heads, keys = _divide_heads(config.heads, config.kv_heads, devices)
             return Division(replace(config, heads=heads, kv_heads=keys), pieces)
         case DeltaConfig():
+            if config.interleaved:  # Only whole key heads are runs of the stored rows.
+                devices = math.gcd(config.key_heads, devices)
             pieces, heads, keys = _divide_heads(config.heads, config.key_heads, devices)
             share = replace(config, heads=heads, key_heads=keys)
             rows = config.parts[:3], share.parts[:3]

@@ -12,6 +12,7 @@ from specjax.settings import Settings
 
 _KINDS = ("default", "dynamic", "linear", "proportional", "llama3", "yarn")
 _MOST_POSITIONS = 2**30
+USUAL_THETA = 10_000.0
 
 
 class Rotation(NamedTuple):
@@ -35,6 +36,10 @@ class Rope:
         angles = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
         return Rotation(jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
 
+    def stopped(self) -> "Rope":
+        """One that changes no channel, so that a layer without positions needs no other kernel."""
+        return Rope((0.0,) * len(self.frequencies), 1.0, self.max_positions)
+
 
 def read_rotated_share(config: Settings, layer_type: str, default: float) -> float:
     """The share of a head's channels that rotate, in a family where that is configurable."""
@@ -48,7 +53,7 @@ def read_rope(
     max_positions: int,
     *,
     share: float = 1,
-    theta: float = 10_000.0,
+    theta: float = USUAL_THETA,
 ) -> Rope:
     """The rope of one type of layer, from the layout of either transformers 4 or 5.
 

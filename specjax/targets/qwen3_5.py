@@ -1,10 +1,13 @@
 """Qwen3.5 and the later models of its architecture: Gated DeltaNet layers, and gated attention."""
 
+from collections.abc import Callable
+
 from pallas_kernels import Routing
 from specjax.layers.basic import MLPConfig
 from specjax.layers.block import (
     FULL,
     LINEAR,
+    AnyLayerConfig,
     read_gated_attention,
     read_hybrid_types,
     read_layer,
@@ -35,9 +38,12 @@ def read_moe_config(config: Settings) -> DecoderConfig:
     return _read(config, experts)
 
 
-def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
+def read_layers(
+    config: Settings, mlp: Callable[[int], MLPConfig | ExpertsConfig], *, interleaved: bool = False
+) -> tuple[AnyLayerConfig, ...]:
+    """Each layer, with the `mlp` of its index. `interleaved` is that of `DeltaConfig`."""
     config.require("output_gate_type", "silu", "swish")
-    full = read_gated_attention(config, has_experts=isinstance(mlp, ExpertsConfig))
+    full = read_gated_attention(config, has_experts=isinstance(mlp(0), ExpertsConfig))
     key_heads = config.integer("linear_num_key_heads", 16)
     heads = config.integer("linear_num_value_heads", 32)
     if heads % key_heads:
@@ -48,15 +54,21 @@ def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
         key_size=config.integer("linear_key_head_dim", 128),
         value_size=config.integer("linear_value_head_dim", 128),
         taps=config.integer("linear_conv_kernel_dim", 4, least=2),
+        interleaved=interleaved,
     )
-    layers = {
-        FULL: read_layer(config, full, mlp, norms_from_one=True),
-        LINEAR: read_layer(config, linear, mlp, norms_from_one=True, attention_name="linear_attn"),
-    }
+
+    def layer(index: int, kind: str) -> AnyLayerConfig:
+        attention, name = {FULL: (full, "self_attn"), LINEAR: (linear, "linear_attn")}[kind]
+        return read_layer(config, attention, mlp(index), norms_from_one=True, attention_name=name)
+
     types = read_hybrid_types(config, config.integer("full_attention_interval", 4))
+    return tuple(layer(index, kind) for index, kind in enumerate(types))
+
+
+def _read(config: Settings, mlp: MLPConfig | ExpertsConfig) -> DecoderConfig:
     return DecoderConfig(
         vocab_size=config.integer("vocab_size"),
-        layers=tuple(layers[kind] for kind in types),
+        layers=read_layers(config, lambda _: mlp),
         tied_head=config.flag("tie_word_embeddings", False),
         names_end_of_turn=False,
         # The releases declare Qwen2's, which cuts words at their combining marks.
