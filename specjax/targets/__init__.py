@@ -5,7 +5,19 @@ import re
 from specjax.checkpoints.quantization import check_quantization
 from specjax.checkpoints.weights import Weights
 from specjax.settings import Settings
-from specjax.targets import gemma4, ling3, llama, qwen3, qwen3_5, qwen3_moe
+from specjax.targets import (
+    gemma4,
+    gemma4_unified,
+    ling3,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_moe,
+    qwen3_next,
+    smollm3,
+)
 from specjax.targets.decoder import Decoder, DecoderConfig
 
 __all__ = ["Decoder", "DecoderConfig", "build_target", "read_target_config"]
@@ -13,8 +25,12 @@ __all__ = ["Decoder", "DecoderConfig", "build_target", "read_target_config"]
 # model_type: the classes that checkpoints name, and the reader.
 _FAMILIES = {
     "llama": (["LlamaForCausalLM"], llama.read_config),
+    "mistral": (["MistralForCausalLM"], mistral.read_config),
+    "smollm3": (["SmolLM3ForCausalLM"], smollm3.read_config),
+    "qwen2": (["Qwen2ForCausalLM"], qwen2.read_config),
     "qwen3": (["Qwen3ForCausalLM"], qwen3.read_config),
     "qwen3_moe": (["Qwen3MoeForCausalLM"], qwen3_moe.read_config),
+    "qwen3_next": (["Qwen3NextForCausalLM"], qwen3_next.read_config),
     "qwen3_5": (
         ["Qwen3_5ForConditionalGeneration", "Qwen3_5ForCausalLM"],
         qwen3_5.read_dense_config,
@@ -24,6 +40,10 @@ _FAMILIES = {
         qwen3_5.read_moe_config,
     ),
     "gemma4": (["Gemma4ForConditionalGeneration", "Gemma4ForCausalLM"], gemma4.read_config),
+    "gemma4_unified": (
+        ["Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedForCausalLM"],
+        gemma4_unified.read_config,
+    ),
     # Ling 2 has this type too, and is told apart by its class.
     "bailing_hybrid": (["BailingMoeV3ForCausalLM", "BailingHybridForCausalLM"], ling3.read_config),
 }
@@ -42,7 +62,9 @@ def read_target_config(config: Settings) -> DecoderConfig:
         found = f"{model_type} ({', '.join(named)})" if named else model_type
         raise config.error(f"the architecture {found} is not supported. Choose from {supported}.")
     check_quantization(config)
-    return read(text)
+    decoder = read(text)
+    text.require("is_causal", True)  # With false, transformers lets any family's tokens see ahead.
+    return decoder
 
 
 def build_target(config: Settings, weights: Weights) -> Decoder:
@@ -62,4 +84,5 @@ def _language_model(wrapper: Settings) -> Settings:
     stated = [level.flag(tie, False) for level in (wrapper, text) if tie in level]
     tied = any(stated) if stated else None  # which leaves it to the family's default
     shared = {key: wrapper.get(key) for key in ("model_type", "architectures")}
-    return Settings({**text.with_defaults(shared).values, tie: tied}, wrapper.source)
+    # The nulls stay, since a null window is not an absent one.
+    return text.with_values({**text.with_defaults(shared).values, tie: tied})

@@ -10,6 +10,7 @@ from specjax.parity import reference
 from specjax.targets import _FAMILIES
 from tests.parity.conftest import PROMPTS, named
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
+from tests.support.families import write_family
 from tests.support.gemma import write_gemma
 from tests.support.hybrids import write_hybrid
 from tests.support.thorough import THOROUGH, thorough
@@ -39,6 +40,11 @@ WRITERS = {
     "qwen3_5_moe": lambda folder: write_hybrid(folder, "qwen3_5_moe"),
     "gemma4": lambda folder: write_gemma(folder, "moe"),
     "bailing_hybrid": lambda folder: write_hybrid(folder, "ling"),
+    "qwen2": lambda folder: write_family(folder, "qwen2"),
+    "mistral": lambda folder: write_family(folder, "mistral"),
+    "smollm3": lambda folder: write_family(folder, "smollm3"),
+    "qwen3_next": lambda folder: write_family(folder, "qwen3_next"),
+    "gemma4_unified": lambda folder: write_family(folder, "gemma4_unified"),
 }
 VARIANTS = {
     "gemma4 dense": lambda folder: write_gemma(folder, "dense"),
