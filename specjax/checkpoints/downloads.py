@@ -3,19 +3,32 @@
 import contextlib
 from pathlib import Path
 
+from specjax.checkpoints import gguf
 from specjax.errors import SpecjaxError, first_line
 
 
-def fetch_config(repository: str) -> Path:
+def fetch_first(repository: str, revision: str | None, filename: str, otherwise: str) -> Path:
+    """The first file of a snapshot: `filename`, or `otherwise` if the repository lacks that."""
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repository, "config.json"))
+        return Path(hf_hub_download(repository, filename, revision=revision))
     except Exception as error:  # The hub's errors and its HTTP client's share no narrower base.
-        raise SpecjaxError(
-            f"{repository} is not a folder, and the hub did not serve it ({_cause(error)}). "
-            "Check the name and the connection; a gated model needs `hf auth login`."
-        ) from None
+        cause, is_absent = _cause(error), _is_absent(error)
+    with contextlib.suppress(Exception):
+        # A hub that did not answer is not waited for twice.
+        cached = not is_absent
+        return Path(
+            hf_hub_download(repository, otherwise, revision=revision, local_files_only=cached)
+        )
+    name = f"{repository}@{revision}" if revision else repository
+    if is_absent:
+        gguf.refuse_among(name, list_files(repository, revision))
+    raise SpecjaxError(
+        f"{name} is not a folder, and the hub did not serve it ({cause}). Check the name"
+        f"{', the revision' * bool(revision)} and the connection; a gated model needs "
+        "`hf auth login`."
+    )
 
 
 def fetch(repository: str, filename: str, snapshot: Path) -> Path | None:
@@ -29,8 +42,7 @@ def fetch(repository: str, filename: str, snapshot: Path) -> Path | None:
     try:
         return Path(hf_hub_download(repository, filename, revision=snapshot.name))
     except Exception as error:
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
-        if not any(getattr(response, "status_code", None) == 404 for response in responses):
+        if not _is_absent(error):
             raise SpecjaxError(
                 f"{repository}/{filename} is not cached, and the hub did not serve it "
                 f"({_cause(error)}). Try again when the hub can be reached. If you know that the "
@@ -40,6 +52,21 @@ def fetch(repository: str, filename: str, snapshot: Path) -> Path | None:
         absence.parent.mkdir(parents=True, exist_ok=True)
         absence.touch()
     return None
+
+
+def list_files(repository: str, revision: str | None) -> list[str]:
+    """Empty if the hub does not tell."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list_repo_files(repository, revision=revision)
+    except Exception:
+        return []
+
+
+def _is_absent(error: Exception) -> bool:
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return any(getattr(response, "status_code", None) == 404 for response in responses)
 
 
 def _is_unlisted(repository: str, filename: str, commit: str) -> bool:

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import logging
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +15,16 @@ from jax.sharding import Mesh
 
 from pallas_kernels import Backend, Implementation, default_implementation
 from specjax.checkpoints.files import Checkpoint, StoredWeights, Tensor, check_tensors
+from specjax.checkpoints.lora.merging import BiasSum
+from specjax.checkpoints.lora.tokenizer_files import tokenizer_folder
 from specjax.checkpoints.weights import DTYPES, Inventory
 from specjax.data.marks import turn_ends
-from specjax.errors import SpecjaxError
+from specjax.errors import SpecjaxError, some_of
+from specjax.layers.attention import AttentionConfig
+from specjax.layers.basic import MLPConfig
 from specjax.layers.divisions import check_divisions
 from specjax.layers.placement import place_modules
+from specjax.layers.sandwich import SandwichConfig
 from specjax.machine import (
     FRACTION_VARIABLES,
     device_name,
@@ -73,11 +80,18 @@ class TargetFiles:
         return self._tokenizer
 
     @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
+    def tokenizer_folder(self) -> Path:
+        """Where the tokenizer's files are, once they have been fetched."""
+        if base := self.checkpoint.base:
+            return tokenizer_folder(self.checkpoint.source, base.source, OLDER_FILES)
         found = {filename: self.checkpoint.find(filename) for filename in FILES}
         for filename in () if found["tokenizer.json"] else OLDER_FILES:
             self.checkpoint.find(filename)
-        name, folder, config = self.checkpoint.name, self.checkpoint.folder, self.config
+        return self.checkpoint.folder
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        name, folder, config = self.checkpoint.name, self.tokenizer_folder, self.config
         return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)
 
     def check_memory(self, dtype: str, mesh: Mesh | None = None) -> None:
@@ -113,8 +127,9 @@ class TargetFiles:
             blocks = self.config.layers
             parts = (part for block in blocks for part in (block.attention, block.mlp))
             check_divisions([*parts, *self.config.mixtures, self.config.vocab_size], mesh)
-        name, tensors = self.checkpoint.name, self._language_model()
+        name, tensors = self.checkpoint.name, self._language_model(self.checkpoint)
         config = _settle_head(self.config, tensors)
+        config = _settle_biases(name, config, tensors)
         wanted = Inventory(tensors)
         Decoder(wanted, config)
         tensors = without_spares(name, tensors, wanted.shapes)
@@ -136,13 +151,14 @@ class TargetFiles:
     def resolve_dtype(self, dtype: str) -> str:
         if dtype != "auto":
             return dtype
-        tensors = self._language_model()
+        # An adapter may have saved its tables in a wider type than the model's.
+        tensors = self._language_model(self.checkpoint.base or self.checkpoint)
         table = tensors.get(f"{self.config.embedding}.weight") or tensors[f"{HEAD}.weight"]
         # float16 is not a type to compute in, and only float32 holds it exactly.
         return "bfloat16" if table.dtype == "BF16" else "float32"
 
-    def _language_model(self) -> dict[str, Tensor]:
-        return own_names(self.checkpoint.name, self.checkpoint.tensors(), self.config)
+    def _language_model(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
+        return own_names(checkpoint.name, checkpoint.tensors(), self.config)
 
 
 def check_dtype(dtype: Any) -> str:
@@ -162,4 +178,35 @@ def _settle_head(config: DecoderConfig, tensors: dict[str, Tensor]) -> DecoderCo
         if table in tensors and not tensors[table].equals(tensors[head]):
             return dataclasses.replace(config, tied_head=False)
         tensors.setdefault(table, tensors.pop(head))
+    return config
+
+
+def _settle_biases(name: str, config: DecoderConfig, tensors: dict[str, Tensor]) -> DecoderConfig:
+    """An adapter's `lora_bias` may give a module its first bias. Its other biases are then zero."""
+    added = {key: tensor for key, tensor in tensors.items() if isinstance(tensor.merge, BiasSum)}
+    if not added:
+        return config
+    modules = {m.groups() for key in added if (m := re.search(r"layers\.(\d+)\.(\w+)", key))}
+    layers = list(config.layers)
+    for index, block in enumerate(layers):
+        if isinstance(block, SandwichConfig):
+            continue
+        attention, mlp = block.attention, block.mlp
+        is_plain = isinstance(attention, AttentionConfig) and not attention.gated
+        if is_plain and (str(index), "self_attn") in modules:
+            attention = dataclasses.replace(attention, bias=True)
+        if isinstance(mlp, MLPConfig) and (str(index), "mlp") in modules:
+            mlp = dataclasses.replace(mlp, bias=True)
+        layers[index] = dataclasses.replace(block, attention=attention, mlp=mlp)
+    before, after = Inventory(tensors), Inventory(tensors)
+    Decoder(before, config)
+    Decoder(after, config := dataclasses.replace(config, layers=tuple(layers)))
+    if homeless := sorted(added.keys() - after.shapes.keys()):
+        raise SpecjaxError(
+            f"The lora_bias of {name} needs {some_of(homeless, 3)}, and only plain attention and "
+            "dense MLPs can gain a bias. Train the adapter without lora_bias."
+        )
+    zero = next(iter(added.values()))._replace(merge=BiasSum())
+    for key in after.shapes.keys() - before.shapes.keys():
+        tensors.setdefault(key, zero._replace(name=key, shape=after.shapes[key]))
     return config

@@ -1,60 +1,16 @@
 """Models from a hub on the loopback interface, which fails on demand."""
 
-import hashlib
-import http.server
 import json
 import shutil
-import threading
 
 import pytest
 from huggingface_hub import constants
-from huggingface_hub.utils import _http
 
 import specjax
 from specjax import SpecjaxError, machine
 from specjax.cli import process
 from specjax.serving import model as loading
-
-COMMIT = "a" * 40
-
-
-@pytest.fixture
-def hub(tiny_folder, tmp_path, monkeypatch):
-    """`failures` has the statuses with which a file is next answered."""
-    files = shutil.copytree(tiny_folder, tmp_path / "files")
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            name = self.path.rpartition("/")[2]
-            server.asked.append(name)
-            failures = server.failures.get(name)
-            status = failures.pop() if failures else 200 if (files / name).is_file() else 404
-            content = (files / name).read_bytes() if status == 200 else b""
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(content)))
-            if status == 200:
-                self.send_header("X-Repo-Commit", COMMIT)
-                self.send_header("ETag", hashlib.sha256(content).hexdigest())
-            self.end_headers()
-            return content
-
-        def do_GET(self):
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.failures, server.asked, server.files = {}, [], files
-        address = (
-            f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        )
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(_http.time, "sleep", lambda seconds: None)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+from tests.checkpoints.conftest import COMMIT
 
 
 @pytest.mark.parametrize("status", [429, 503])

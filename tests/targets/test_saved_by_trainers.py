@@ -91,12 +91,6 @@ def test_settings_are_read_as_transformers_reads_them(folder, changes):
     np.testing.assert_allclose(logits(folder), expected, atol=2e-4)
 
 
-def test_an_adapter_is_refused_with_the_remedy(folder):
-    (folder / "config.json").rename(folder / "adapter_config.json")
-    with pytest.raises(SpecjaxError, match=r"holds an adapter .* Merge it"):
-        logits(folder)
-
-
 def first_tree(engine):
     return [(node.token, node.draft_probability) for node in engine.draft(IDS, seed=0).nodes]
 

@@ -1,0 +1,1 @@
+"""LoRA adapters as peft saves them, merged into their base model while it loads."""

@@ -1,0 +1,133 @@
+"""The tensors of a safetensors file, which stay on disk until they are read."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from specjax.checkpoints.quantization import Block, dequantize, enclosing, scale_shape
+from specjax.checkpoints.weights import Index, Shape
+from specjax.errors import SpecjaxError
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+FP8, _EXPONENTS, SCALES = "F8_E4M3", "F8_E8M0", "_scale_inv"
+# What DDP, torch.compile, FSDP, activation checkpointing and peft put around a module.
+_WRAPPERS = re.compile(
+    r"^(_orig_mod\.|module\.)+"
+    r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
+)
+_TYPES = {
+    "I32": np.int32,
+    "I64": np.int64,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "BOOL": np.bool_,
+    "BF16": jnp.bfloat16,
+    FP8: jnp.float8_e4m3fn,
+    _EXPONENTS: jnp.float8_e8m0fnu,
+}
+
+
+@runtime_checkable
+class Merge(Protocol):
+    """Computes a tensor that an adapter has changed."""
+
+    def read_part(self, index: Index, widened: str) -> np.ndarray: ...
+
+
+class Tensor(NamedTuple):
+    path: Path
+    name: str
+    shape: Shape
+    dtype: str
+    offset: int
+    size: int  # in bytes
+    scales: "Tensor | None" = None
+    block: Block | None = None
+    merge: Merge | None = None  # gives the values, in place of the file
+
+    def read(self, widened: str = "float32") -> np.ndarray:
+        """The values in their stored type, or as `widened` if they are quantised or merged."""
+        if self.merge:
+            return self.merge.read_part(whole(self.shape), widened)
+        # A memory map would keep the whole file resident beside the loaded weights, and
+        # safetensors would parse the file's header again for each of thousands of experts.
+        count = math.prod(self.shape)
+        values = np.fromfile(self.path, _TYPES[self.dtype], count, offset=self.offset)
+        if len(values) != count:
+            raise self._cut_short()
+        values = values.reshape(self.shape)
+        if self.scales and self.block:
+            return dequantize(values, self.scales.read(), self.block, widened)
+        return values
+
+    def read_part(self, index: Index, widened: str = "float32") -> np.ndarray:
+        """`read()[index]`, from only the pages of the file that hold it."""
+        if self.merge:
+            return self.merge.read_part(index, widened)
+        if self.scales and self.block:
+            outer, blocks, inner = enclosing(index, self.block)
+            scales = self.scales.read_part(blocks)
+            return dequantize(self._stored_part(outer), scales, self.block, widened)[inner]
+        return self._stored_part(index)
+
+    def equals(self, other: "Tensor") -> bool:
+        return self.shape == other.shape and np.array_equal(self.read(), other.read())
+
+    def _stored_part(self, index: Index) -> np.ndarray:
+        try:
+            mapped = np.memmap(self.path, _TYPES[self.dtype], "r", self.offset, self.shape)
+        except ValueError:
+            raise self._cut_short() from None
+        return np.array(mapped[index])  # The map ends here, and none of it stays resident.
+
+    def _cut_short(self) -> SpecjaxError:
+        return SpecjaxError(f"{self.path} was cut while it was being read. Download it again.")
+
+    def scale_fault(self) -> str | None:
+        """Why this FP8 tensor cannot be widened, if it cannot."""
+        if self.block is None:
+            return f"{self.name} is {self.dtype} and config.json has no quantization_config"
+        if len(self.shape) < 2:
+            return f"{self.name} is {self.dtype} and not a matrix"
+        if self.scales is None:
+            return f"{self.name}{SCALES} is missing"
+        if self.scales.shape != (shape := scale_shape(self.shape, self.block)):
+            return f"{self.scales.name} is {list(self.scales.shape)}, not {list(shape)}"
+        if self.scales.dtype not in (*FLOATS, _EXPONENTS):
+            return f"{self.scales.name} is {self.scales.dtype}, not floating-point"
+        return None
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def whole(shape: Shape) -> Index:
+    return tuple(slice(0, size) for size in shape)
+
+
+def list_tensors(path: Path) -> list[Tensor]:
+    try:
+        # safetensors checks the header against the file, but does not tell the offsets.
+        with safe_open(path, "numpy", backend="pread") as checked, path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            entries, start = {name: header[name] for name in checked.offset_keys()}, file.tell()
+        return [
+            Tensor(path, name, tuple(e["shape"]), e["dtype"], start + first, last - first)
+            for name, e in entries.items()
+            for first, last in [e["data_offsets"]]
+        ]
+    except OSError as error:
+        raise SpecjaxError(f"{path} cannot be read ({error}). Check its permissions.") from None
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise SpecjaxError(f"{path} is a Git LFS pointer. Run `git lfs pull`.") from None
+        raise SpecjaxError(f"{path} is cut or damaged ({error}). Download it again.") from None
