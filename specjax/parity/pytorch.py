@@ -13,7 +13,9 @@ import transformers
 from jaxtyping import Float
 
 from specjax.checkpoints.files import Checkpoint
+from specjax.checkpoints.sources import ADAPTER_CONFIG
 from specjax.errors import SpecjaxError, first_line
+from specjax.parity.adapters import attach, require_peft
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_logits
 
@@ -35,6 +37,8 @@ def record(
     device: str,
 ) -> tuple[list[Trace], Rounding]:
     """Greedy replies of at most `limits` tokens in float32, and what bfloat16 changes in them."""
+    if checkpoint.adapter:
+        require_peft()
     checkpoint.tensors()  # transformers may read only what has been checked and downloaded.
     _check_device(device)
     with _undisturbed(checkpoint):
@@ -98,11 +102,16 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
             f"it has no family {family}, and code from a checkpoint is never run. A newer "
             "transformers may have it",
         )
+    base = checkpoint.base or checkpoint
+    if (base.folder / ADAPTER_CONFIG).is_file():
+        raise _cannot_run(
+            checkpoint, f"it would add the adapter that lies in {base.folder}. Move that away"
+        )
     logger.info("Loading %s in transformers, in %s", checkpoint.name, str(dtype).split(".")[-1])
     loader: Any = transformers.AutoModelForCausalLM
     model, report = loader.from_pretrained(
-        checkpoint.folder,
-        config=_config(checkpoint),
+        base.folder,
+        config=_config(base),
         dtype=dtype,
         use_safetensors=True,
         # Left open, these could be set by the checkpoint, to a kernel from the hub.
@@ -115,6 +124,8 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
     used = tuple(f"{name}." for name, module in model.named_modules() if module in parts)
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(used)):
         raise _cannot_run(checkpoint, f"it finds no {missing[0]}, and would make one up")
+    if checkpoint.adapter:
+        attach(model, checkpoint.adapter.path, checkpoint.config)
     model.generation_config = transformers.GenerationConfig()
     return model.to(device).eval()
 

@@ -25,6 +25,7 @@ _AGAIN = "Save it again: specjax compare --target MODEL --save FILE."
 _WHOLE, _SAMPLED_BYTES = "digests_are_whole", 4096
 # Training moves most tensors. Where no more than this share differ, it is a damaged copy.
 _DAMAGED_SHARE = 0.1
+_ADAPTER = "adapter"
 
 
 class Reference(NamedTuple):
@@ -41,6 +42,8 @@ class Reference(NamedTuple):
 
 def digests(checkpoint: Checkpoint, *, whole: bool = True) -> dict[str, int]:
     """Of the settings, and of each tensor's shape and bytes. Unless `whole`, only its first."""
+    if checkpoint.base and checkpoint.adapter:
+        return digests(checkpoint.base, whole=whole) | {_ADAPTER: checkpoint.adapter.checksum()}
     found = {"config.json": zlib.crc32(json.dumps(checkpoint.config.values).encode())}
     for name, tensor in checkpoint.tensors().items():
         left = tensor.size if whole else min(_SAMPLED_BYTES, math.prod(tensor.shape))
@@ -98,7 +101,7 @@ def read(path: Path, checkpoint: Checkpoint, config: DecoderConfig) -> tuple[Ref
             f"{checkpoint.name} differs from that in {len(changed)} of {len(ours | theirs)} "
             f"tensors and settings. {_AGAIN}"
         )
-        if len(changed) > max(1, _DAMAGED_SHARE * len(theirs)):
+        if _ADAPTER in changed or len(changed) > max(1, _DAMAGED_SHARE * len(theirs)):
             raise other
         reference = _read_body(path, header)
         if not _fits(reference, config):
