@@ -15,6 +15,7 @@ from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import ScoredDrafter, Search
 from specjax.drafters.sidecars import Origin
+from specjax.errors import SpecjaxError
 from specjax.settings import Settings
 from specjax.targets import DecoderConfig
 
@@ -158,3 +159,29 @@ def check_vocabulary(config: Settings, size: int) -> None:
     """Allow a small difference in size, since a fine-tune may have resized the embedding."""
     if abs(config.integer("vocab_size", size) - size) > _RESIZED_SHARE * size:
         check_target(config, vocab_size=size)
+
+
+def read_mapping(
+    config: Settings, d2t: Tensor | None, t2d: Tensor | None, vocab_size: int
+) -> Int[np.ndarray, " draft"] | None:
+    """A reduced vocabulary: column `i` is token `i + d2t[i]`, and `t2d` marks those tokens."""
+    columns = config.integer("draft_vocab_size")
+
+    def fault(problem: str) -> SpecjaxError:
+        return config.error(
+            f"draft_vocab_size = {columns}, of the target's {vocab_size} tokens, and {problem}. "
+            "Use a complete checkpoint for this target."
+        )
+
+    if d2t is None and columns != vocab_size:
+        raise fault("the tensor d2t is missing")
+    if d2t and (d2t.shape != (columns,) or d2t.dtype not in ("I32", "I64")):
+        raise fault(f"d2t is {d2t.dtype} {list(d2t.shape)}, not {columns} integers")
+    if t2d and (t2d.shape != (vocab_size,) or t2d.dtype != "BOOL"):
+        raise fault(f"t2d is {t2d.dtype} {list(t2d.shape)}, not {vocab_size} booleans")
+    tokens = np.arange(columns) + (d2t.read() if d2t else 0)
+    if tokens.min() < 0 or tokens.max() >= vocab_size or np.any(np.diff(tokens) <= 0):
+        raise fault("d2t does not name the target's tokens in rising order")
+    if t2d and not np.array_equal(np.flatnonzero(t2d.read()), tokens):
+        raise fault("d2t and t2d name different tokens")
+    return None if columns == vocab_size else tokens.astype(np.int32)

@@ -3,11 +3,8 @@
 import logging
 from typing import Any
 
-import numpy as np
-from jaxtyping import Int
-
-from specjax.checkpoints.files import Checkpoint, Tensor
-from specjax.drafters.base import EMBEDDING, HEAD, Layout
+from specjax.checkpoints.files import Checkpoint
+from specjax.drafters.base import EMBEDDING, HEAD, Layout, read_mapping
 from specjax.drafters.block.config import SLIDING_RULE, with_target_scales
 from specjax.drafters.sidecars import Origin
 from specjax.errors import SpecjaxError
@@ -81,7 +78,7 @@ def read_block_layout(checkpoint: Checkpoint, config: Settings, target: DecoderC
         )
     size, stored, vocabulary = target.vocab_size, checkpoint.tensors(), None
     if "draft_vocab_size" in config:
-        vocabulary = _read_mapping(config, stored.pop("d2t", None), stored.pop("t2d", None), size)
+        vocabulary = read_mapping(config, stored.pop("d2t", None), stored.pop("t2d", None), size)
     rows = {EMBEDDING: size, HEAD: config.integer("draft_vocab_size", size)}
     needed = {*stored} if vocabulary is None else {*stored, HEAD}
     tables = {name: (count, target.hidden_size) for name, count in rows.items() if name in needed}
@@ -92,32 +89,6 @@ def read_block_layout(checkpoint: Checkpoint, config: Settings, target: DecoderC
     settings = config.without("draft_vocab_size")
     settings = settings.with_values({"num_target_layers": len(target.layers)})
     return Layout(settings, stored, aliases, tables, vocabulary)
-
-
-def _read_mapping(
-    config: Settings, d2t: Tensor | None, t2d: Tensor | None, vocab_size: int
-) -> Int[np.ndarray, " draft"] | None:
-    """A reduced vocabulary: column `i` is token `i + d2t[i]`, and `t2d` marks those tokens."""
-    columns = config.integer("draft_vocab_size")
-
-    def fault(problem: str) -> SpecjaxError:
-        return config.error(
-            f"draft_vocab_size = {columns}, of the target's {vocab_size} tokens, and {problem}. "
-            "Use a complete checkpoint for this target."
-        )
-
-    if d2t is None and columns != vocab_size:
-        raise fault("the tensor d2t is missing")
-    if d2t and (d2t.shape != (columns,) or d2t.dtype not in ("I32", "I64")):
-        raise fault(f"d2t is {d2t.dtype} {list(d2t.shape)}, not {columns} integers")
-    if t2d and (t2d.shape != (vocab_size,) or t2d.dtype != "BOOL"):
-        raise fault(f"t2d is {t2d.dtype} {list(t2d.shape)}, not {vocab_size} booleans")
-    tokens = np.arange(columns) + (d2t.read() if d2t else 0)
-    if tokens.min() < 0 or tokens.max() >= vocab_size or np.any(np.diff(tokens) <= 0):
-        raise fault("d2t does not name the target's tokens in rising order")
-    if t2d and not np.array_equal(np.flatnonzero(t2d.read()), tokens):
-        raise fault("d2t and t2d name different tokens")
-    return None if columns == vocab_size else tokens.astype(np.int32)
 
 
 def _from_speculators(config: Settings) -> Settings:
