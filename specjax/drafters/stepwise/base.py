@@ -46,7 +46,7 @@ class StepState(NamedTuple):
 
 
 class Stepwise(Trained):
-    """The base of the MTP head and the assistant. A subclass must build a final `norm`."""
+    """The base of MTP heads, assistants and EAGLE-3. A subclass must build a final `norm`."""
 
     config_type: ClassVar[type[Any]] = StepConfig
     load_options = ("confidence",)
@@ -182,6 +182,12 @@ class Stepwise(Trained):
         """Hook: `_memory` for training, with a row for every position of each sequence."""
         raise NotImplementedError
 
+    def _first_hidden(
+        self, hidden: Float[Array, "batch 1 hidden"]
+    ) -> Float[Array, "batch 1 hidden"]:
+        """Hook: what a round's first pass takes, given the state's `hidden`."""
+        return self.target_norm(hidden)
+
     def _init_trail(self, batch: int, beam: int, steps: int) -> Any:
         """Hook: what a round's passes leave to its later ones, beside their hidden states."""
         return None
@@ -215,7 +221,7 @@ class Stepwise(Trained):
     def _begin(
         self, hidden: Float[Array, "batch hidden"], beam: int, steps: int
     ) -> tuple[Float[Array, "batch beam hidden"], Any]:
-        hidden = jnp.repeat(self.target_norm(hidden[:, None]), beam, axis=1)
+        hidden = jnp.repeat(self._first_hidden(hidden[:, None]), beam, axis=1)
         return hidden, self._init_trail(len(hidden), beam, steps)
 
     def _advance(

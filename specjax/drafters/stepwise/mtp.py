@@ -6,18 +6,17 @@ It is one layer with a cache of its own. Row `t` joins the target's hidden state
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from pallas_kernels import KeyValues, Visibility
+from pallas_kernels import KeyValues
 from specjax.checkpoints.files import Checkpoint, Tensor
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Target
-from specjax.core.tree import Path, Tree, pick
+from specjax.core.tree import Path, Tree
 from specjax.drafters.base import Layout, check_target, check_vocabulary
 from specjax.drafters.head import DraftHead
 from specjax.drafters.losses import Batch
@@ -25,6 +24,7 @@ from specjax.drafters.search import Search
 from specjax.drafters.sidecars import Origin
 from specjax.drafters.stepwise.base import OWN_SETTINGS, StepConfig, Stepwise
 from specjax.drafters.stepwise.descent import Beam
+from specjax.drafters.stepwise.trail import Trail
 from specjax.layers.attention import Attention
 from specjax.layers.basic import Linear, RMSNorm
 from specjax.layers.block import read_gated_attention, read_layer, read_mlp
@@ -39,13 +39,6 @@ _EXPERTS = f"{ROOT}.layers.0.mlp.experts"
 _PARTS = ("gate", "up", "down")
 _SEPARATE = f"{_EXPERTS}.0.down_proj.weight"  # stored only if each expert has its own tensors
 _HEAD_FILE = "model_mtp.safetensors"  # where some quantisers leave the head
-
-
-class Trail(NamedTuple):
-    """The keys and values of this round's passes, latest first, and the latest pass's mask."""
-
-    rows: KeyValues
-    sees: Bool[Array, "batch beam rows"]
 
 
 class MTP(Stepwise):
@@ -153,9 +146,7 @@ class MTP(Stepwise):
         return self._rows(target, successors, batch.features.hidden, start, batch.length)
 
     def _init_trail(self, batch: int, beam: int, steps: int) -> Trail:
-        rows = beam * steps
-        empty = jax.tree.map(lambda x: x[:, :, :1].repeat(rows, 2), self._init_context(batch, 1))
-        return Trail(empty, jnp.zeros((batch, beam, rows), bool))
+        return Trail.empty(self._init_context(batch, 1), beam, steps)
 
     def _pass(
         self,
@@ -166,21 +157,11 @@ class MTP(Stepwise):
         beam: Beam,
         hidden: Float[Array, "batch beam hidden"],
     ) -> tuple[Float[Array, "batch beam hidden"], Float[Array, "batch beam hidden"], Trail]:
-        """The first pass computes the last committed row again, in order to have its output."""
-        (batch, width), rows = beam.tokens.shape, trail.sees.shape[2]
-        before = jnp.maximum(length - 1, 0)
-        ages = jnp.arange(rows, dtype=jnp.int32) // width
-        depths = jnp.broadcast_to(jnp.maximum(beam.number - ages, 0), (batch, rows))
-        inherited = jnp.pad(pick(trail.sees, beam.parents), ((0, 0), (0, 0), (width, 0)))
-        mask = jnp.pad(inherited[..., :rows], ((0, 0), (0, rows - width), (0, 0)))
-        mask |= jnp.eye(rows, dtype=bool)
-        used = jnp.where(beam.size > 0, beam.number * width + 1, 0)  # The oldest is the anchor's.
-
+        visibility, positions = trail.view(beam, length)
         x = self._join(target, beam.tokens, hidden, beam.size)
-        rotation = self.config.layers[0].attention.rope(before[:, None] + depths[:, :width])
-        visibility = Visibility(mask, depths, used, before)
+        rotation = self.config.layers[0].attention.rope(positions)
         x, kept = self.layer(x, memory, visibility, rotation, trail.rows)
-        return x, self.norm(x), Trail(kept, mask[:, :width])
+        return x, self.norm(x), trail.after(kept, visibility)
 
     def _join(
         self,
