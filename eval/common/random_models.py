@@ -2,18 +2,20 @@
 
 from typing import Any
 
+import numpy as np
+
 from pallas_kernels import Backend, Implementation
 from specjax.checkpoints.weights import RandomWeights
 from specjax.drafters import Lookup, Plain, Union
-from specjax.drafters.checkpoint import drafter_config
+from specjax.drafters.checkpoint import draft_head, drafter_config
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.search import Search
-from specjax.drafters.stepwise import assistant, mtp
+from specjax.drafters.stepwise import assistant, eagle, mtp
 from specjax.settings import Settings
 from specjax.targets import Decoder, DecoderConfig, build_target
 
 NODES = 63
-_BLOCK, _DRAFT_LAYERS, _CLUSTER = 16, 5, 128
+_BLOCK, _DRAFT_LAYERS, _CLUSTER, _EAGLE_VOCABULARY = 16, 5, 128, 32_000
 Values = dict[str, Any]
 _OWN_SETTINGS = {
     "dflash2": {
@@ -34,21 +36,28 @@ def random_target(settings: Values, kernels: Implementation, dtype: str = "bfloa
 def random_drafter(name: str, target: Decoder, settings: Values, layer: Values) -> Any:
     """Its trees have 63 nodes. `name` is a kind, perhaps with "+lookup".
 
-    A head or an assistant follows from the target's `settings`, and a block drafter from `layer`.
+    A head or an assistant follows from the target's `settings`, and any other from `layer`.
     """
     if name in ("plain", "lookup"):
         return Plain() if name == "plain" else Lookup(NODES)
     kind = KINDS[name.removesuffix("+lookup")]
-    if kind is mtp.MTP:
+    head = None
+    if kind is eagle.Eagle3:
+        values = _eagle(layer, target.config)
+        tokens = np.arange(values["draft_vocab_size"], dtype=np.int32)
+        head = draft_head(target, tokens, target.precision)
+    elif kind is mtp.MTP:
         values = settings | {"model_type": mtp.MODEL_TYPE, mtp.DECLARED: 1}
     elif kind is assistant.Assistant:
         values = _assistant(settings, target.config)
     else:
         values = _block_drafter(layer, target.config, _OWN_SETTINGS.get(kind.kind, {}))
-    config = drafter_config(Settings(kind.configure(values, {}), "the drafter"), target.config)
+    if kind is not eagle.Eagle3:
+        values = kind.configure(values, {})
+    config = drafter_config(Settings(values, "the drafter"), target.config)
     search = Search(NODES, prior="gate" if config.modes > 1 else None)
-    drafter = kind(RandomWeights(target.precision), config, search)
-    drafter.tabulate(target, None)
+    drafter = kind(RandomWeights(target.precision), config, search, head)
+    drafter.tabulate(target, head)
     if name.endswith("+lookup"):
         return Union([drafter, Lookup(NODES)], search, noise_aware=True)
     return drafter
@@ -63,6 +72,19 @@ def _block_drafter(layer: Values, target: DecoderConfig, own: Values) -> Values:
         "num_hidden_layers": len(taps),
         "block_size": _BLOCK,
         "dflash_config": {"block_size": _BLOCK, "mask_token_id": 0, "target_layer_ids": taps} | own,
+    }
+
+
+def _eagle(layer: Values, target: DecoderConfig) -> Values:
+    """It reads three layers, unless the target has fewer."""
+    count = len(target.layers)
+    return layer | {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "vocab_size": target.vocab_size,
+        "draft_vocab_size": min(_EAGLE_VOCABULARY, target.vocab_size),
+        "hidden_size": target.hidden_size,
+        "num_hidden_layers": 1,
+        "eagle_aux_hidden_state_layer_ids": sorted({1, (count + 1) // 2, count}),
     }
 
 

@@ -11,12 +11,13 @@ from specjax.drafters.block.mfd import MFD
 from specjax.drafters.block.ubtree import UBTree
 from specjax.drafters.search import Search
 from specjax.drafters.stepwise.assistant import Assistant
+from specjax.drafters.stepwise.eagle import Eagle3
 from specjax.drafters.stepwise.mtp import MTP
 from specjax.settings import Settings
 
 TRAINABLE: dict[str, type[Trained]] = {kind.kind: kind for kind in (DFlash, UBTree, MFD, MTP)}
 # A checkpoint is of the last kind that recognises it.
-KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark, Assistant)}
+KINDS = TRAINABLE | {kind.kind: kind for kind in (DFlash2, DSpark, Assistant, Eagle3)}
 
 
 def add_trainable(kind: type[Trained]) -> None:

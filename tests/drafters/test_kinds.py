@@ -1,4 +1,4 @@
-"""UBTree and MFD against direct computations: their trees in decoding, their losses in training."""
+"""UBTree, MFD and EAGLE-3 against direct computations: their trees, and the losses in training."""
 
 import dataclasses
 import functools
@@ -20,6 +20,7 @@ from specjax.drafters.losses import Batch, Objective
 from specjax.drafters.search import Search
 from tests.support import slow
 from tests.support.checkpoints import edit_tensors, write_json
+from tests.support.eagle import CASES, Twin, write_eagle
 from tests.support.kinds import MODES, SELECTOR, Direct, write_kind
 
 XLA = Backend("float32", "xla")
@@ -33,7 +34,8 @@ CODEBOOKS = SELECTOR | {"token_factorizer": "lookup", "tree_depth_bonus": -0.5}
 
 def observed(drafter, target, position, rows):
     tokens, hidden, taps, length = (jnp.stack([x] * rows) for x in (TEXT, STATES, TAPS, position))
-    accepted = core.Accepted(tokens, tokens, core.Features(hidden, taps), 0 * length, length)
+    successors = jnp.roll(tokens, -1, axis=1)
+    accepted = core.Accepted(tokens, successors, core.Features(hidden, taps), 0 * length, length)
     state = drafter.observe(drafter.init_state(rows, 32), target, accepted)
     return state, length, tokens[:, position]
 
@@ -83,6 +85,22 @@ def test_the_tree_is_the_best_of_all_paths(plain, tiny_folder, tmp_path, modes, 
                 scores[path] = max(score + log_prior, scores.get(path, -np.inf))
         found = slow.paths_of(tree_at(drafter, plain.target, position))
         assert sorted(found) == sorted(slow.best_paths(scores, 9))
+
+
+def test_eagles_tree_is_that_of_the_slow_descent(plain, tiny_folder, tmp_path):
+    case = CASES["speculators, 3.1"]
+    twin = Twin(case, write_eagle(tmp_path, case), tiny_folder)
+    drafter = plain.with_drafter(tmp_path, nodes=12, width=3).drafter
+
+    def after(position, columns):
+        drafts = case.tokens[list(columns)]
+        return log_softmax(twin.follow(TAPS[:position], TEXT[: position + 1], drafts)[-1])
+
+    for position in ANCHORS:
+        best = slow.descent(functools.partial(after, position), 8, 12, 3, 3)
+        found = slow.paths_of(tree_at(drafter, plain.target, position))
+        assert set(found) == {tuple(case.tokens[list(path)]) for path in best}
+        assert max(map(len, found)) >= 4
 
 
 def test_beside_another_drafter_the_modes_add_up(plain, tiny_folder, tmp_path):

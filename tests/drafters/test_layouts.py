@@ -150,7 +150,7 @@ def test_dspark_may_lack_both_heads(files):
         (SMALL, REDUCED_TENSORS | {"d2t": -2 * np.arange(53) + 99}, "rising order"),
         (SMALL, REDUCED_TENSORS | {"d2t": 0 * REDUCED}, "name different tokens"),
         (SMALL, REDUCED_TENSORS | {"t2d": np.ones(320, bool)}, r"t2d is BOOL \[320\]"),
-        (speculators("eagle3"), {}, "speculators_model_type = 'eagle3'"),
+        (speculators("mlp"), {}, "speculators_model_type = 'mlp'"),
         (speculators("dflash", aux_hidden_state_layer_ids=[0, 1, 2]), {}, "numbers from 1"),
         (speculators("dflash", aux_hidden_state_layer_ids=None), {}, "layer_ids is missing"),
         (speculators("dflash", target_hidden_size=64), {}, "target_hidden_size is 64"),

@@ -93,7 +93,7 @@ def instances(kind, tree):
 
 def waits(drafter):
     """The loop of rounds, and the loop of passes that lets a drafter stop early."""
-    return 2 if drafter in ("mtp", "assistant") else 1
+    return 2 if drafter in ("mtp", "assistant", "eagle3") else 1
 
 
 def cases(*quick):
@@ -156,6 +156,16 @@ def test_automatic_budgets(layers, nodes, report):
     assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
     assert len(host_waits(program)) == 1, host_waits(program)
     assert program.launches("tree_attention") == (len(caches) if nodes else layers)
+
+
+def test_eagle_decode(report):
+    common, _, state = shapes("eagle3", 2, "bfloat16")
+    program = compile_and_report(report, "h100", decode_program, *common, state, jnp.int32(1))
+    caches = instances(KeyValues, state)
+    assert copies(program, [caches, instances(Matrix, common[0].modules())], by_shape=True) == []
+    assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
+    assert len(host_waits(program)) == waits("eagle3") <= waits("mtp"), host_waits(program)
+    assert program.launches("tree_attention") == len(caches)
 
 
 @cases(("h100", "dflash", 2, "bfloat16"))
