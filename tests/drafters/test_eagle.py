@@ -78,7 +78,7 @@ def slow_rounds(twin, tokens, taps, text, first, shape):
 
 def test_rounds_are_the_twins_also_after_a_cached_prefix(plain, tiny_folder, tmp_path):
     twin = Twin(FEW, write_eagle(tmp_path, FEW), tiny_folder)
-    engine = plain.with_drafter(tmp_path, nodes=12, width=3)
+    engine = plain.with_drafter(tmp_path, nodes=24, width=6)
     prompts = [PROMPT, [*PROMPT[:19], 9, 8, 7]]
     replies = [engine.generate(prompt, seed=i, **OPTIONS) for i, prompt in enumerate(prompts)]
     assert [reply.cached_tokens for reply in replies] == [0, 18]
@@ -87,7 +87,7 @@ def test_rounds_are_the_twins_also_after_a_cached_prefix(plain, tiny_folder, tmp
     for prompt, reply in zip(prompts, replies, strict=True):
         text = [*prompt, *reply.tokens]
         taps = np.asarray(run(plain.target, np.resize(text, (1, 64)))[0].taps[0])
-        assert reply.rounds == slow_rounds(twin, FEW.tokens, taps, text, len(prompt), (8, 12, 3, 3))
+        assert reply.rounds == slow_rounds(twin, FEW.tokens, taps, text, len(prompt), (8, 24, 6, 6))
         assert len(set(reply.rounds)) > 2
 
 

@@ -1,7 +1,8 @@
 """Tiny EAGLE-3 checkpoints in each layout, and their logits computed directly.
 
 `Twin` gives the logits of SpecForge's `LlamaForCausalLMEagle3` and of speculators'
-`Eagle3DraftModel`. It is told what a case means, and never reads its `config.json`.
+`Eagle3DraftModel`. It is told what a case means, and never reads its `config.json`. Its window
+moves on with each draft, as in decoding; in speculators' training it stays at the anchor.
 """
 
 import dataclasses
@@ -102,8 +103,9 @@ def write_eagle(folder, case=CASES["authors"], **changes):
     for name, shape in shapes.items():
         noise = random.standard_normal(shape)
         values = 1 + 0.3 * noise if len(shape) == 1 else noise * shape[1] ** -0.5
-        # Sharp distributions make deep trees.
-        tensors[f"{name}.weight"] = values * (3 if name == "lm_head" else 1)
+        # Among many tokens, only sharp distributions make deep trees.
+        is_sharp = name == "lm_head" and shape[0] > 10
+        tensors[f"{name}.weight"] = values * (3 if is_sharp else 1)
         if layer.get("attention_bias") and "self_attn" in name and len(shape) == 2:
             tensors[f"{name}.bias"] = 0.3 * random.standard_normal(shape[0])
     tensors = {name: values.astype(ml_dtypes.bfloat16) for name, values in tensors.items()}

@@ -66,7 +66,7 @@ class Eagle3(Stepwise):
         return parameters + (columns - len(config.taps) * config.target_size) * config.hidden_size
 
     def __init__(
-        self, weights: Weights, config: EagleConfig, search: Search, head: DraftHead | None = None
+        self, weights: Weights, config: Any, search: Search, head: DraftHead | None = None
     ) -> None:
         super().__init__(weights, config, search, head)
         layer, hidden, inner = config.layers[0], config.hidden_size, weights.at(LAYER)
