@@ -15,7 +15,7 @@ test: $(VENV)/.test  ## PYTEST_ARGS='-m "not hub and not install"' needs no netw
 
 test-sharding: $(VENV)/.test  ## Every check on simulated devices and in two processes; the suite has only some
 	JAX_NUM_CPU_DEVICES=8 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -q \
-		tests/sharding/eight_*.py tests/sharding/slow_hosts.py $(PYTEST_ARGS)
+		tests/sharding/eight_*.py tests/sharding/slow_hosts.py tests/targets/eight_*.py $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

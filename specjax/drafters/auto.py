@@ -111,7 +111,8 @@ def _choices(target: DecoderConfig, own: Checkpoint) -> Iterator[tuple[str, str]
     """Drafters with the reasons for them, best first."""
     if declares_head(own):
         yield BUILT_IN, "the target's checkpoint holds that head"
-    named = (model for model in PUBLISHED if model.lower() == own.name.partition("@")[0].lower())
+    name = ((own.base or own).repository or own.name).lower()
+    named = (model for model in PUBLISHED if model.lower() == name)
     if model := next(named, None):
         yield PUBLISHED[model], "that is the best one known for this model"
     elif (model := _shaped_like(target, own)) in PUBLISHED and (reason := _kinship(own, model)):

@@ -61,7 +61,7 @@ class Origin(NamedTuple):
 
 def read_origin(checkpoint: Checkpoint) -> Origin | None:
     """None if the checkpoint does not record what the drafter was trained for."""
-    if mode := _PUBLISHED_MODES.get(checkpoint.name.lower()):
+    if mode := _PUBLISHED_MODES.get((checkpoint.repository or checkpoint.name).lower()):
         return Origin(None, mode)
     record = checkpoint.settings(RECORD)
     if record is None or record.get("format") != FORMAT or "target_fingerprint" not in record:

@@ -116,11 +116,9 @@ def test_top_k_of_one_is_greedy(small):
 
 
 def test_the_test_fails_on_a_bias_towards_the_draft(small, monkeypatch):
-    def lenient(sampler, stop, history, tree, logits, implementation):
+    def lenient(sampler, stop, history, tree, logits, *rest):
         favoured = jax.nn.one_hot(tree.tokens[:, 1:2], VOCABULARY)
-        return sampling.choose(
-            sampler, stop, history, tree, logits + 0.2 * favoured, implementation
-        )
+        return sampling.choose(sampler, stop, history, tree, logits + 0.2 * favoured, *rest)
 
     monkeypatch.setattr(loop, "choose", lenient)
     biased = jax.jit(lambda *arguments: core.generate(*arguments))

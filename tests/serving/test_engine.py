@@ -47,7 +47,7 @@ def test_after_one_request_nothing_compiles(tmp_path, compilations):
     reply = engine.generate("hi", repetition_penalty=2, presence_penalty=1, stop="x", **options)
     assert reply.compile_seconds == 0
     assert list(engine.stream("hi", max_new_tokens=9))
-    assert len(compilations) == 3
+    assert len(compilations) == 5
 
 
 def test_drafts_need_no_room_within_max_length(plain, tiny_folder, drafter_folder):

@@ -119,7 +119,7 @@ def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkey
     assert len(set(text[230:])) > 10
     engine = knowing(specjax.load(folder, None), text, 11)
     reply = engine.generate(prompt, **options)
-    assert {key[1][-1] for key in engine.scheduler.programs.executables} >= {256, 512}
+    assert engine.scheduler.programs.compiled(programs.decode_program) == [((1, 256),), ((1, 512),)]
     assert (prompt + reply.tokens, reply.rounds) == (text, [12] * 4)
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from pallas_kernels import compile_loop, using_tuner
 from pallas_kernels.tuning import loops
-from specjax.serving import programs
 from specjax.serving.auto import costs
+from specjax.serving.compilation import compiler
 
 
 class Lowered:
@@ -69,7 +69,7 @@ def test_an_engine_tries_its_loops_on_a_copy_and_counts_that_as_compilation(plai
         dataclasses.replace(own.target.precision, implementation="pallas"), own.target.config
     )
     patch.setattr(costs, "grid_for", lambda *_: costs.CostGrid((1,), ((0, 0), (3, 3))))
-    patch.setattr(programs, "time", dataclasses.make_dataclass("Time", ["perf_counter"])(clock))
+    patch.setattr(compiler, "time", dataclasses.make_dataclass("Time", ["perf_counter"])(clock))
     own.target.is_shape_invariant = False
     tuner = dataclasses.replace(bench.tuner(), clock=clock)
     with using_tuner(tuner):
@@ -82,7 +82,11 @@ def test_an_engine_tries_its_loops_on_a_copy_and_counts_that_as_compilation(plai
 
 def test_costs_do_not_outlive_a_changed_choice(tmp_path, monkeypatch):
     grid, path, times = costs.CostGrid((1,), ((0, 0),)), tmp_path / "costs.json", [[2.0, 1.0]]
-    path.write_text(json.dumps({"format": costs.FORMAT, "seconds": times, "choices": {"a": "1"}}))
+    path.write_text(
+        json.dumps(
+            {"format": costs.FORMAT, "seconds": times, "steady": True, "choices": {"a": "1"}}
+        )
+    )
     for now, expected in (({"a": "1", "b": "2"}, times), ({"a": "2"}, None)):
         monkeypatch.setattr(costs, "kernel_choices", now.copy)
-        assert costs._read(path, grid) == expected
+        assert costs._read(path, grid)[0] == expected

@@ -58,8 +58,8 @@ def read_block_fields(
     if set(named) - set(architectures) or not (named or draft.values):
         found = ", ".join(named) or config.get("model_type", "this model")
         raise config.error(
-            f"{found} is not a supported drafter. Use a DFlash, DFlash 2, DSpark, UBTree, MFD "
-            "or MTP checkpoint, a Gemma 4 assistant, or lookup."
+            f"{found} is not a supported drafter. Use a DFlash, DFlash 2, DSpark, UBTree, MFD, "
+            "EAGLE-3 or MTP checkpoint, a Gemma 4 assistant, a supported model, or lookup."
         )
     if unknown := draft.others({*_DRAFT_KEYS, *_NEUTRAL, *keys}):
         raise config.error(f"dflash_config has unsupported settings: {unknown}.")
