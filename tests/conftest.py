@@ -14,6 +14,8 @@ if not os.environ.get("SPECJAX_GPU_COMPILE"):
         _FLAGS += " --xla_cpu_use_fusion_emitters=false"
     os.environ.setdefault("XLA_FLAGS", _FLAGS)
 
+# Two workers share the cores, and PyTorch's threads would spin for them.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # A stored program would hide what a test has patched. Those of the store turn it on again.
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 

@@ -12,6 +12,7 @@ from specjax import core
 from specjax.data import read_prompts
 from tests.support import slow
 from tests.support.core import prefilled
+from tests.support.thorough import THOROUGH
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +82,7 @@ def test_round_for_round(shared, expected, target, method):
             np.testing.assert_allclose(array, wanted[name], atol=1e-3, err_msg=name)
 
 
+@THOROUGH
 def test_twenty_long_replies_equal_plain_decoding(shared, target):
     prompts = [row.prompt for row in read_prompts(shared / "prompts/eval/gsm8k.jsonl")][:20]
     options = {"max_new_tokens": 256, "eos_token_id": []}

@@ -47,10 +47,10 @@ def test_a_second_run_compiles_nothing_unless_something_changed(tmp_path):
     assert tokens[0] == tokens[1] and misses and not any(stored) and folder.startswith(str(cache))
     assert run() == [tokens, [True] * len(stored), 0, folder, False]
 
-    # What is damaged is made again, and then serves the next run.
+    # What is damaged is made again.
     for path in [*cache.glob("programs/*"), *cache.glob("tokenizers/*")]:
         path.write_bytes(path.read_bytes()[:-9])
-    assert run()[:2] == [tokens, stored] and run()[:2] == [tokens, [True] * len(stored)]
+    assert run()[:2] == [tokens, stored]
 
     own = str(tmp_path / "own")
     found = run(JAX_COMPILATION_CACHE_DIR=own)

@@ -6,7 +6,7 @@ import specjax
 from specjax.training import acceptance, train
 from tests.support.hybrids import write_hybrid
 from tests.support.kinds import MFDUBTree
-from tests.support.thorough import thorough
+from tests.support.thorough import THOROUGH, thorough
 from tests.training.test_run import FRESH, SHAPES, lines, write_prompts
 
 
@@ -14,6 +14,7 @@ from tests.training.test_run import FRESH, SHAPES, lines, write_prompts
     ("family", "kind"),
     [("qwen3_5_moe", {"kind": "dflash"}), thorough("ling", {"kind": MFDUBTree.kind, "modes": 2})],
 )
+@THOROUGH
 def test_a_drafter_learns_a_hybrid_moe(tmp_path, monkeypatch, family, kind):
     # Measuring would compile decoding with a drafter, which other tests cover.
     monkeypatch.setattr(acceptance, "measure", lambda *_: acceptance.summarise([1], 3))

@@ -23,6 +23,7 @@ from specjax.targets import Decoder, read_target_config
 from tests.support.core import generate, new_tokens, padded, rounds_of
 from tests.support.hybrids import LING, QWEN3_5
 from tests.support.oracle import oracle
+from tests.support.thorough import THOROUGH
 
 CAPACITY = 2048
 PROMPTS = [[7], [9, 200], list(range(37))]
@@ -132,6 +133,7 @@ def test_plain_and_drafted_rounds_alternate_on_states_that_defer(target):
     assert_same_cache(with_entries(state, lambda entry, _: entry.settled()), expected)
 
 
+@THOROUGH
 def test_two_thousand_tokens_do_not_drift(target):
     """One row's drafts are always wrong, one's partly right, and one's always right."""
     stop, expected = stop_after(2001), stepwise(target, 2001)

@@ -12,6 +12,7 @@ from specjax.checkpoints.weights import Inventory
 from specjax.settings import Settings
 from specjax.targets import build_target, read_target_config
 from tests.support.oracle import knowing
+from tests.support.thorough import thorough
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -80,7 +81,7 @@ def test_logits_and_greedy_tokens(tmp_path, name):
     assert (prompt + reply.tokens, reply.rounds) == (text, [16, 16])
 
 
-@pytest.mark.parametrize("name", ["llama 3", "qwen3 with yarn"])
+@pytest.mark.parametrize("name", ["llama 3", thorough("qwen3 with yarn")])
 def test_scaled_rope_at_position_5000(tmp_path, name):
     model = written(tmp_path, name)
     assert relative_error(specjax.load(tmp_path, None), model, IDS) < 2e-4

@@ -23,6 +23,7 @@ from tests.support.checkpoints import DRAFTER, write_drafter, write_json
 from tests.support.core import padded, prefilled
 from tests.support.gemma import follow, torch, transformers, write_assistant, write_gemma
 from tests.support.slow import dflash_hidden
+from tests.support.thorough import THOROUGH
 from tests.training.test_run import SHAPES, write_prompts
 
 
@@ -60,6 +61,7 @@ def test_an_assistants_loss_has_the_logits_of_decoding(edge, tmp_path, is_cluste
     np.testing.assert_allclose(found, expected, atol=1e-4)
 
 
+@THOROUGH
 def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
     target, folder, _, plain = edge
     files = {"data": write_prompts(tmp_path / "p.jsonl", 4), "store": tmp_path / "store"}

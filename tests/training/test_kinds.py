@@ -20,10 +20,12 @@ from specjax.training.plan import make_plan
 from specjax.training.recipe import Recipe, check_recipe
 from specjax.training.schedule import phase_at
 from tests.support.kinds import MODES, SELECTOR, write_kind
+from tests.support.thorough import THOROUGH
 from tests.training.test_plan import NEEDED, planned
 from tests.training.test_run import SHAPES, assert_same_run, at_step, lines, write_prompts
 
 
+@THOROUGH
 def test_both_parts_train_from_dflash_and_resume(tiny_folder, drafter_folder, tmp_path):
     settings = SHAPES | {
         **{"target": tiny_folder, "init": drafter_folder, "store": tmp_path / "store"},

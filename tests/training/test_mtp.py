@@ -82,6 +82,7 @@ def test_a_run_resumes(settings, learnt, tmp_path):
     assert_same_run(tmp_path, learnt)
 
 
+@THOROUGH
 def test_a_built_in_head_is_fine_tuned_and_keeps_its_layout(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     from tests.support.mtp import write_with_head
