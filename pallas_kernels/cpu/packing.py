@@ -10,19 +10,24 @@ panel the 16 rows' entries for one column lie together, so a kernel reads memory
 """
 
 import contextlib
+import functools
 import math
 import mmap
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped
 
+from pallas_kernels.cpu.threads import thread_count
+
 PANEL = 16
-_REGION_BYTES = 64 << 20
+_REGION_BYTES, _SHARE_BYTES = 64 << 20, 256 << 10
 
 
 def panels(rows: int) -> int:
@@ -43,11 +48,20 @@ def pack(
         padding = ((0, -len(part) % PANEL), (0, columns % 2 if narrow else 0))
         whole = np.pad(part, padding) if np.any(padding) else part
         whole = np.ascontiguousarray(whole, stored).view(word).reshape(-1, PANEL, words)
-        packed[start : start + len(whole)] = whole.swapaxes(1, 2)
+        _copy(packed[start : start + len(whole)], whole.swapaxes(1, 2))
         start += len(whole)
     return packed
 
 
+def _copy(target: np.ndarray, source: np.ndarray) -> None:
+    """Shared among threads, since transposing is most of the time that loading takes."""
+    if (count := min(thread_count(), target.nbytes // _SHARE_BYTES)) < 2:
+        return np.copyto(target, source)
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(np.copyto, np.array_split(target, count), np.array_split(source, count)))
+
+
+@functools.partial(jax.jit, static_argnames="columns")  # Loading calls it outside any program.
 def take_rows(
     packed: Shaped[Array, "panels words 16"], ids: Int[Array, "*ids"], columns: int
 ) -> Float[Array, "*ids columns"]:

@@ -1,5 +1,7 @@
 """The `specjax` command. Results go to standard output, and progress to standard error."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -38,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             problem = f"Unknown command {command!r}." if command else "Name a command."
             raise SpecjaxError(f"{problem}\n{_usage()}")
         else:
-            status = _run(*_COMMANDS[command], rest)
+            status = _run(*_COMMANDS[command], rest, is_process=arguments is None)
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 130
@@ -59,17 +61,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return status
 
 
-def _run(module: str, summary: str, arguments: Sequence[str]) -> int:
+def _run(module: str, summary: str, arguments: Sequence[str], *, is_process: bool) -> int:
+    """In a process of its own, Python need not search its modules for garbage, now or at exit."""
     if module in ("generate", "chat", "draft"):
         RENDERER.start()  # Its imports then overlap ours.
+    if is_process:
+        gc.disable()
+        atexit.register(gc.freeze)
     from specjax.cli.hosts import join_hosts
     from specjax.cli.process import take_memory_as_needed
     from specjax.cli.progress import progress_on_stderr
 
+    command = importlib.import_module(f"specjax.cli.{module}")
+    if is_process:
+        gc.freeze()
+        gc.enable()
     with progress_on_stderr():
         take_memory_as_needed()
         join_hosts()
-        return importlib.import_module(f"specjax.cli.{module}").run(arguments, summary) or 0
+        return command.run(arguments, summary) or 0
 
 
 def _discard_output() -> None:

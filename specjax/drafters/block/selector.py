@@ -66,11 +66,7 @@ class Selector(nnx.Module):
         def table(factors: EmbeddingMLP | Codebook) -> Array:
             if isinstance(factors, Codebook) and len(tokens) == len(factors.table.get_value()):
                 return factors.table.get_value()
-            if len(tokens) <= _TABLE_ROWS:
-                return factors(target, tokens[None])[0]
-            pieces = jnp.pad(tokens, (0, -len(tokens) % _TABLE_ROWS)).reshape(-1, 1, _TABLE_ROWS)
-            rows = lax.map(jax.checkpoint(lambda piece: factors(target, piece)), pieces)
-            return rows.reshape(-1, rows.shape[-1])[: len(tokens)]
+            return _factors_of(factors, target, tokens)
 
         self.successors = table(self.psi)
         self.predecessors = None if training else table(self.phi)
@@ -143,3 +139,14 @@ class Selector(nnx.Module):
             variant=target.precision.implementation,
         )
         return Candidates(*found)
+
+
+@jax.jit  # As one program it loads far sooner than its operations would.
+def _factors_of(
+    factors: EmbeddingMLP | Codebook, target: Target, tokens: Int[Array, " columns"]
+) -> Float[Array, "columns rank"]:
+    if len(tokens) <= _TABLE_ROWS:
+        return factors(target, tokens[None])[0]
+    pieces = jnp.pad(tokens, (0, -len(tokens) % _TABLE_ROWS)).reshape(-1, 1, _TABLE_ROWS)
+    rows = lax.map(jax.checkpoint(lambda piece: factors(target, piece)), pieces)
+    return rows.reshape(-1, rows.shape[-1])[: len(tokens)]
