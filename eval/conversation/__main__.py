@@ -30,7 +30,6 @@ SCHEMA: dict[str, Any] = {
         "difficulty": {"type": "integer", "minimum": 1, "maximum": 10},
         "keywords": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
     },
-    "required": ["topic", "explanation", "difficulty", "keywords"],
     "additionalProperties": False,
 }
 
@@ -112,19 +111,27 @@ def start(target: str = DEFAULT_TARGET, repeats: int = 7) -> None:
     )
 
 
-def schemas(prompts: list[str], target: str = DEFAULT_TARGET, count: int = 200) -> None:
-    """Each prompt is sampled under `SCHEMA`, and then freely for at most as many tokens."""
+def schemas(
+    prompts: list[str], target: str = DEFAULT_TARGET, count: int = 200, prose: bool = True
+) -> None:
+    """Each prompt is sampled under `SCHEMA`, and then freely for at most as many tokens.
+
+    Args:
+        prose: Whether the schema has its field for an explanation, which is most of a reply.
+    """
     import jsonschema
 
+    fields = {k: v for k, v in SCHEMA["properties"].items() if prose or k != "explanation"}
+    schema = SCHEMA | {"properties": fields, "required": list(fields)}
     engine = undisturbed(specjax.load(target))
     bound, free = engine, engine.with_drafter("auto")  # Each has its own memory of acceptance.
     asked, pairs = mixed_prompts(engine, prompts, -(-count // len(prompts)), 512)[:count], []
     for seed, ids in enumerate(asked):
-        reply = bound.generate(ids, temperature=1, seed=seed, json_schema=SCHEMA)
+        reply = bound.generate(ids, temperature=1, seed=seed, json_schema=schema)
         pairs.append(
             (reply, free.generate(ids, temperature=1, seed=seed, max_new_tokens=len(reply.tokens)))
         )
-    is_valid = jsonschema.Draft202012Validator(SCHEMA).is_valid
+    is_valid = jsonschema.Draft202012Validator(schema).is_valid
     matching = sum(r.finish_reason == "stop" and is_valid(json.loads(r.text)) for r, _ in pairs)
     print(f"{device_name()}, {engine.kernels} kernels: {matching} of {len(pairs)} replies match")
     totals = np.array(

@@ -16,7 +16,8 @@ from specjax.serving.detokenize import Detokenizer
 from specjax.serving.reply import Reply
 from specjax.serving.request import Request, Update
 
-_ROUNDS = 4  # A new request waits for no more.
+# Each step has a cost of its own, so it runs as many rounds as take about so long.
+_STEP_SECONDS, _MOST_ROUNDS = 0.1, 16
 
 
 class Piece(NamedTuple):
@@ -118,13 +119,17 @@ class Driver:
             return self._jobs.pop(key, None) is not None
 
     def _work(self) -> None:
+        rounds = 4
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._jobs or self._is_stopped)
                 if self._is_stopped:
                     return
             try:
-                for update in self._scheduler.step(_ROUNDS):
+                began, updates = time.monotonic(), self._scheduler.step(rounds)
+                is_short = time.monotonic() - began < _STEP_SECONDS
+                rounds = min(rounds + 1, _MOST_ROUNDS) if is_short else max(rounds * 3 // 4, 1)
+                for update in updates:
                     self._read(update)
             except Exception as error:  # Without an owner, it would recur if the batch went on.
                 with self._changed:

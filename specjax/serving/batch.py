@@ -30,6 +30,7 @@ class Batch:
         self.slots: list[Slot | None] = [None] * size
         self.prefills: list[Prefill] = []  # They take turns, and each has its slots reserved.
         self.state: Any = None  # a BatchState, from the first request on
+        self.drafted: Any = None  # the next trees, while rounds are guided
         self.owes_round = False  # whether a round should come before the next pass of prefill
         self._programs, self._prefixes, self._keeps_draft = programs, prefixes, keeps_draft
 
@@ -79,7 +80,7 @@ class Batch:
         """Keep a copy of a running request, for another that begins as it does."""
         self._prefixes.keep(slot, self.state.state, self.slots.index(slot))
 
-    def make_room(self, seconds: Seconds) -> int:
+    def make_room(self, seconds: Seconds, watched_rounds: int) -> int:
         """Grow the cache as needed, and return the rounds that may run before the next look.
 
         The cache grows before a round could fill it, so that rounds do not depend on its capacity.
@@ -88,7 +89,8 @@ class Batch:
         self.state = self._programs.widen(seconds, self.state, len(self.slots))
         self._grow(seconds, max(min(s.length + longest_round, s.request.max_length) for s in busy))
         capacity = self.capacity
-        rounds = [1 if s.request.is_watched or self.prefills else ROUNDS_PER_CALL for s in busy]
+        rounds = [watched_rounds if s.request.is_watched else ROUNDS_PER_CALL for s in busy]
+        rounds += [1] * bool(self.prefills)
         rounds += [
             (capacity - s.length) // longest_round for s in busy if s.request.max_length > capacity
         ]

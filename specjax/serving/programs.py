@@ -246,8 +246,8 @@ class Programs(Compiler):
 
         sampler, stop = jax.eval_shape(lambda: (Sampler.create(), Stop.create(self.vocab_size, 1)))
         rows, row = shapes(batch), shapes(1)
-        calls = [self._feed(row, np.zeros(1, np.int32))]
-        calls += [self._decode(rows, 0, 1, budget, max_nodes) for budget in budgets]
+        calls = [self._decode(rows, 0, 1, budget, max_nodes) for budget in reversed(budgets)]
+        calls += [self._feed(row, np.zeros(1, np.int32))]
         calls += [self._empty(1, capacity), self.copying(row.state, 0, 1, capacity)]
         if (before := self.bucket((capacity + 1) // 2)) < capacity:
             calls.append(self.copying(shapes(batch, before).state, 0, batch, capacity))

@@ -74,14 +74,15 @@ class Scheduler:
             self._inbox.pop(request_id, None)
             self._retain(self._batch)
 
-    def step(self, max_rounds: int = ROUNDS_PER_CALL) -> list[Update]:
+    def step(self, rounds: int | None = None) -> list[Update]:
         """Run a pass of prefill or some rounds. While both are due, they take turns.
 
         Returns the news of the requests from `add`. One has an update after its prefill and at its
-        end, and after every round if it is streamed or has stop strings. An error that ends
-        only some requests names them in its `request_ids`.
+        end, and after every round if it is streamed or has stop strings. Given `rounds`, a step
+        runs up to so many in either case. An error that ends only some requests names them in its
+        `request_ids`.
         """
-        self._step(max_rounds)
+        self._step(rounds)
         return self._take(self._inbox)
 
     def prepare(self, batch: int, capacity: int) -> None:
@@ -140,7 +141,7 @@ class Scheduler:
         self._driver: _Inbox | None = None  # of the `run` whose turn it is to step
         self._opener: _Inbox | None = None  # of the caller that opened the last batch
 
-    def _step(self, max_rounds: int = ROUNDS_PER_CALL) -> None:
+    def _step(self, rounds: int | None = None) -> None:
         """After an error, the batch's requests start over. Those whose prefill failed end."""
         with self.programs.lock:
             entering = []
@@ -152,7 +153,7 @@ class Scheduler:
                     entering = [slot.id for slot in batch.prefills[0].slots.values()]
                     self._deliver(batch, self._prefill(batch, entries))
                 else:
-                    self._deliver(batch, self._decode(batch, max_rounds))
+                    self._deliver(batch, self._decode(batch, rounds))
             except BaseException as error:
                 # The batch's arrays may have been donated. A notebook keeps the traceback, whose
                 # frames would keep them in memory.
@@ -185,6 +186,8 @@ class Scheduler:
                 self.controller.start_call()
             batch = Batch(self.programs, self.prefixes, size, keeps_draft=self._keeps_draft)
             self._opener = inbox
+            if not self.programs.executables and self.programs.stores:  # Two threads share a start.
+                self.prepare(size, batch.capacity_for(request.first_room(self.programs.nodes)))
         if not (batch.owes_round and batch.busy):
             self._admission.admit(batch, entries)
         return batch, entries
@@ -204,9 +207,12 @@ class Scheduler:
         batch.owes_round = had_rows and (is_watched or not fills_up)
         return updates
 
-    def _decode(self, batch: Batch, max_rounds: int) -> list[Update]:
+    def _decode(self, batch: Batch, wanted: int | None) -> list[Update]:
         programs, seconds, budget, busy = self.programs, Seconds(float), None, batch.busy
-        rounds, batch.owes_round = min(batch.make_room(seconds), max_rounds), False
+        rounds, batch.owes_round = (
+            min(batch.make_room(seconds, wanted or 1), wanted or ROUNDS_PER_CALL),
+            False,
+        )
         size, capacity = len(batch.slots), batch.capacity
         if self.controller:
             budget, most = self.controller.choose(batch, seconds)

@@ -53,6 +53,11 @@ class Compiler:
         self._planned: set[Any] = set()
         self._ahead: threading.Thread | None = None
 
+    @property
+    def stores(self) -> bool:
+        """Whether its programs are read from the store, if that has them."""
+        return store.path_of(lambda: self._facts) is not None
+
     def compile(self, seconds: Seconds, call: Call) -> Any:
         if (executable := self.executables.get(call.key)) is None:
             with _timed(seconds, "compile"), waiting(lambda: f"compiling {call.title}".strip()):

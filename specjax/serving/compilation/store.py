@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src.config import persistent_cache_min_compile_time_secs  # for one thread alone
 from jax.experimental.compilation_cache import compilation_cache
 
@@ -26,6 +27,7 @@ from specjax import cache
 from specjax.machine import processor_features
 
 _DIRECTORY = "jax_compilation_cache_dir"
+_ON_HOST = np.ndarray, np.generic
 _PACKAGES = "specjax", "pallas_kernels"
 _ROOTS = Path(cache.__file__).parent, Path(pallas_kernels.__file__).parent
 _FILES = sorted(path for root in _ROOTS for path in root.rglob("*.py"))
@@ -67,7 +69,7 @@ class Stored:
 
     def __call__(self, *arguments: Any) -> Any:
         arrays = map(jax.tree.leaves(arguments).__getitem__, self._kept)
-        inputs = [x if hasattr(x, "sharding") else jax.device_put(x) for x in arrays]
+        inputs = [jax.device_put(x) if isinstance(x, _ON_HOST) else x for x in arrays]
         results = self._executable.execute_sharded(inputs)
         return self._result.unflatten(x for (x,) in results.disassemble_into_single_device_arrays())
 

@@ -1,17 +1,22 @@
-"""A round in two programs. Between them, the host fits each tree to its request's grammar."""
+"""A round whose tree passes through the host, which fits it to each request's grammar.
+
+One program verifies that tree and drafts the next, since each call has a cost of its own.
+"""
 
 import functools
 import time
-from typing import Any
+import weakref
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from specjax.core import loop
 from specjax.core.budget import Budget, RoundStats
 from specjax.core.sampling import Sampler, Stop
-from specjax.core.tree import Path, Tree
+from specjax.core.tree import Tree
 from specjax.layers.placement import place_rows
 from specjax.serving.batch import Batch
 from specjax.serving.compilation.compiler import Call, Seconds
@@ -19,56 +24,91 @@ from specjax.serving.guided.ranks import rank
 from specjax.serving.programs import Programs, title_of
 from specjax.serving.state import FlatModules
 
-
-@functools.partial(jax.jit, static_argnames="max_nodes")
-def propose_program(
-    models: FlatModules, sampler: Sampler, state: loop.State, budget: Budget | None, max_nodes: int
-) -> tuple[Tree, Float[Array, "batch drafts"] | None]:
-    target, drafter = models.modules()
-    drafter = drafter.narrowed(max_nodes) if budget else drafter
-    found = loop.draft_tree(target, drafter, sampler, state, budget)
-    return place_rows(found, target.precision.mesh)
+# What passes between the host and the program is packed, as each array has a cost too. A column of
+# the nodes' table is one of these, and the last two hold one number for each row.
+_TOKEN, _PARENT, _SCORE, _VISITED, _SIZE, _COUNT = range(6)
 
 
-@functools.partial(jax.jit, donate_argnames="state", static_argnames="nodes")
-def verify_program(
+class _Drafted(NamedTuple):
+    """The trees that were drafted after a state's `text`, within a budget of this `room`."""
+
+    text: weakref.ref[Array]
+    room: int | None
+    table: Int[np.ndarray, "batch nodes 6"]
+
+
+@functools.partial(jax.jit, donate_argnames="state")
+def guided_program(
     models: FlatModules,
     sampler: Sampler,
     stop: Stop,
     state: loop.State,
-    guide: loop.Guide,
-    nodes: int,
-) -> tuple[loop.State, Path, Float[Array, "batch nodes hidden"]]:
-    """`nodes` is the width of the guide's tree, by which compilations are told apart."""
-    target, drafter = models.modules()
+    budget: Budget | None,
+    given: Int[Array, "batch nodes columns"],
+) -> tuple[loop.State, Int[Array, "batch nodes 6"], Float[Array, "batch nodes hidden"]]:
+    """A node is `given` as its token, its parent, the tree's size and then the bits that it allows.
+
+    A row whose tree has no nodes only drafts.
+    """
+    (target, drafter), nodes, before = models.modules(), given.shape[1], state.done
+    drafter = drafter.narrowed(nodes - 1) if budget else drafter
+    tree = Tree(given[..., 0], given[..., 1], given[:, 0, 2])
+    guide = loop.Guide(tree, given[..., 3:].view(jnp.uint32))
     state, seen = loop.run_round(target, drafter, sampler, stop, state, guide=guide)
-    return place_rows((state, seen.path, seen.hidden), target.precision.mesh)
+    state = state._replace(done=jnp.where(tree.size > 0, state.done, before))
+    tree, scores = loop.draft_tree(target, drafter, sampler, state, budget)
+
+    def column(values: Array, filler: float = 0) -> Array:
+        padding = (0, 0), (0, nodes - values.shape[1])
+        return jnp.pad(values, padding, constant_values=filler).view(jnp.int32)
+
+    scores = jnp.zeros((len(before), 0), jnp.float32) if scores is None else scores
+    columns = column(tree.tokens), column(tree.parents), column(scores, -np.inf), seen.path.nodes
+    sizes = column(tree.size[:, None]), column(seen.path.length[:, None])
+    table = jnp.stack([*columns, *sizes], axis=-1)
+    return place_rows((state, table, seen.hidden), target.precision.mesh)
 
 
 def guided_round(
     programs: Programs, seconds: Seconds, batch: Batch, budget: Budget | None, max_nodes: int
 ) -> RoundStats | None:
     """One round. Within a budget it has statistics, which leave out the grammar's own drafts."""
-    began, spent, rows = time.perf_counter(), Seconds(float), batch.state
+    began, spent, room = time.perf_counter(), Seconds(float), budget and budget.room
+    words = -(-programs.vocab_size // 32)
+    given = np.full((len(batch.slots), max_nodes + 1, 3 + words), -1, np.int32)
+
+    def run() -> tuple[np.ndarray, Array]:
+        arguments = programs.models, *batch.state, *programs.pass_on((budget, given.copy()))
+        call = Call(guided_program, arguments, {}, title_of("guided rounds", batch.state))
+        state, table, hidden = programs.run(spent, "decode", call)
+        batch.state = batch.state._replace(state=state)
+        batch.drafted = _Drafted(weakref.ref(state.tokens), room, programs.get(table))
+        return batch.drafted.table, hidden
+
+    drafted: Any = batch.drafted
+    if not (drafted and drafted.text() is batch.state.state.tokens and drafted.room == room):
+        given[..., :3] = 0
+        run()
+    table = batch.drafted.table
+    scores, sizes = table[:, :-1, _SCORE].copy().view(np.float32), table[:, 0, _SIZE]
+    if room:  # With its best draft, every round says something about the drafter.
+        sizes = sizes + (sizes == 1) * np.isfinite(scores[:, 0])
+    sizes = sizes * np.array([slot is not None for slot in batch.slots])
+    given[..., :2], given[:, 0, 2] = table[..., [_TOKEN, _PARENT]], sizes
+    is_drafters = np.tile(np.arange(max_nodes + 1) > 0, (len(given), 1))
     busy = {row: slot for row, slot in enumerate(batch.slots) if slot}
-    drafted, scores = _propose(programs, spent, batch, budget, max_nodes)
-    tree, words = jax.tree.map(np.copy, drafted), -(-programs.vocab_size // 32)
-    allowed: Any = np.full((*tree.tokens.shape, words), 2**32 - 1, np.uint32)
-    origins = np.tile(np.arange(tree.tokens.shape[1]), (len(allowed), 1))
     for row, slot in busy.items():
         if slot.matcher:
-            own = (array[row, : drafted.size[row]].tolist() for array in drafted[:2])
-            fitted = slot.matcher.fit(*own, tree.tokens.shape[1])
-            tree.size[row] = len(fitted)
-            for index, array in enumerate((tree.tokens, tree.parents, origins, allowed)):
-                array[row, : len(fitted)] = [node[index] for node in fitted]
+            fitted = slot.matcher.fit(*given[row, : sizes[row], :2].T.tolist(), max_nodes + 1)
+            for index, node in enumerate(fitted):
+                given[row, index, :3] = node.token, node.parent, len(fitted)
+                given[row, index, 3:], is_drafters[row, index] = (
+                    node.allowed.view("i4"),
+                    node.origin > 0,
+                )
 
-    arguments = programs.models, *rows, programs.pass_on(loop.Guide(tree, allowed))
-    static, title = {"nodes": allowed.shape[1]}, title_of("guided rounds", rows)
-    state, path, hidden = programs.run(
-        spent, "decode", Call(verify_program, arguments, static, title)
-    )
-    batch.state, (visited, counts) = rows._replace(state=state), map(programs.get, path)
+    table, hidden = run()
+    counts, state = table[:, 0, _COUNT], batch.state.state
     if asking := {row: slot for row, slot in busy.items() if slot.request.options.top_logprobs}:
         end = programs.get(state.cache.length)
         found = rank(programs, spent, "decode", asking, state, hidden, (end - counts, end))
@@ -76,31 +116,8 @@ def guided_round(
             slot.ranks += found[row]
     seconds["compile"] += spent["compile"]
     seconds["decode"] += time.perf_counter() - began - spent["compile"]
-    if not (budget and budget.room):
+    if not room:
         return RoundStats(1) if budget else None
-
-    is_own = np.take_along_axis(origins, visited, axis=1) > 0
-    accepted = np.sum(is_own & (np.arange(visited.shape[1]) < counts[:, None]), axis=1)
-    scores = np.pad(scores, ((0, 0), (0, max_nodes - scores.shape[1])), constant_values=-np.inf)
-    return RoundStats(1, scores[:, None], drafted.size[:, None] - 1, accepted[:, None])
-
-
-def _propose(
-    programs: Programs, seconds: Seconds, batch: Batch, budget: Budget | None, max_nodes: int
-) -> tuple[Any, Any]:
-    """The drafter's trees and scores on the host, with room for `max_nodes` drafts or more."""
-    (sampler, _, state), scores = batch.state, None
-    if budget.room if budget else programs.nodes:
-        arguments = programs.models, sampler, state, programs.pass_on(budget)
-        title = title_of("drafting", batch.state)
-        call = Call(propose_program, arguments, {"max_nodes": max_nodes}, title)
-        tree, scores = jax.tree.map(programs.get, programs.run(seconds, "decode", call))
-        if budget:  # With its best draft, every round says something about the drafter.
-            tree = tree._replace(size=tree.size + (tree.size == 1) * np.isfinite(scores[:, 0]))
-    else:
-        length = programs.get(state.cache.length)[:, None]
-        text = programs.get(state.tokens)
-        anchor = np.take_along_axis(text, np.minimum(length, text.shape[1] - 1), axis=1)
-        tree = Tree._make([anchor, np.full_like(anchor, -1), np.ones(len(anchor), np.int32)])
-    room = (0, 0), (0, max(max_nodes + 1 - tree.tokens.shape[1], 0))
-    return Tree._make([np.pad(tree.tokens, room), np.pad(tree.parents, room), tree.size]), scores
+    on_path = np.take_along_axis(is_drafters, table[..., _VISITED], axis=1)
+    accepted = np.sum(on_path & (np.arange(max_nodes + 1) < counts[:, None]), axis=1)
+    return RoundStats(1, scores[:, None], sizes[:, None] - 1, accepted[:, None])
