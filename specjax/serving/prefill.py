@@ -81,8 +81,8 @@ class Prefill:
         # A later request may resume from these, and then should have nothing to compile.
         if self._width == 1:
             rows = resumed.get(0) or self._options[0]._replace(state=self._empty(seconds))
-            if self._prefixes.is_on:
-                programs.compile(seconds, programs.copying(rows.state, 0, 1, self.capacity))
+            for call in self._prefixes.calls_for(self.capacity, self.capacity):
+                programs.compile(seconds, call)
         else:
             each = self._options + self._options[:1] * (self._width - len(slots))
             joined = jax.tree.map(lambda *x: np.concatenate([*map(programs.get, x)]), *each)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from specjax.core.loop import State
-from specjax.serving.compilation.compiler import Seconds
+from specjax.serving.compilation.compiler import Call
 from specjax.serving.programs import FIRST_BUCKET, Programs
 from specjax.serving.request import Request, Slot
 
@@ -92,14 +92,25 @@ class PrefixCache:
         fitting = [e for e in self._rows() if self.shared(prompt, e.tokens) >= cached]
         entry = self._touch(min(reversed(fitting), key=lambda e: e.size))
         state, slot.cached = entry.state, cached
-        if not self._rewinds:
-            checkpoint = max(self._checkpoints(prompt[: cached + 1]), key=lambda e: len(e.tokens))
-            state = self._joined(slot.seconds, state, self._touch(checkpoint).state)
-        elif slot.is_alone and len(entry.tokens) - cached <= WORTH:
-            self._entries.remove(entry)  # The request takes its place, and so needs no copy.
-            if state.tokens.shape[1] == capacity:
-                return state
-        return take(slot.seconds, state, 0, capacity)
+        # A request that goes on from the end takes the entry's place, and so needs no copy.
+        if is_moved := slot.is_alone and len(entry.tokens) - cached <= WORTH:
+            self._entries.remove(entry)
+        if not is_moved or state.tokens.shape[1] != capacity:
+            state = take(slot.seconds, state, 0, capacity)
+        if self._rewinds:
+            return state
+        checkpoint = max(self._checkpoints(prompt[: cached + 1]), key=lambda e: len(e.tokens))
+        rest = take(slot.seconds, self._touch(checkpoint).state, 0, capacity)
+        pairs = zip(state.cache.layers, rest.cache.layers, strict=True)
+        layers = tuple(other if own is None else own for own, other in pairs)
+        draft = state.draft if self._draft_rewinds else rest.draft
+        return state._replace(cache=state.cache._replace(layers=layers), draft=draft)
+
+    def calls_for(self, before: int, capacity: int) -> list[Call]:
+        """What `resume` runs for an entry of the capacity `before`."""
+        kinds = [False] * self.is_on + [True] * (self.is_on and not self._rewinds)
+        parts = (self._part(self._programs.row_shapes(before), is_checkpoint=k) for k in kinds)
+        return [self._programs.copying(part, 0, 1, capacity) for part in parts]
 
     def branches(self, slot: Slot, others: Iterable[Request]) -> list[int]:
         """Where in its prompt a later one is likely to branch off, and to need a checkpoint.
@@ -122,7 +133,8 @@ class PrefixCache:
 
     def checkpoint(self, slot: Slot, length: int, state: State, row: int) -> None:
         """Keep what cannot rewind of a row that has been fed so many tokens of its prompt."""
-        copy = self._programs.take(slot.seconds, state, row, state.tokens.shape[1])
+        part = self._part(state, is_checkpoint=True)
+        copy = self._programs.take(slot.seconds, part, row, state.tokens.shape[1])
         self._add(np.asarray(slot.request.prompt[: length + 1]), copy, is_checkpoint=True)
 
     def keep(self, slot: Slot, state: State, row: int | None) -> None:
@@ -146,7 +158,8 @@ class PrefixCache:
             state = programs.take(slot.seconds, state, row or 0, capacity)
         self._entries = [e for e in self._entries if e.is_checkpoint or not _begins(text, e.tokens)]
         for kind in wanted:
-            self._add(text, state, is_checkpoint=kind)
+            part = self._part(state, is_checkpoint=kind)
+            self._add(text, part, is_checkpoint=kind)
 
     def _text(self, slot: Slot) -> np.ndarray:
         prompt = slot.request.prompt
@@ -173,29 +186,17 @@ class PrefixCache:
         self._entries = [*(other for other in self._entries if other is not entry), entry]
         return entry
 
-    def _add(self, tokens: np.ndarray, state: State, *, is_checkpoint: bool) -> None:
+    def _part(self, state: State, *, is_checkpoint: bool) -> State:
         """An entry has either the parts that rewind or the others."""
         pairs = zip(state.cache.layers, self._layers, strict=True)
         layers = tuple(layer if rewinds != is_checkpoint else None for layer, rewinds in pairs)
         draft = state.draft if self._draft_rewinds != is_checkpoint else None
-        state = state._replace(cache=state.cache._replace(layers=layers), draft=draft)
-        if self.has_room(size := self._size_of(state)):
-            self._entries = [*self._entries, _Entry(tokens, state, is_checkpoint, size)]
+        return state._replace(cache=state.cache._replace(layers=layers), draft=draft)
+
+    def _add(self, tokens: np.ndarray, part: State, *, is_checkpoint: bool) -> None:
+        if self.has_room(size := self._size_of(part)):
+            self._entries = [*self._entries, _Entry(tokens, part, is_checkpoint, size)]
             self.trim(self._limit())
-
-    def _joined(self, seconds: Seconds, rows: State, checkpoint: State) -> State:
-        """A whole state, at the checkpoint's capacity."""
-
-        def join(other: State) -> State:
-            parts = zip(rows.cache.layers, other.cache.layers, self._layers, strict=True)
-            layers = tuple(own if rewinds else theirs for own, theirs, rewinds in parts)
-            draft = rows.draft if self._draft_rewinds else other.draft
-            return rows._replace(cache=rows.cache._replace(layers=layers), draft=draft)
-
-        if (size := rows.tokens.shape[1]) != (capacity := checkpoint.tokens.shape[1]):
-            whole = join(self._programs.empty(seconds, 1, size))
-            rows = self._programs.take(seconds, whole, 0, capacity)
-        return join(checkpoint)
 
 
 def _begins(text: np.ndarray, start: np.ndarray) -> bool:

@@ -214,7 +214,7 @@ class Programs(Compiler):
         return rows._replace(state=state), stats
 
     def take(self, seconds: Seconds, state: loop.State, row: int, capacity: int) -> loop.State:
-        """A copy of one row, at any capacity that holds its tokens."""
+        """A copy of one row or of its parts, at any capacity that holds its tokens."""
         return self.run(seconds, "prefill", self.copying(state, row, 1, capacity))
 
     def grow(self, seconds: Seconds, rows: BatchState, capacity: int) -> BatchState:
@@ -231,7 +231,12 @@ class Programs(Compiler):
         return self.run(seconds, "prefill", self.placing(rows, row, slot))
 
     def copying(self, state: loop.State, first: int, rows: int, capacity: int) -> Call:
-        shapes = tuple(array.shape[1:] for array in jax.tree.leaves(self.row_shapes(capacity)))
+        def is_missing(part: Any) -> bool:
+            return part is None
+
+        parts, structure = jax.tree.flatten(state, is_missing)
+        pairs = zip(parts, structure.flatten_up_to(self.row_shapes(capacity)), strict=True)
+        shapes = tuple(None if part is None else whole.shape[1:] for part, whole in pairs)
         static = {"rows": rows, "shapes": shapes, "mesh": self.mesh}
         return Call(copy_program, (state, self.pass_on(np.int32(first))), static)
 
@@ -248,7 +253,7 @@ class Programs(Compiler):
         rows, row = shapes(batch), shapes(1)
         calls = [self._decode(rows, 0, 1, budget, max_nodes) for budget in reversed(budgets)]
         calls += [self._feed(row, np.zeros(1, np.int32))]
-        calls += [self._empty(1, capacity), self.copying(row.state, 0, 1, capacity)]
+        calls += [self._empty(1, capacity)]
         if (before := self.bucket((capacity + 1) // 2)) < capacity:
             calls.append(self.copying(shapes(batch, before).state, 0, batch, capacity))
         return calls + [self.placing(rows, row, 0)] * (batch > 1)

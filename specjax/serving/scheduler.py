@@ -90,7 +90,9 @@ class Scheduler:
 
         def calls() -> list[Call]:
             budgets = costs.budgets_for(self.programs, batch) if self.controller else [None]
-            return self.programs.calls_for(batch, capacity, budgets, self.footprint.drafts(batch))
+            found = self.programs.calls_for(batch, capacity, budgets, self.footprint.drafts(batch))
+            sizes = {capacity, self.programs.bucket((capacity + 1) // 2)}
+            return found + [x for size in sizes for x in self.prefixes.calls_for(size, capacity)]
 
         if self._compiles_ahead:
             self.programs.compile_ahead((batch, capacity), calls)

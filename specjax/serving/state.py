@@ -14,8 +14,8 @@ from specjax.core import loop
 from specjax.core.sampling import Sampler, Stop
 from specjax.layers.placement import place_rows
 
-RowShapes = tuple[tuple[int, ...], ...]
-"""The shape of each array of a state, without the batch."""
+RowShapes = tuple[tuple[int, ...] | None, ...]
+"""The shape of each array of a state, without the batch, and None for each part that it lacks."""
 
 
 class BatchState(NamedTuple):
@@ -69,7 +69,9 @@ def copy_program(
         return _pad(kept, (rows, *shape)).view(array.dtype)
 
     arrays, structure = jax.tree.flatten(state)
-    return place_rows(structure.unflatten(map(copy, arrays, shapes)), mesh)
+    return place_rows(
+        structure.unflatten(map(copy, arrays, (x for x in shapes if x is not None))), mesh
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "mesh"))
