@@ -130,7 +130,9 @@ def test_any_history_gives_the_fresh_reply(engine, loaded):
 
 
 @pytest.mark.parametrize("kind", ["dflash", "sliding dflash", "mtp"])
-def test_a_drafter_resumes_in_the_state_that_it_would_compute(kind, tmp_path):
+def test_a_drafter_resumes_in_the_state_that_it_would_compute(kind, tmp_path, monkeypatch):
+    if kind == "sliding dflash":  # Under the CPU kernels it would have no ring.
+        monkeypatch.setenv("SPECJAX_KERNELS", "xla")
     folder = write_target(tmp_path / "target", num_hidden_layers=1)
     drafter = tmp_path / "drafter"
     if kind == "mtp":

@@ -15,7 +15,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import KeyValues, Norm, Visibility
+from pallas_kernels import KeyValues, Norm, Visibility, uses_cpu_kernels
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
@@ -64,6 +64,8 @@ class DFlash(Trained):
         super().__init__(weights, config, search, head)
         self.width = min(search.width or config.width or search.nodes, search.nodes)
         self.nodes = min(search.nodes, self.width * self.depth)
+        # The CPU kernels read only a window of a whole cache, and there a prefill is dear.
+        self._keeps_every_row = uses_cpu_kernels(weights.precision.implementation)
         hidden, eps = config.hidden_size, config.layers[0].eps
         table = {"embed_tokens": config.vocab_size}
         self.embed_tokens = Linear(weights, table, hidden) if config.own_embedding else None
@@ -74,8 +76,17 @@ class DFlash(Trained):
         )
         self.norm = RMSNorm(weights.at("norm"), hidden, eps)
 
+    @property
+    def rewinds(self) -> bool:
+        return super().rewinds or self._keeps_every_row
+
     def init_state(self, batch: int, capacity: int) -> Context:
-        return tuple(layer.self_attn.init_cache(batch, capacity) for layer in self.layers)
+        state = tuple(layer.self_attn.init_cache(batch, capacity) for layer in self.layers)
+        if not self._keeps_every_row:
+            return state
+        return jax.tree.map(
+            lambda x: jnp.zeros((*x.shape[:2], capacity, x.shape[3]), x.dtype), state
+        )
 
     def observe(self, state: Context, target: Target, accepted: Accepted) -> Context:
         start, size = accepted.start, accepted.length
