@@ -10,6 +10,7 @@ from specjax.drafters import Lookup, Plain, Union
 from specjax.drafters.checkpoint import draft_head, drafter_config
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.search import Search
+from specjax.drafters.sibling.drafter import Sibling
 from specjax.drafters.stepwise import assistant, eagle, mtp
 from specjax.settings import Settings
 from specjax.targets import Decoder, DecoderConfig, build_target
@@ -40,6 +41,12 @@ def random_drafter(name: str, target: Decoder, settings: Values, layer: Values) 
     """
     if name in ("plain", "lookup"):
         return Plain() if name == "plain" else Lookup(NODES)
+    if name == "sibling":  # It is as deep as the target, and half as wide.
+        halved = {key: settings[key] // 2 for key in ("hidden_size", "intermediate_size")}
+        model = random_target(
+            settings | halved, target.precision.implementation, target.precision.dtype
+        )
+        return Sibling(model, None, target.config.vocab_size, Search(NODES, confidence=0.3))
     kind = KINDS[name.removesuffix("+lookup")]
     head = None
     if kind is eagle.Eagle3:

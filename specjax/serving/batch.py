@@ -48,7 +48,7 @@ class Batch:
 
     @property
     def capacity(self) -> int:
-        return self.state.state.tokens.shape[1] if self.state else 0
+        return rows.state.tokens.shape[1] if (rows := self.state) else 0
 
     def capacity_for(self, tokens: int) -> int:
         """A single row may take a larger capacity that is compiled. A batch was sized without."""

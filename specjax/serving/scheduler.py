@@ -211,10 +211,8 @@ class Scheduler:
 
     def _decode(self, batch: Batch, wanted: int | None) -> list[Update]:
         programs, seconds, budget, busy = self.programs, Seconds(float), None, batch.busy
-        rounds, batch.owes_round = (
-            min(batch.make_room(seconds, wanted or 1), wanted or ROUNDS_PER_CALL),
-            False,
-        )
+        rounds = min(batch.make_room(seconds, wanted or 1), wanted or ROUNDS_PER_CALL)
+        batch.owes_round = False
         size, capacity = len(batch.slots), batch.capacity
         if self.controller:
             budget, most = self.controller.choose(batch, seconds)
@@ -240,8 +238,8 @@ class Scheduler:
     def _retain(self, batch: Batch | None) -> None:
         """An idle batch of one row stays for the next step to keep its prefix, if that fits."""
         self._idle_bytes = 0
-        if batch and not self._entries and len(batch.slots) == 1 and batch.state:
-            size = self.footprint.of_row(batch.capacity)
+        if batch and not self._entries and len(batch.slots) == 1 and (capacity := batch.capacity):
+            size = self.footprint.of_row(capacity)
             self._idle_bytes = size * self.prefixes.has_room(size)
         self._batch = (
             batch if batch and batch.members and (self._entries or self._idle_bytes) else None

@@ -22,6 +22,7 @@ from pallas_kernels import DeltaState, KeyValues, Matrix
 from specjax.core import loop
 from specjax.core.budget import Budget
 from specjax.core.sampling import Sampler, Stop
+from specjax.serving.guided.rounds import guided_program
 from specjax.serving.programs import budget_program, decode_program, feed_program
 from specjax.serving.state import FlatModules
 from tests.gpu_compile.cards import CARDS
@@ -166,6 +167,21 @@ def test_eagle_decode(report):
     assert program.aliased_bytes >= sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(caches))
     assert len(host_waits(program)) == waits("eagle3") <= waits("mtp"), host_waits(program)
     assert program.launches("tree_attention") == len(caches)
+
+
+def test_sibling_decode(report):
+    common, _, state = shapes("sibling", 2, "bfloat16")
+    program = compile_and_report(report, "h100", decode_program, *common, state, jnp.int32(1))
+    caches = instances(KeyValues, state)
+    assert copies(program, [caches, instances(Matrix, common[0].modules())], by_shape=True) == []
+    assert len(host_waits(program)) == waits("mtp"), host_waits(program)
+
+
+def test_a_guided_round(report):
+    common, _, state = shapes("dflash", 2, "bfloat16")
+    given = jnp.zeros((1, NODES + 1, 3 + QWEN3_4B["vocab_size"] // 32), jnp.int32)
+    program = compile_and_report(report, "h100", guided_program, *common, state, None, given)
+    assert copies(program, instances(KeyValues, state)) == host_waits(program) == []
 
 
 @cases(("h100", "dflash", 2, "bfloat16"))

@@ -1,7 +1,8 @@
 """A sibling drafts a tree with a pass for each depth, as any target verifies one.
 
 Each pass runs over all the nodes that have been expanded, and writes nothing. So a sibling may have
-any kind of layer. The pass that observes a round also takes the next anchor, and gives depth 1.
+any kind of layer. The pass that observes a round also takes the next anchor,
+which spares a CPU the pass for depth 1.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import uses_cpu_kernels
+from pallas_kernels import branches_are_cheap, uses_cpu_kernels
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
 from specjax.core.tree import Path, Tree, pick, write
@@ -113,7 +114,13 @@ class Sibling(ScoredDrafter):
                 features, _ = self.model(tree._replace(size=tree.size * needs_pass), own)
                 return jnp.where(needs_pass[:, None, None], pick(features.hidden, places), stored)
 
-            logits = self._logits(lax.cond(needs_pass.any(), run, lambda: stored), size)
+            # On a GPU the branch would make the host wait twice for each pass.
+            hidden = (
+                lax.cond(needs_pass.any(), run, lambda: stored)
+                if branches_are_cheap(kernels)
+                else run()
+            )
+            logits = self._logits(hidden, size)
             here = noise and noise._replace(bonus=noise.bonus[:, beam.number, None])
             logits = _SHARPNESS * with_noise(logits, here)
             logits = jnp.where(size[:, None, None] > 0, logits, jnp.nan)  # It offers nothing.
