@@ -141,7 +141,9 @@ def test_a_bias_and_a_nodes_own_mask_apply_as_in_the_reference():
     allowed = np.full((2, 3, -(-VOCABULARY // 32)), 2**32 - 1, np.uint32)
     allowed[0, 1, 700 // 32] = 0
     masked = *arguments[:4], arguments[4]._replace(allowed=allowed)
-    found = pallas_kernels.choose_tokens(*masked, implementation="interpret")
+    found = jax.jit(functools.partial(pallas_kernels.choose_tokens, implementation="interpret"))(
+        *masked
+    )
     assert found.tokens[0].tolist() == [700, 1200, 700]
     np.testing.assert_allclose(found.logprobs, expected_choices(*masked).logprobs, atol=1e-4)
 
