@@ -51,7 +51,9 @@ else:
 def pytest_collection_modifyitems(items):
     """A test that runs the GPU kernels' interpreter has "interpret" among its parameters."""
     from pallas_kernels.common.backend import has_mosaic
+    from tests.support.thorough import skip_surplus_cases
 
+    skip_surplus_cases(items)
     for item in () if has_mosaic() else items:
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if any(isinstance(value, str) and value == "interpret" for value in values):

@@ -34,6 +34,7 @@ def table(capture, lines_before):
     return [dict(zip(titles, row, strict=True)) for row in rows]
 
 
+@THOROUGH
 def test_auto_is_compared_with_plain_and_the_budgets_that_fit(target, prompts, capsys):
     sizes = {"batches": (2,), "budgets": (1, 5), "most_rows": 4, "max_new_tokens": 8}
     serving.auto([prompts], target, temperatures=(0.0,), useless=False, requests=1, **sizes)
@@ -65,11 +66,13 @@ def test_both_methods_of_treewy_serve_plain_decodings_text(capfd):
 
 
 @pytest.mark.skipif(not uses_cpu_kernels(default_implementation()), reason="needs the CPU kernels")
+@THOROUGH
 def test_the_rooflines_chains_are_accepted_whole(target, capsys):
     roofline.main(target, cached=8, rows=(3,), repeats=1, batch=2)
     assert [row["rows"] for row in table(capsys, 3)] == ["3"]
 
 
+@THOROUGH
 def test_replayed_trees_take_the_drafters_rounds(target, prompts, capsys):
     drafting_share.main(prompts, target, "lookup", nodes=3, limit=1, rounds=4, repeats=1)
     assert "Drafting and search: " in capsys.readouterr().out

@@ -21,6 +21,7 @@ def small_probe_and_own_environment(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
 
 
+@THOROUGH
 def test_without_pytorch_it_times_specjax_alone(monkeypatch, capsys):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda *x: None if "torch" in x else find(*x))

@@ -8,6 +8,7 @@ from eval.round_profile import __main__ as script
 from pallas_kernels import uses_cpu_kernels
 from specjax.serving import programs
 from tests.support.checkpoints import write_target
+from tests.support.thorough import THOROUGH
 
 
 def test_time_in_which_threads_overlap_is_counted_once():
@@ -15,6 +16,7 @@ def test_time_in_which_threads_overlap_is_counted_once():
     assert script.summed(events) == {"a": 11, "b": 7, "c": 3}
 
 
+@THOROUGH
 def test_a_traced_round_shows_every_part(tmp_path):
     engine = specjax.load(write_target(tmp_path), "lookup", nodes=3)
     if not uses_cpu_kernels(engine.kernels):

@@ -8,6 +8,7 @@ from specjax.cli import terminal
 from specjax.evaluation import engines, speed
 from specjax.evaluation.figures import figures
 from specjax.evaluation.outcomes import Outcome
+from tests.support.thorough import THOROUGH
 
 
 @pytest.fixture
@@ -102,6 +103,7 @@ def test_a_bad_row_is_named_in_its_place_and_the_others_are_answered(run, plain,
     assert "apply to a file" in run("generate", "hi", "--batch-size", 2)[2]
 
 
+@THOROUGH
 def test_eval_reads_a_recipe_that_flags_override(run, plain, prompts, tmp_path):
     recipe = tmp_path / "recipe.toml"
     settings = "nodes = 7\nlimit = 2\nmax-new-tokens = 9\nrepetition_penalty = 0.3"

@@ -104,6 +104,7 @@ def p_value(replies, probabilities):
 
 @pytest.mark.parametrize("kind", ["good", "bad", "duplicate"])
 @pytest.mark.parametrize("options", [OPTIONS, {"temperature": 1.5, "min_p": 0.02}])
+@pytest.mark.cases(2)
 def test_replies_follow_the_targets_distribution(small, kind, options):
     replies, tokens_per_round = draw(small, trees(small, kind), **options)
     assert p_value(replies, exact(small, **options)) > 1e-3

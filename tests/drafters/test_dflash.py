@@ -38,6 +38,7 @@ NESTED = DRAFTER["dflash_config"]
         ),
     ],
 )
+@pytest.mark.cases(2)
 def test_logits_after_some_rounds(plain, tiny_folder, tmp_path, changes, windows, causal):
     prompt = list(range(64))
     text = prompt + plain.generate(prompt, max_new_tokens=13).tokens

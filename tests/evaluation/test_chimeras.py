@@ -9,6 +9,7 @@ from specjax.core.tree import Tree
 from specjax.evaluation import chimeras, intervals
 from specjax.evaluation.replay import Replayer, record
 from tests.evaluation.conftest import PROMPTS, TAPS
+from tests.support.thorough import THOROUGH
 
 
 def path_to(node, parents):
@@ -55,6 +56,7 @@ def test_the_detector_equals_its_slow_twin():
     assert sum(map(len, expected)) > 10
 
 
+@THOROUGH
 def test_engines_are_counted_apart_at_shared_anchors(engine, reader):
     recording = record(engine, PROMPTS, TAPS, 0, temperature=1, max_new_tokens=40)
     anchors, expected = [], []
@@ -72,6 +74,7 @@ def test_engines_are_counted_apart_at_shared_anchors(engine, reader):
     assert len(set(chimeras.sample_anchors(recording, 30)) & set(every)) == 30
 
 
+@THOROUGH
 def test_eval_pools_chimeras_over_its_rounds(engine, small_target, small_drafter, tmp_path, capsys):
     (tmp_path / "prompts.jsonl").write_text("\n".join(map(str, PROMPTS)))
     (tmp_path / "recipe.toml").write_text("chimeras = true")

@@ -13,6 +13,7 @@ from specjax.evaluation.speed import time_rounds
 from specjax.training.recipe import check_recipe
 from tests.evaluation.conftest import PROMPTS, TAPS
 from tests.support.checkpoints import edit_tensors
+from tests.support.thorough import THOROUGH
 
 RECIPE = """
 [train]
@@ -40,6 +41,7 @@ def read(recipe, folder):
     )
 
 
+@THOROUGH
 def test_one_command_makes_the_table_and_redoes_only_what_changed(
     engine, small_target, small_drafter, tmp_path, capsys, monkeypatch
 ):

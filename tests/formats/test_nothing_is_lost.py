@@ -16,6 +16,7 @@ from specjax.training import train
 from specjax.training.dataset.store import TokenTable
 from specjax.training.recipe import check_recipe
 from tests.formats.test_version_1 import EVAL, STORED
+from tests.support.thorough import THOROUGH
 
 pytestmark = pytest.mark.usefixtures("stored")
 RECIPE = tomllib.loads((STORED / "recipe.toml").read_text())
@@ -45,6 +46,7 @@ def test_a_finished_run_keeps_its_weights_and_an_edited_card():
     )
 
 
+@THOROUGH
 def test_a_run_that_trains_again_is_not_finished_until_it_is():
     def interrupt(stage, share, note):
         return note.startswith("step 3,") and signal.raise_signal(2)
@@ -192,6 +194,7 @@ sys.exit(main(sys.argv[2:]))
         "2000 train recipe.toml --out interrupted",
     ],
 )
+@pytest.mark.cases(1)
 def test_a_full_disk_ends_in_one_line(command):
     with open("/dev/full", "w") as full:
         arguments = [sys.executable, "-c", FULL_DISK, *command.split()]

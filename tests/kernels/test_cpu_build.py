@@ -14,6 +14,7 @@ import pytest
 
 import pallas_kernels as kernels
 from pallas_kernels.cpu import build, threads
+from tests.support.thorough import THOROUGH
 
 PRODUCT = """
 import numpy as np, jax.numpy as jnp, pallas_kernels as k
@@ -30,6 +31,7 @@ def start(script=PRODUCT, **environment):
     return subprocess.Popen([sys.executable, "-c", script], env=environment, **pipes)
 
 
+@THOROUGH
 def test_two_processes_build_once_and_a_cut_library_is_rebuilt(tmp_path):
     compiler, log = tmp_path / "compiler", tmp_path / "log"
     compiler.write_text(f'#!/bin/sh\necho built >> "{log}"\nexec c++ "$@" -O0\n')
@@ -93,9 +95,8 @@ def test_a_read_only_cache_serves_its_kernels_and_is_named_if_it_has_none(monkey
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
-@pytest.mark.parametrize(
-    "variant", ["amx", *["avx512bf16", "avx512"] * bool(os.environ.get("SPECJAX_THOROUGH"))]
-)
+@pytest.mark.parametrize("variant", ["amx", "avx512bf16", "avx512"])
+@THOROUGH
 def test_each_variant_compiles_with_its_own_instructions(variant):
     code = subprocess.check_output(["objdump", "-d", build.build(variant, variant)], text=True)
     assert "zmm31" in code or "zmm23" in code

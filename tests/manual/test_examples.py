@@ -73,6 +73,7 @@ def run(folder):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=name_of)
+@pytest.mark.cases(2)
 def test_a_notebook_runs_and_then_each_of_its_cells_again(run, path):
     nbformat.validate(notebook := nbformat.read(path, 4))
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]

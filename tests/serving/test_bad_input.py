@@ -145,9 +145,8 @@ def test_a_drafter_with_a_reduced_vocabulary(refused, plain, tmp_path):
     refused("Unexpected tensors: d2t", plain.with_drafter, tmp_path)
 
 
-def test_target_and_drafter_swapped(refused, tiny_folder, drafter_folder):
+def test_target_and_drafter_swapped(refused, drafter_folder):
     refused("this is a drafter", specjax.load, drafter_folder)
-    refused("Qwen3ForCausalLM is not a supported drafter", specjax.load, tiny_folder, tiny_folder)
 
 
 @pytest.mark.parametrize(

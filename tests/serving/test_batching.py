@@ -16,6 +16,7 @@ from specjax.engine import Engine
 from specjax.serving import memory, programs, scheduler, state
 from tests.support.checkpoints import edit_json, edit_tensors, write_target
 from tests.support.oracle import Library, oracle
+from tests.support.thorough import THOROUGH
 
 PROMPTS = [[7], list(range(17)), list(range(200, 0, -1)), [9, 9], [3] * 70, [8, 1], [4, 5, 6]]
 RIGHT = [0, 3, 15, 15, 2, 15, 7]
@@ -55,6 +56,7 @@ def device_bytes():
 
 
 @pytest.mark.parametrize("kind", ["attention", "sliding", "hybrid", "gemma"])
+@pytest.mark.cases(2)
 def test_each_request_of_a_mixed_batch_equals_its_solo_run(kind, tmp_path, compilations):
     if kind == "hybrid":
         from tests.support.hybrids import write_hybrid
@@ -231,6 +233,7 @@ def test_a_containers_limit_bounds_the_free_memory(tmp_path, monkeypatch):
     assert machine.free_bytes() > 1e6
 
 
+@THOROUGH
 def test_memory_stays_flat_over_many_requests(small):
     """`eval.serving many` runs ten thousand."""
     replies = small.generate_each([[i % 200] for i in range(160)], max_new_tokens=2, batch_size=2)
@@ -332,6 +335,7 @@ def test_abandoned_requests_free_their_memory_and_leave_the_engine_usable(small)
 
 
 @pytest.mark.parametrize("fatal", range(6))
+@pytest.mark.cases(2)
 def test_an_interrupt_after_a_buffer_was_donated_leaves_the_engine_usable(
     small, monkeypatch, fatal
 ):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 
+import jax
+
 import specjax
 from pallas_kernels import cache_folder
 from specjax.serving import programs, progress
@@ -52,9 +54,19 @@ def test_a_second_run_compiles_nothing_unless_something_changed(tmp_path):
         path.write_bytes(path.read_bytes()[:-9])
     assert run()[:2] == [tokens, stored]
 
-    own = str(tmp_path / "own")
-    found = run(JAX_COMPILATION_CACHE_DIR=own)
-    assert (found[0], found[1], found[3]) == (tokens, stored, own)
+
+def test_a_cache_that_the_user_has_set_is_left_alone(tmp_path):
+    settings = {"jax_enable_compilation_cache": True, "jax_compilation_cache_dir": str(tmp_path)}
+    before = {name: jax.config.values[name] for name in settings}
+    try:
+        for name, value in settings.items():
+            jax.config.update(name, value)
+        with store.keeping_programs():
+            assert jax.config.jax_compilation_cache_dir == str(tmp_path)
+            assert store.path_of(lambda: "models") is None
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
 
 
 def test_a_stored_program_is_named_after_all_that_is_static(tmp_path, plain):

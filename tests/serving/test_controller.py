@@ -17,6 +17,7 @@ from specjax.serving.auto import costs, policy
 from specjax.serving.compilation import compiler
 from tests.support.checkpoints import write_drafter, write_target
 from tests.support.costs import set_costs
+from tests.support.thorough import THOROUGH
 
 PROMPTS = [list(b"one two three, one two three, one two"), [5], [7, 8] * 9]
 # A random target repeats itself only when it is rewarded for it.
@@ -114,6 +115,7 @@ def test_it_drafts_where_that_is_cheap_and_rests_where_it_is_dear(engine, monkey
     assert dear.tokens == cheap.tokens and set(dear.rounds[1:]) == {1}
 
 
+@THOROUGH
 def test_where_budgets_round_differently_a_seed_repeats_its_rounds(tmp_path, monkeypatch):
     """Also the only engine here with a narrow program beside the wide one."""
     monkeypatch.setenv("SPECJAX_KERNELS", "xla")

@@ -8,6 +8,7 @@ import specjax
 from specjax.serving import programs
 from tests.support.checkpoints import write_target
 from tests.support.oracle import knowing
+from tests.support.thorough import THOROUGH
 
 PROMPT = list(b"one two three, one two three, one two")
 # A random target repeats itself only when it is rewarded for it.
@@ -23,6 +24,7 @@ def drafter(request, drafter_folder):
 @pytest.mark.parametrize(
     ("nodes", "width"), [("auto", None), (1, None), (2, 1), (63, 4), (65, None)]
 )
+@pytest.mark.cases(2)
 def test_every_budget_runs_and_gives_plain_text(plain, drafter, nodes, width):
     engine = plain.with_drafter(drafter, nodes=nodes, width=width)
     assert engine.target is plain.target
@@ -118,6 +120,7 @@ def test_the_cpu_kernels_give_plain_logits_to_the_bit_in_bfloat16(tiny_folder):
         assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
 
 
+@THOROUGH
 def test_xla_in_bfloat16_leaves_plain_text_only_at_near_ties(tiny_folder, monkeypatch):
     monkeypatch.setenv("SPECJAX_KERNELS", "xla")
     engine = specjax.load(tiny_folder, None, max_length=256)

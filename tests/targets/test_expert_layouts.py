@@ -23,6 +23,7 @@ from specjax.errors import SpecjaxError
 from specjax.layers.experts import Experts, ExpertsConfig
 from specjax.settings import Settings
 from tests.support.checkpoints import edit_json, write_json, write_target
+from tests.support.thorough import THOROUGH
 from tests.targets.test_layouts import MEASURE
 
 HIDDEN, FP8, BLOCK = 24, ml_dtypes.float8_e4m3fn, (8, 16)
@@ -258,6 +259,7 @@ def test_a_whole_fp8_model_loads_as_its_values_do(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@THOROUGH
 def test_loading_never_holds_two_copies_of_the_experts(tiny_folder, tmp_path):
     """Its layers take turns between the two layouts."""
     sizes = {"num_experts": 32, "moe_intermediate_size": 128, "hidden_size": 512}

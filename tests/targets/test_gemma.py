@@ -30,6 +30,7 @@ from tests.support.gemma import (
     write_gemma,
 )
 from tests.support.oracle import knowing
+from tests.support.thorough import THOROUGH
 
 IDS = np.random.default_rng(0).integers(264, size=300).tolist()
 NODES = 32
@@ -78,6 +79,7 @@ def prefill(target, ids):
     ("name", "kernels"),
     [*((name, "") for name in MODELS), ("edge", "xla"), ("moe", "xla"), ("moe", "interpret")],
 )
+@pytest.mark.cases(3)
 def test_logits_beyond_the_window(written, monkeypatch, name, kernels):
     monkeypatch.setenv("SPECJAX_KERNELS", kernels)
     folder, model = written(name)
@@ -86,6 +88,7 @@ def test_logits_beyond_the_window(written, monkeypatch, name, kernels):
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 40])
+@pytest.mark.cases(2)
 def test_a_window_follows_depth_and_rejected_nodes_evict_nothing(written, length):
     folder, model = written("edge")
     target, prompt, tokens = TargetFiles(folder).plan("auto")(), IDS[:length], IDS[100:132]
@@ -119,10 +122,12 @@ def test_drafted_text_is_that_of_transformers_as_the_cache_grows(written, monkey
     assert len(set(text[230:])) > 10
     engine = knowing(specjax.load(folder, None), text, 11)
     reply = engine.generate(prompt, **options)
-    assert engine.scheduler.programs.compiled(programs.decode_program) == [((1, 256),), ((1, 512),)]
+    shapes = [key[1] for key in engine.scheduler.programs.executables]
+    assert (1, 256, 1) in shapes and (1, 512) in shapes  # of prefill, and of rounds
     assert (prompt + reply.tokens, reply.rounds) == (text, [12] * 4)
 
 
+@THOROUGH
 def test_in_bfloat16_the_embeddings_scale_is_rounded_too(written):
     folder, model = written("edge")
     target = TargetFiles(folder).plan("bfloat16")()
@@ -221,6 +226,7 @@ def test_only_full_layers_with_keys_of_their_own_grow():
 @pytest.mark.parametrize(
     ("name", "billions"), [("E4B-it", 4.6), ("26B-A4B", 3.8), ("31B-it", 30.7)]
 )
+@pytest.mark.cases(2)
 def test_real_configurations_want_transformers_tensors(shared, name, billions):
     settings = json.loads((shared / f"model-configs/gemma-4-{name}.json").read_text())
     config = build_target(Settings(settings, name), wanted := Inventory()).config

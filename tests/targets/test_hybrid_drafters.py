@@ -16,6 +16,7 @@ from specjax.training import estimate
 from specjax.training.plan import make_plan
 from specjax.training.recipe import check_recipe
 from tests.support.core import generate, new_tokens, padded, prefilled, rounds_of
+from tests.support.thorough import THOROUGH
 
 NEEDED = {"target": "t", "data": "d", "out": "o"}
 
@@ -72,6 +73,7 @@ def test_the_released_ling_drafters_have_their_published_sizes(shared):
         ("LING_TINY", (16, 16, 128, 4608)),
     ],
 )
+@pytest.mark.cases(2)
 def test_a_new_drafter_has_the_layers_of_the_released_one(model, released):
     target = read(getattr(shapes, model))
     block = make_plan(check_recipe(NEEDED), target, None, "gpu").drafter(target).layers[0]
@@ -79,6 +81,7 @@ def test_a_new_drafter_has_the_layers_of_the_released_one(model, released):
     assert (attention.heads, attention.kv_heads, attention.head_size, block.mlp.width) == released
 
 
+@THOROUGH
 def test_a_plan_counts_picked_experts_for_time_and_all_for_memory():
     sparse = read(shapes.QWEN3_30B)
     full = read(shapes.QWEN3_30B | {"num_experts_per_tok": 128})

@@ -40,11 +40,13 @@ def assert_same_weights(folder, other):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cases(3)
 def test_logits(tmp_path, name):
     assert relative_error(tmp_path, write_hybrid(tmp_path, name)) < 2e-5
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_moe", "ling"])
+@pytest.mark.cases(1)
 def test_bfloat16_is_as_close_to_float32_as_transformers_own(tmp_path, name):
     model, ids = write_hybrid(tmp_path, name), torch.tensor([IDS])
     exact = model(ids).logits[0].detach().numpy()
@@ -69,6 +71,7 @@ def test_experts_load_fused_or_apart(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", WITH_EXPERTS)
+@pytest.mark.cases(2)
 def test_fp8_logits(tmp_path, name):
     """transformers runs the same weights, widened here."""
     model, random = write_hybrid(wide := tmp_path / "wide", name), np.random.default_rng(0)

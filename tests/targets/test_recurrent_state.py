@@ -113,6 +113,7 @@ def test_rejected_tokens_leave_no_trace_after_any_round(target):
                 assert_close([x[row] for x in found], [x[row] for x in after[steps]])
 
 
+@THOROUGH
 def test_plain_and_drafted_rounds_alternate_on_states_that_defer(target):
     """As a GPU's do. Rows end in different rounds, and then commit nothing."""
     limits = [2, 9, 14]

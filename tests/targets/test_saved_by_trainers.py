@@ -8,6 +8,7 @@ import pytest
 import specjax
 from specjax import SpecjaxError
 from tests.support.checkpoints import DRAFTER, edit_json, edit_tensors, write_drafter, write_target
+from tests.support.thorough import THOROUGH
 
 IDS = [5, 9, 200, 31, 7]
 SPARE = np.ones((4, 48), "f4")
@@ -83,6 +84,7 @@ def test_a_tensor_that_would_change_the_logits_is_refused(folder, name):
     ],
     ids=str,
 )
+@pytest.mark.cases(2)
 def test_settings_are_read_as_transformers_reads_them(folder, changes):
     torch, transformers = map(pytest.importorskip, ("torch", "transformers"))
     edit_json(folder / "config.json", **changes)
@@ -95,6 +97,7 @@ def first_tree(engine):
     return [(node.token, node.draft_probability) for node in engine.draft(IDS, seed=0).nodes]
 
 
+@THOROUGH
 def test_a_drafter_that_was_wrapped_or_inherited_a_partial_rope(plain, drafter_folder, tmp_path):
     write_drafter(tmp_path, rope_parameters={"partial_rotary_factor": 0.25})
     rename(tmp_path, lambda name: f"_orig_mod.{name}")

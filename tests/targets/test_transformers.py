@@ -70,6 +70,7 @@ def relative_error(engine, model, ids):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cases(3)
 def test_logits_and_greedy_tokens(tmp_path, name):
     model, prompt = written(tmp_path, name, max_shard_size="100KB"), IDS[:70]
     assert (tmp_path / "model.safetensors.index.json").exists()
@@ -82,6 +83,7 @@ def test_logits_and_greedy_tokens(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["llama 3", thorough("qwen3 with yarn")])
+@pytest.mark.cases(1)
 def test_scaled_rope_at_position_5000(tmp_path, name):
     model = written(tmp_path, name)
     assert relative_error(specjax.load(tmp_path, None), model, IDS) < 2e-4
@@ -89,6 +91,7 @@ def test_scaled_rope_at_position_5000(tmp_path, name):
 
 @pytest.mark.parametrize("kernels", ["", "xla"])
 @pytest.mark.parametrize(("stored", "chosen"), [("bfloat16", "bfloat16"), ("float16", "float32")])
+@pytest.mark.cases(2)
 def test_sixteen_bit_checkpoints(tmp_path, monkeypatch, kernels, stored, chosen):
     monkeypatch.setenv("SPECJAX_KERNELS", kernels)
     model = written(tmp_path, "qwen3", getattr(torch, stored))

@@ -34,6 +34,7 @@ def edge(tmp_path_factory):
     return target, assistant, models, specjax.load(target, None, dtype="float32")
 
 
+@THOROUGH
 def test_an_assistant_trains_on_the_passes_of_decoding(edge):
     _, folder, models, plain = edge
     files = open_drafter(folder, plain.target.config, None)
@@ -48,6 +49,7 @@ def test_an_assistant_trains_on_the_passes_of_decoding(edge):
 
 
 @pytest.mark.parametrize("is_clustered", [True, False])
+@pytest.mark.cases(1)
 def test_an_assistants_loss_has_the_logits_of_decoding(edge, tmp_path, is_clustered):
     write_assistant(tmp_path, "edge", use_ordered_embeddings=is_clustered)
     target = edge[-1].target
@@ -97,6 +99,7 @@ def test_an_assistant_is_fine_tuned_and_transformers_loads_it(edge, tmp_path):
         ({"input_embedding_scale": 1}, True, 1, None),
     ],
 )
+@pytest.mark.cases(2)
 def test_a_block_drafter_has_the_scale_and_the_cap_that_it_states(
     edge, tmp_path, stated, is_ours, scale, cap
 ):

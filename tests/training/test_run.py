@@ -33,6 +33,7 @@ from specjax.training.recipe import check_recipe
 from tests.support import slow
 from tests.support.checkpoints import END, edit_json, edit_tensors, write_drafter, write_target
 from tests.support.core import padded, prefilled
+from tests.support.thorough import THOROUGH
 
 SHAPES = {
     **{"dtype": "float32", "max_prompt_tokens": 40, "max_new_tokens": 24, "block_size": 8},
@@ -90,6 +91,7 @@ def at_step(step, action):
     return lambda stage, share, note: note.startswith(f"step {step},") and action()
 
 
+@THOROUGH
 def test_eight_rows_are_learnt_by_heart(settings, plain, tmp_path):
     changes = {"data": write_prompts(tmp_path / "p.jsonl", 8), "steps": 300, "eval_every": 300}
     result = train(**settings | changes, out=tmp_path / "out", labels="soft")
@@ -157,6 +159,7 @@ def test_stored_answers_are_the_targets_own(settings, plain, tmp_path, temperatu
         assert tokens[cut:].tolist() == reply.tokens
 
 
+@THOROUGH
 def test_features_computed_online_give_the_same_weights(settings, unbroken, tmp_path):
     train(**settings | {"store": tmp_path / "store"}, out=tmp_path / "out", feature_cache=False)
     assert not list((tmp_path / "store").rglob("*.vectors"))

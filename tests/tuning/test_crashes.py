@@ -1,5 +1,6 @@
 """A kernel that takes its process with it is set aside at the next start, and no other."""
 
+import gc
 import shutil
 import signal
 import threading
@@ -71,11 +72,13 @@ def test_ctrl_c_leaves_no_mark(bench, folder):
 
     ended, bench.on_run = threading.Event(), interrupt
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()  # Hypothesis has a callback of the collector, which would swallow the interrupt.
     try:
         with pytest.raises(KeyboardInterrupt):
             bench.choice(bench.operation("fast"))
         assert not list(folder.iterdir())
     finally:
+        gc.enable()
         ended.set()
         signal.signal(signal.SIGINT, usual)
 

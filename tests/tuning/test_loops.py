@@ -64,6 +64,7 @@ def test_an_engine_tries_its_loops_on_a_copy_and_counts_that_as_compilation(plai
         bench.now += 1
         return bench.now
 
+    own.row_shapes(1024)
     # Only the choice of the loop is told that this is a GPU.
     own.target = dataclasses.make_dataclass("Target", ["precision", "config"])(
         dataclasses.replace(own.target.precision, implementation="pallas"), own.target.config

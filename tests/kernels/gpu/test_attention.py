@@ -58,6 +58,7 @@ def test_each_batch_row_has_its_own_length_and_size(dtype):
         (33, "block", 1, 256, jnp.bfloat16, BLACKWELL),
     ],
 )
+@pytest.mark.cases(2)
 def test_shapes(nodes, shape, group, head_size, dtype, card):
     sizes = {"group": group, "head_size": head_size, "kv_heads": 1 + (nodes == 1), "capacity": 152}
     check(inputs_of([131], nodes, shape=shape, dtype=dtype, **sizes), card=card)
@@ -92,6 +93,7 @@ def test_scores_far_from_zero_do_not_overflow():
     shape=st.sampled_from(["tree", "chain", "block"]),
     seed=st.integers(0, 2**16),
 )
+@pytest.mark.cases(2)
 def test_random_trees(window, tiles, lengths, sizes, shape, seed):
     """The cache holds 104 rows. With a window it is a ring, and a length may exceed that."""
     lengths = lengths if window else [length % 105 for length in lengths]

@@ -43,17 +43,20 @@ def largest(case, ends):
 
 @decays
 @pytest.mark.parametrize(("reach", "size", "end"), [(WIDE, WIDE, 35), (3, 17, 16), (2, 0, -1)])
+@pytest.mark.cases(2)
 def test_random_trees(rule, reach, size, end):
     assert largest(random_trees(rule, WIDE, [reach], [size]).deferring(), [end]) < 5e-6
 
 
 @decays
+@pytest.mark.cases(1)
 def test_a_chain_of_nearly_parallel_keys(rule):
     case = with_parallel_keys(random_trees(rule, WIDE, [1]).deferring())
     assert largest(case, [WIDE - 1]) < 3e-5
 
 
 @decays
+@pytest.mark.cases(1)
 def test_strong_decay_above_weak_decay(rule):
     """Sums from the root grow large, and the small gaps between them must keep their digits."""
     case = random_trees(rule, WIDE, [2]).deferring()

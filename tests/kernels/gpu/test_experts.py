@@ -78,6 +78,7 @@ def mix_slowly(x, mixture):
         ("qwen", 10, [10, 8], 0.1),  # Rows that lie close together fill more than a tile.
     ],
 )
+@pytest.mark.cases(3)
 def test_the_kernels_match_the_reference_and_read_only_what_is_picked(case, nodes, sizes, spread):
     x, size = normal(5, HIDDEN) + spread * normal(6, len(sizes), nodes, HIDDEN), np.int32(sizes)
     live = np.arange(nodes) < size[:, None]
@@ -98,6 +99,7 @@ def test_a_row_of_nan_spoils_no_other():
 
 
 @pytest.mark.parametrize("nodes", [1, 3])
+@pytest.mark.cases(1)
 def test_the_shares_of_devices_add_up(nodes):
     """Each of two devices has half of the routed experts, and both have the shared one."""
 
@@ -165,6 +167,7 @@ def checked(operation, *shapes, card=HOPPER, choice=0, **settings):
     ("rows", "hidden", "width", "card", "choice"),
     [(1, 128, 96, BLACKWELL, 0), (18, 256, 32, HOPPER, 0), (9, 128, 32, BLACKWELL, 1)],
 )
+@pytest.mark.cases(1)
 def test_the_example_of_the_products(rows, hidden, width, card, choice):
     """The first two take several steps, and the last two have tiles of 64 and of 32 rows."""
     rules = Rules(Routing(2, 2, shared=1), 1, NO_LIMITS, False, True, 1e-6)

@@ -34,6 +34,7 @@ def operands(batch, nodes, inputs, outputs, inside):
         (1, 64, 128, "norm gated", BLACKWELL),
     ],
 )
+@pytest.mark.cases(3)
 def test_the_kernel_matches_the_reference(batch, nodes, inputs, inside, card):
     product, normal = operands(batch, nodes, inputs, 128, inside)
     gated, skipped = "gated" in inside, 64 * ("skipped" in inside)

@@ -40,6 +40,7 @@ def two_passes(target):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.cases(1)
 def test_a_target_is_as_close_to_float32_as_it_is_in_xla(name):
     ours, theirs = (random_target(SMALL | MODELS[name], x) for x in ("interpret", "xla"))
     traced = jax.jit(two_passes).trace(ours)

@@ -25,6 +25,7 @@ Shape = jax.ShapeDtypeStruct
         (2, 1, HeadLayout(2, 0, 128), 64, "", HOPPER),
     ],
 )
+@pytest.mark.cases(2)
 def test_heads_match_the_reference(batch, nodes, layout, pairs, normed, card):
     rows = (sum(layout.slots) + (not layout.heads)) * layout.head_size
     vectors = Shape((64,), "f4"), Shape((rows,), "f4")

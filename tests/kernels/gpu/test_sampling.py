@@ -121,6 +121,7 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize("case", range(len(OPTIONS)))
+@pytest.mark.cases(4)
 def test_each_option_chooses_as_the_reference_does(case):
     check_choices(request(likely_logits(case), OPTIONS[case], seed=case))
 
