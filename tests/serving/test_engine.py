@@ -40,7 +40,8 @@ def test_after_one_request_nothing_compiles(tmp_path, compilations):
     engine = specjax.load(write_target(tmp_path, num_hidden_layers=2))
     assert not compilations
     assert engine.generate("warm", max_new_tokens=3).compile_seconds > 0
-    assert len(compilations) == 5  # an empty row, its copy, prefill, and two kinds of round
+    assert sum("feed" in x["fun_name"] or "budget" in x["fun_name"] for x in compilations) == 3
+    compilations.clear()
     for length in (1, 5, 60, 64, 65, 300):
         prompt = np.arange(length) % 256
         engine.generate(prompt, max_new_tokens=length, seed=length, temperature=length / 50)
@@ -49,7 +50,7 @@ def test_after_one_request_nothing_compiles(tmp_path, compilations):
     reply = engine.generate("hi", repetition_penalty=2, presence_penalty=1, stop="x", **options)
     assert reply.compile_seconds == 0
     assert list(engine.stream("hi", max_new_tokens=9))
-    assert len(compilations) == 5
+    assert not compilations
 
 
 def test_drafts_need_no_room_within_max_length(plain, tiny_folder, drafter_folder):
