@@ -21,7 +21,7 @@ COUNTS = {
     ("qwen3-4b", "ubtree+lookup"): (451, 11441, 715),
     ("qwen3.5-4b", "plain"): (213, 8794, 26),
     ("qwen3.5-4b", "dflash"): (315, 11516, 943),
-    ("qwen3.5-4b", "mtp"): (293, 10472, 896),
+    ("qwen3.5-4b", "mtp"): (293, 10470, 886),
 }
 SLACK = 1.03  # Another release of XLA fuses a little differently.
 
