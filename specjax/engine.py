@@ -318,7 +318,7 @@ class Engine:
                 ends = turn_ends(self.model.tokenizer, {"chat_template": str(own)})
                 ends = defaults.ending_at(ends).options.eos_token_id
                 options = dataclasses.replace(options, eos_token_id=ends)
-            if (options.json_schema is not None or options.regex) and not options.eos_token_id:
+            if options.has_grammar and not options.eos_token_id:
                 options = dataclasses.replace(options, eos_token_id=self._any_end())
             if options.stop:
                 self.model.tokenizer.require("a stop string")
@@ -368,7 +368,7 @@ class Engine:
                 self.origin.check_mode(template_arguments(vars(options)))
             options = self.model.defaults.fit(options, given, len(ids), self.max_length)
             request = Request(ids, options, turn_ends=self._turn_ends)
-            if options.json_schema is not None or options.regex:
+            if options.has_grammar:
                 request.grammar = Grammar(tokenizer, self.vocab_size, options)
             self.scheduler.footprint.check(request, free)
         return request

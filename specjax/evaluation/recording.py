@@ -87,7 +87,7 @@ def record(
         raise SpecjaxError(f"taps must be layers from 0 to {layers - 1}, not {list(taps)}.")
     if resolved.stop and answers is None:
         raise SpecjaxError("A recording cannot end at a stop string. Use eos_token_id, or stop=[].")
-    if resolved.json_schema is not None or resolved.regex:
+    if resolved.has_grammar:
         raise SpecjaxError("A recording cannot follow a grammar. Leave json_schema and regex out.")
     prompts = [engine.encode(prompt, **options) for prompt in prompts]
     is_given = answers is not None

@@ -46,9 +46,9 @@ class Admission(NamedTuple):
             if size <= len(taken) or len(group) == TOGETHER:
                 break
             cached = self._reusable(batch, request)
-            shares = (self.prefixes.shared(request.prompt, s.request.prompt) for s in taken)
-            entering = list(shares)[len(batch.busy) :]
-            if max(entering, default=0) >= cached + WORTH and not request.options.prompt_logprobs:
+            entering = batch.entering + group
+            shares = (self.prefixes.shared(request.prompt, s.request.prompt) for s in entering)
+            if max(shares, default=0) >= cached + WORTH and not request.options.prompt_logprobs:
                 continue
             if overtakes and len(request.prompt) - cached > SHORT:
                 continue

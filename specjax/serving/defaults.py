@@ -49,7 +49,7 @@ class Defaults(NamedTuple):
         options = dataclasses.replace(self.options, **{"seed": secrets.randbits(32), **checked})
         if options.top_logprobs:
             options = dataclasses.replace(options, logprobs=True)
-        if options.json_schema is not None or options.regex:
+        if options.has_grammar:
             _check_grammar(checked)
             options = dataclasses.replace(options, min_new_tokens=0)
         for name in (*_TOKEN_LISTS, "logit_bias"):
@@ -73,7 +73,7 @@ class Defaults(NamedTuple):
 
     def fit(self, options: Options, given: Mapping[str, Any], prompt: int, limit: int) -> Options:
         """Fit the bounds on new tokens to a prompt of `prompt` tokens, and `limit` in all."""
-        is_free = options.json_schema is None and options.regex is None
+        is_free = not options.has_grammar
         if given.get("min_new_tokens") is None and self.min_length > prompt and is_free:
             options = dataclasses.replace(options, min_new_tokens=self.min_length - prompt)
         explicit = given.get("max_new_tokens") is not None

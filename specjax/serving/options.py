@@ -156,6 +156,10 @@ class Options:
     split_special_tokens: Annotated[bool, SWITCH] = False
     """A special token that is spelled in a message stays text. Set it for strangers' messages."""
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
+
     def key(self) -> dict[str, Any]:
         """For the name of a stored result."""
         values = dataclasses.asdict(self).items()
