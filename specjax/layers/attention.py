@@ -110,7 +110,7 @@ class Attention(nnx.Module):
 
     def branch(
         self,
-        x: Float[Array, "batch nodes hidden"],
+        x: Float[Array, "batch nodes inputs"],
         norm: Norm | None,
         cache: KeyValues | Borrowed,
         visibility: Visibility,
@@ -141,7 +141,7 @@ class Attention(nnx.Module):
     def keys_and_values(
         self,
         x: Float[Array, "batch nodes hidden"],
-        norm: Norm,
+        norm: Norm | None,
         size: Int[Array, " batch"],
         rotation: Rotation,
     ) -> KeyValues:

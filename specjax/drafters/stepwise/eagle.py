@@ -114,7 +114,7 @@ class Eagle3(Stepwise):
         x, _ = self._join(target, successors, features.hidden)
         steps = Tree.chain(successors).parents + 1
         rotation = self.self_attn.config.rope(start[:, None] + steps)
-        new = self.self_attn.cache_rows(x, size, rotation)
+        new = self.self_attn.keys_and_values(x, None, size, rotation)
         return self.self_attn.commit(context, new, start, Path(steps, size))
 
     def _first_hidden(
@@ -137,7 +137,7 @@ class Eagle3(Stepwise):
         visibility, positions = trail.view(beam, length)
         x, residual = self._join(target, beam.tokens, hidden)
         rotation = self.self_attn.config.rope(positions)
-        x, kept = self.self_attn.attend(x, residual, memory, visibility, rotation, trail.rows)
+        x, kept = self.self_attn.branch(x, None, memory, visibility, rotation, trail.rows, residual)
         x = self.mlp(x, self.post_attention_layernorm.operand, beam.size)
         return x, self.norm(x) if self.config.norm_output else x, trail.after(kept, visibility)
 
