@@ -18,6 +18,7 @@ from pallas_kernels.common.backend import Implementation as Implementation
 from pallas_kernels.common.backend import branches_are_cheap as branches_are_cheap
 from pallas_kernels.common.backend import default_implementation as default_implementation
 from pallas_kernels.common.backend import is_shape_invariant as is_shape_invariant
+from pallas_kernels.common.backend import multiplies_integers as multiplies_integers
 from pallas_kernels.common.backend import row_cost as row_cost
 from pallas_kernels.common.backend import uses_cpu_kernels as uses_cpu_kernels
 from pallas_kernels.common.cache import cache_folder as cache_folder
@@ -49,6 +50,10 @@ from pallas_kernels.matmul.api import take_rows as take_rows
 from pallas_kernels.matmul.matrix import Matrix as Matrix
 from pallas_kernels.matmul.matrix import prepare_matrix as prepare_matrix
 from pallas_kernels.matmul.matrix import prepare_stack as prepare_stack
+from pallas_kernels.matmul.quantized import Quantized as Quantized
+from pallas_kernels.matmul.quantized import join as join
+from pallas_kernels.matmul.quantizer import CODINGS as CODINGS
+from pallas_kernels.matmul.quantizer import quantize as quantize
 from pallas_kernels.sampling.api import choose_tokens as choose_tokens
 from pallas_kernels.sampling.api import score_cutoff as score_cutoff
 from pallas_kernels.sampling.noise import gumbel_noise as gumbel_noise

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from pallas_kernels import Implementation
 from specjax import cache, parity
+from specjax.checkpoints.weights import QUANTIZE
 from specjax.core.interfaces import Drafter
 from specjax.data.marks import turn_ends
 from specjax.drafters.load import AnyDrafter, plan_drafter
@@ -58,6 +59,7 @@ def load(
     drafter: Source | list[Source] | Drafter | None = "auto",
     *,
     dtype: str = "auto",
+    quantize: str | None = None,
     nodes: int | str = "auto",
     width: int | None = None,
     max_length: int | None = None,
@@ -66,6 +68,7 @@ def load(
     mode_switch: int | None = None,
     sliding: str | None = None,
     confidence: float | None = None,
+    quantize_drafter: str | None = None,
     mesh: Mesh | Mapping[str, int] | str | None = None,
     prefix_cache_gb: float | None = None,
 ) -> "Engine":
@@ -78,6 +81,8 @@ def load(
             these, for one tree from all; None for plain decoding; "auto", the best that is known
             for this target; or your own `core.Drafter`.
         dtype: "float32", "bfloat16", or "auto" for the checkpoint's.
+        quantize: "int8" or "int4" rounds the weights as they are read. The text is then that of the
+            quantised model, whatever the drafter.
         nodes: Draft nodes verified per round, the anchor not counted. "auto" follows measured cost
             and acceptance, down to no drafting, unless a `width` is given.
         width: Paths kept per depth. 1 gives a chain. None takes the drafter's own setting, or else
@@ -90,6 +95,8 @@ def load(
         sliding: What a drafter's sliding layers see: "causal", "window" or "full".
         confidence: A token-by-token drafter stops drafting once no path is this likely, and drops
             far less likely nodes.
+        quantize_drafter: The weights of a smaller model that drafts: "int8", "int4" or "none". By
+            default they are narrow where that is faster. The text is the same.
         mesh: The devices to spread the models over: a `jax.sharding.Mesh` with some of the axes
             "data", "expert" and "model", or their sizes, as in `{"model": 4}` or "data=2,model=4".
         prefix_cache_gb: The most memory for earlier requests' states, from which later prompts
@@ -99,15 +106,19 @@ def load(
     with fail_together(mesh), keeping_programs(), waiting(lambda: "loading"):
         if prefix_cache_gb is not None:
             prefix_cache_gb = GIGABYTES.check("prefix_cache_gb", prefix_cache_gb)
+        if quantize is not None:
+            quantize = QUANTIZE.check("quantize", quantize)
         cache.trim()
-        files = TargetFiles(target)
+        files = TargetFiles(target, quantize)
         limit = files.config.max_positions
         if max_length is not None and not is_whole(max_length, 2, limit):
             raise SpecjaxError(
                 f"max_length must be a whole number from 2 to the model's limit of {limit}, "
                 f"not {max_length!r}."
             )
-        drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
+        drafting = Drafting(
+            nodes, width, noise_aware, prior, mode_switch, sliding, confidence, quantize_drafter
+        )
         files.check_memory(dtype, mesh)  # before a drafter is downloaded
         build_drafter = plan_drafter(drafter, files.config, drafting, files.checkpoint, TargetFiles)
         read_target = files.plan(dtype, mesh)
@@ -115,7 +126,7 @@ def load(
         max_length = max_length and int(max_length)
         model = Model(
             read_target(), tokenizer, defaults, max_length, files.checkpoint, prefix_cache_gb
-        )
+        )._replace(quantize=quantize)
     with keeping_programs():
         return Engine(model, *build_drafter(model.target), adapts=drafting.adapts(drafter))
 
@@ -186,9 +197,12 @@ class Engine:
         mode_switch: int | None = None,
         sliding: str | None = None,
         confidence: float | None = None,
+        quantize_drafter: str | None = None,
     ) -> "Engine":
         """Another engine over the same target weights. The arguments are those of `load`."""
-        drafting = Drafting(nodes, width, noise_aware, prior, mode_switch, sliding, confidence)
+        drafting = Drafting(
+            nodes, width, noise_aware, prior, mode_switch, sliding, confidence, quantize_drafter
+        )
         build_drafter = plan_drafter(
             drafter, self.target.config, drafting, self.model.checkpoint, TargetFiles
         )

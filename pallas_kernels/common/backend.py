@@ -83,6 +83,11 @@ def uses_cpu_kernels(implementation: Implementation, head_sizes: Iterable[int] =
     return implementation in build.VARIANTS and all(n % packing.PANEL == 0 for n in head_sizes)
 
 
+def multiplies_integers(implementation: Implementation, dtype: str) -> bool:
+    """Whether products with integer weights take less arithmetic than those with wide ones."""
+    return uses_cpu_kernels(implementation) and implementation != "portable" and dtype != "float32"
+
+
 def has_mosaic() -> bool:
     """Whether this JAX has what the GPU kernels need of Pallas's Mosaic GPU backend."""
     return jax.__version_info__ >= (0, 11, 2)

@@ -29,15 +29,17 @@ class Variant(NamedTuple):
     lanes: int
     pairs: bool = False  # whether it multiplies pairs of bfloat16 without widening them
     matrix: bool = False  # whether it does so in a matrix unit
+    dot_products: str | None = None  # a feature that speeds up integer sums, if it is there
 
 
-_BF16 = ("fma", "avx512f", "avx512bw", "avx512_bf16")
+_AVX512 = ("fma", "avx512f", "avx512bw")
+_BF16 = (*_AVX512, "avx512_vnni", "avx512_bf16")
 
 # Fastest first.
 VARIANTS: dict[VariantName, Variant] = {
     "amx": Variant((*_BF16, "amx_tile", "amx_bf16"), lanes=16, pairs=True, matrix=True),
     "avx512bf16": Variant(_BF16, lanes=16, pairs=True),
-    "avx512": Variant(("fma", "avx512f"), lanes=16),
+    "avx512": Variant(_AVX512, lanes=16, dot_products="avx512_vnni"),
     "avx2": Variant(("fma", "avx2"), lanes=8),
     "portable": Variant((), lanes=4),
 }
@@ -70,12 +72,16 @@ class BuildError(ValueError):
 @functools.cache
 def supported_variants() -> tuple[VariantName, ...]:
     """The variants that this processor can run, fastest first."""
+    features = _features()
+    return tuple(name for name, variant in VARIANTS.items() if features >= set(variant.features))
+
+
+def _features() -> set[str]:
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
         lines = []
-    features = next((set(line.split()) for line in lines if line.startswith("flags")), set())
-    return tuple(name for name, variant in VARIANTS.items() if features >= set(variant.features))
+    return next((set(line.split()) for line in lines if line.startswith("flags")), set())
 
 
 @functools.cache
@@ -122,10 +128,10 @@ def load(name: VariantName) -> ctypes.CDLL:
 
 def build(name: VariantName, instructions: VariantName) -> Path:
     """The shared library of a variant, compiled now unless the cache holds an intact copy."""
-    _, lanes, pairs, matrix = VARIANTS[name]
+    (_, lanes, pairs, matrix, _), native = VARIANTS[name], VARIANTS[instructions]
     flags = [*_FLAGS, f"-DSPECJAX_LANES={lanes}"]
     flags += [f"-DSPECJAX_PAIRS={pairs:d}", f"-DSPECJAX_MATRIX={matrix:d}"]
-    for feature in VARIANTS[instructions].features:
+    for feature in (*native.features, *_features() & {native.dot_products}):
         flags.append("-m" + feature.replace("amx_", "amx-").replace("_", ""))
     flags += ["-O1"] * (instructions != name)  # Only tests run such a build.
     recipe = [

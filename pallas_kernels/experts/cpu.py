@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.records import Norm
 from pallas_kernels.cpu.ffi import floats, handler, integers
+from pallas_kernels.cpu.narrow_packing import described
 from pallas_kernels.experts.records import Mixture
 from pallas_kernels.matmul.api import linear
 
@@ -38,5 +39,7 @@ def mix_experts(
         routed_limit=np.float32(mixture.limits[0]),
         shared_limit=np.float32(mixture.limits[1]),
         eps=np.float32(norm.eps),
+        gate_up_coding=described(mixture.gate_up.coding),
+        down_coding=described(mixture.down.coding),
         round_inputs=bool(mixture.down.dtype == jnp.bfloat16),
     )

@@ -1,5 +1,7 @@
 """The specification of a mixture of experts. It runs every expert on every node."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,6 +10,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.numerics import activate, rms_norm
 from pallas_kernels.common.records import Norm
 from pallas_kernels.experts.records import Mixture, Picks, Routing
+from pallas_kernels.matmul.narrow import Narrow
 from pallas_kernels.matmul.reference import linear
 
 
@@ -20,7 +23,7 @@ def mix_experts(
     picks = route(logits, mixture.bias, mixture.routing, mixture.scales)
     rows = rms_norm(x, norm).reshape(-1, x.shape[-1])
 
-    def add_expert(total: Array, own: tuple[Array, Array, Array]) -> tuple[Array, None]:
+    def add_expert(total: Array, own: tuple[Array, Any, Any]) -> tuple[Array, None]:
         expert, gate_up, down = own
         weight = jnp.sum(jnp.where(picks.experts == expert, picks.weights, 0), axis=-1)
         out = run_expert(
@@ -69,8 +72,8 @@ def route(
 
 def run_expert(
     rows: Float[Array, "rows hidden"],
-    gate_up: Float[Array, "both hidden"],
-    down: Float[Array, "hidden width"],
+    gate_up: Float[Array, "both hidden"] | Narrow,
+    down: Float[Array, "hidden width"] | Narrow,
     limit: Float[Array, ""],
     gelu: bool,
 ) -> Float[Array, "rows hidden"]:

@@ -5,6 +5,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -15,6 +16,7 @@ from pallas_kernels.common.records import Norm
 from pallas_kernels.experts import reference
 from pallas_kernels.experts.records import Mixture, Picks, Routing, Rules
 from pallas_kernels.matmul.api import linear
+from pallas_kernels.matmul.narrow import Narrow
 
 
 def mix_experts(
@@ -46,8 +48,8 @@ def run_picks(
     x: Float[Array, "batch nodes hidden"],
     norm_weight: Float[Array, " hidden"],
     picks: Picks,
-    gate_up: Float[Array, "stacked both hidden"],
-    down: Float[Array, "stacked hidden width"],
+    gate_up: Float[Array, "stacked both hidden"] | Narrow,
+    down: Float[Array, "stacked hidden width"] | Narrow,
     *,
     rules: Rules,
     open_loop: bool = False,
@@ -71,7 +73,7 @@ def run_picks(
         row = pick // routing.picks
         # Without the barrier, XLA's CPU backend may convert all bfloat16 experts to float32.
         *stacks, _ = lax.optimization_barrier((gate_up, down, index))
-        first, second = (stack[expert] for stack in stacks)
+        first, second = jax.tree.map(lambda stack: stack[expert], stacks)
         out = reference.run_expert(rows[row], first, second, rules.limit_of(expert), rules.gelu)
         out *= picks.weights.ravel()[pick, None]
         return total.at[jnp.where(place < ends[expert], row, count)].add(out, mode="drop")

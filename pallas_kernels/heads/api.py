@@ -30,7 +30,7 @@ def project_heads(
     The matrix's first part holds the queries. It is left out if the layout has no query heads.
     """
     kernels, first_part = matrix.implementation, int(not layout.heads)
-    if is_pallas(kernels):
+    if is_pallas(kernels) and matrix.is_wide:
         from pallas_kernels.heads.gpu import heads
         from pallas_kernels.matmul.gpu import Product
 

@@ -10,7 +10,7 @@ from pallas_kernels.common.backend import is_pallas, uses_cpu_kernels
 from pallas_kernels.common.cuts import is_partitioned
 from pallas_kernels.common.numerics import einsum
 from pallas_kernels.common.records import Norm
-from pallas_kernels.cpu import packing
+from pallas_kernels.cpu import narrow_packing, packing
 from pallas_kernels.matmul import cpu, reference
 from pallas_kernels.matmul.matrix import Matrix
 
@@ -33,12 +33,21 @@ def linear(
     `gelu` the same with GELU's tanh form. Parts before `first_part` are left out, with their share
     of the bias. A matrix with a `cut` takes only a bias and a residual. A gated result may have
     been rounded to the matrix's type.
+
+    For integer weights in bfloat16, the CPU kernels round each run of 32 or 64 inputs to integers
+    instead: of 16 bits against weights of 8, and of 8 bits against weights of 4.
     """
     if matrix.cut:
         y = matrix.cut.total(linear(x, dataclasses.replace(matrix, cut=None)))
         return sum((term for term in (bias, residual) if term is not None), y)
     skipped = sum(matrix.parts[:first_part])
-    if is_pallas(matrix.implementation) and not is_partitioned(x):
+    if isinstance(matrix.data, tuple):
+        y = jnp.concatenate([linear(x, piece, size, norm=norm) for piece in matrix.data], axis=-1)
+        bias = None if bias is None else bias[skipped:]
+        return reference.finish(y[..., skipped:], bias, gated, residual, gelu)
+    if matrix.order is not None:
+        x, norm = x[..., matrix.order], norm and Norm(norm.weight[matrix.order], norm.eps)
+    if is_pallas(matrix.implementation) and not is_partitioned(x) and matrix.is_wide:
         from pallas_kernels.matmul import gpu
 
         product = gpu.Product(x, matrix.data, norm and norm.weight, bias)
@@ -52,9 +61,16 @@ def linear(
 
 def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:
     """Rows of a one-part matrix, in float32, so that a tied embedding is stored once."""
-    if uses_cpu_kernels(matrix.implementation):
-        return packing.take_rows(matrix.data, ids, matrix.columns)
-    return matrix.data.at[ids].get(mode="clip").astype(jnp.float32)
+    on_cpu, data, coding = uses_cpu_kernels(matrix.implementation), matrix.data, matrix.coding
+    if coding is None and on_cpu:
+        return packing.take_rows(data, ids, matrix.columns)
+    if coding is None:
+        return data.at[ids].get(mode="clip").astype(jnp.float32)
+    if on_cpu:
+        rows = narrow_packing.take_rows(data, ids, matrix.columns, coding)
+    else:
+        rows = data.take_rows(ids)
+    return rows if matrix.order is None else rows[..., jnp.argsort(matrix.order)]
 
 
 def picked_products(
@@ -63,7 +79,10 @@ def picked_products(
     picks: Int[Array, "batch nodes picks"],
     size: Int[Array, " batch"],
 ) -> Float[Array, "batch nodes outputs"]:
-    """`stack[pick] @ x` for each of a node's picks, side by side. No other matrix is read."""
+    """`stack[pick] @ x` for each of a node's picks, side by side. No other matrix is read.
+
+    The stack is wide.
+    """
     if not uses_cpu_kernels(stack.implementation):
         picked = stack.data.at[picks].get(mode="clip").reshape(*x.shape[:2], -1, stack.columns)
         return einsum("bni,bnoi->bno", x.astype(stack.dtype), picked)

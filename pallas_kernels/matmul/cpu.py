@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.common.records import Norm
-from pallas_kernels.cpu import packing
+from pallas_kernels.cpu import narrow_packing, packing
 from pallas_kernels.cpu.ffi import floats, handler, integers
 from pallas_kernels.matmul.matrix import Matrix
 
@@ -32,6 +32,7 @@ def linear(
         floats(bias),
         floats(residual),
         parts=np.array(parts, np.int64),
+        coding=narrow_packing.described(matrix.coding),
         first_panel=sum(map(packing.panels, matrix.parts[:first_part])),
         eps=np.float32(norm.eps if norm else 0),
         gated=gated,

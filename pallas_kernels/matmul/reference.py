@@ -6,6 +6,7 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.common.numerics import activate, einsum, rms_norm
 from pallas_kernels.common.records import Norm
+from pallas_kernels.matmul.narrow import Narrow
 
 # XLA copies a slice of a weight, which pays only for more rows than decoding and prefill have.
 _MANY_ROWS_ON_CPU, _MANY_ROWS = 128, 512
@@ -13,7 +14,7 @@ _MANY_ROWS_ON_CPU, _MANY_ROWS = 128, 512
 
 def linear(
     x: Float[Array, "batch nodes inputs"],
-    weight: Float[Array, "rows inputs"],
+    weight: Float[Array, "rows inputs"] | Narrow,
     norm: Norm | None = None,
     bias: Float[Array, " kept"] | None = None,
     gated: bool = False,
@@ -23,7 +24,21 @@ def linear(
 ) -> Float[Array, "batch nodes outputs"]:
     if norm is not None:
         x = rms_norm(x, norm)
+    if isinstance(weight, Narrow):
+        # Tied to the inputs, the widening cannot be moved out of a loop and kept.
+        x, narrow = lax.optimization_barrier((x, weight))
+        weight = narrow.widen()
     y = _without_first_rows(x.astype(weight.dtype), weight, skipped)
+    return finish(y, bias, gated, residual, gelu)
+
+
+def finish(
+    y: Float[Array, "batch nodes kept"],
+    bias: Float[Array, " kept"] | None,
+    gated: bool,
+    residual: Float[Array, "batch nodes outputs"] | None,
+    gelu: bool,
+) -> Float[Array, "batch nodes outputs"]:
     if bias is not None:
         y += bias
     if gated:

@@ -6,16 +6,13 @@ import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-import numpy as np
-
-from pallas_kernels import Backend
 from specjax.checkpoints import gguf
 from specjax.checkpoints.lora.adapter import Adapter
 from specjax.checkpoints.lora.config import AdapterConfig
 from specjax.checkpoints.quantization import check_quantization
 from specjax.checkpoints.sources import ADAPTER_CONFIG, CONFIG, Source
 from specjax.checkpoints.tensors import FLOATS, FP8, SCALES, Tensor, list_tensors, unwrapped
-from specjax.checkpoints.weights import Index, Shape, Weights
+from specjax.checkpoints.weights import Shape
 from specjax.errors import SpecjaxError, some_of
 from specjax.settings import Settings
 
@@ -96,23 +93,6 @@ class Checkpoint:
         for name in quantised:
             found[name] = found[name]._replace(scales=found.pop(name + SCALES, None), block=block)
         return found
-
-
-class StoredWeights(Weights):
-    """The weights of a checkpoint, read a tensor at a time."""
-
-    def __init__(self, precision: Backend, tensors: Mapping[str, Tensor]) -> None:
-        super().__init__(precision)
-        self._tensors = tensors
-
-    def read(self, name: str, shape: Shape) -> np.ndarray:
-        return self._tensors[name].read(self.precision.dtype)
-
-    def read_part(self, name: str, shape: Shape, index: Index) -> np.ndarray:
-        return self._tensors[name].read_part(index, self.precision.dtype)
-
-    def names(self) -> Collection[str]:
-        return self._tensors
 
 
 def check_tensors(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from pallas_kernels import Quantized
 from specjax.checkpoints.quantization import Block, dequantize, enclosing, scale_shape
 from specjax.checkpoints.weights import Index, Shape
 from specjax.errors import SpecjaxError
@@ -76,6 +77,17 @@ class Tensor(NamedTuple):
             scales = self.scales.read_part(blocks)
             return dequantize(self._stored_part(outer), scales, self.block, widened)[inner]
         return self._stored_part(index)
+
+    def read_codes(self, index: Index) -> Quantized | None:
+        """A part of a quantised tensor, without widening it. None for any other tensor."""
+        if self.merge or not (self.scales and self.block):
+            return None
+        *leading, rows, columns = index
+        scales = self.scales.read_part((*leading, slice(None), slice(None)))
+        scales = scales[..., np.arange(rows.start, rows.stop) // self.block[0], :]
+        codes = self._stored_part((*leading, rows, slice(None))).view(np.uint8)
+        group_of = np.arange(self.shape[-1]) // self.block[1]
+        return Quantized.of("fp8", codes, scales, 0, group_of).columns(columns)
 
     def equals(self, other: "Tensor") -> bool:
         return self.shape == other.shape and np.array_equal(self.read(), other.read())

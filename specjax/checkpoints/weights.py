@@ -4,19 +4,24 @@ import abc
 import copy
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from pallas_kernels import Backend, Matrix, prepare_matrix, prepare_stack
+from pallas_kernels import CODINGS, Backend, Matrix, Quantized, prepare_matrix, prepare_stack
+from specjax.settings import one_of
 
 Shape = tuple[int, ...]
 Index = tuple[slice, ...]
 """A start and a stop for each axis."""
 
+Stored = np.ndarray | Array | Quantized
+
 DTYPES = ("float32", "bfloat16")
+QUANTIZE = one_of(*CODINGS)
 
 
 class Weights(abc.ABC):
@@ -38,16 +43,24 @@ class Weights(abc.ABC):
     def array(self, name: str, shape: Shape) -> Float[Array, "*shape"]:
         return jax.device_put(self.read(self.prefix + name, shape).astype(np.float32))
 
-    def matrix(self, parts: Mapping[str, int], inputs: int, dtype: str | None = None) -> Matrix:
-        """The named matrices, each with its number of rows, stacked into one."""
-        tensors = [self.read(self.prefix + name, (rows, inputs)) for name, rows in parts.items()]
-        return prepare_matrix(tensors, dtype or self.precision.dtype, self.precision.implementation)
+    def matrix(self, parts: Mapping[str, int], inputs: int, wide: str | None = None) -> Matrix:
+        """The named matrices, each with its number of rows, stacked into one.
+
+        A router is `wide`: it keeps that type, however its model is quantised.
+        """
+        read = self.tensor if wide else self.narrow
+        tensors: list[Any] = [read(name, (rows, inputs)) for name, rows in parts.items()]
+        return prepare_matrix(tensors, wide or self.precision.dtype, self.precision.implementation)
 
     def tensor(self, name: str, shape: Shape) -> np.ndarray | Array:
-        """A tensor as it is stored, for a module that rearranges it before it calls `stack`."""
+        """A tensor's values, in the type that they are stored in."""
         return self.read(self.prefix + name, shape)
 
-    def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:
+    def narrow(self, name: str, shape: Shape) -> Any:
+        """Like `tensor`, but perhaps `Quantized`, for a module that rearranges a matrix's rows."""
+        return self.read_narrow(self.prefix + name, shape)
+
+    def stack(self, runs: Sequence[Stored], parts: tuple[int, ...]) -> Matrix:
         """Runs of matrices, each `[matrices, sum(parts), inputs]`, joined into one stack."""
         return prepare_stack(runs, parts, self.precision.dtype, self.precision.implementation)
 
@@ -68,6 +81,9 @@ class Weights(abc.ABC):
     def read_part(self, name: str, shape: Shape, index: Index) -> np.ndarray | Array:
         return self.read(name, shape)[index]
 
+    def read_narrow(self, name: str, shape: Shape, index: Index | None = None) -> Stored:
+        return self.read_part(name, shape, index) if index else self.read(name, shape)
+
     @abc.abstractmethod
     def read(self, name: str, shape: Shape) -> np.ndarray | Array:
         """The tensor with this full name."""
@@ -76,12 +92,15 @@ class Weights(abc.ABC):
 class GivenWeights(Weights):
     """Arrays by their names. For the "xla" implementation they may be traced."""
 
-    def __init__(self, precision: Backend, tensors: Mapping[str, np.ndarray | Array]) -> None:
+    def __init__(self, precision: Backend, tensors: Mapping[str, Any]) -> None:
         super().__init__(precision)
         self._tensors = tensors
 
     def read(self, name: str, shape: Shape) -> np.ndarray | Array:
         return self._tensors[name]
+
+    def read_narrow(self, name: str, shape: Shape, index: Index | None = None) -> Stored:
+        return self._tensors[name][index] if index else self._tensors[name]
 
     def names(self) -> Collection[str]:
         return self._tensors
@@ -117,5 +136,5 @@ class Inventory(Weights):
     def names(self) -> Collection[str]:
         return self._stored
 
-    def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:
+    def stack(self, runs: Sequence[Stored], parts: tuple[int, ...]) -> Matrix:
         return super().stack(runs[:1], parts)  # Empty runs need not agree in shape.

@@ -7,6 +7,7 @@ from typing import Annotated, Any, TypeVar, get_origin
 
 import tyro
 
+from specjax.checkpoints.weights import QUANTIZE
 from specjax.data import Reading
 from specjax.drafters.options import Drafting
 from specjax.errors import SpecjaxError
@@ -32,6 +33,8 @@ class Loading:
     """Another drafter, for one tree from all."""
     dtype: Annotated[str, DTYPE] = "auto"
     """The type to compute in. The default, auto, is the checkpoint's."""
+    quantize: Annotated[str | None, QUANTIZE] = None
+    """Round the target's weights to so many bits as they are read."""
     mesh: Annotated[str | None, MESH] = None
     """Spread the models over devices, as in data=2,expert=2,model=4."""
     max_length: Annotated[int | None, whole(2)] = None

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _ROWS = 16
 # Both sides round the same inputs, so only the order of their float32 sums differs.
 _PRODUCT_TOLERANCE = 1e-4
+_NARROW_TOLERANCE = 3e-2  # In bfloat16, XLA rounds the widened weights, and the kernels the inputs.
 _PASS = "pass"
 _multiply = jax.jit(linear)
 
@@ -29,15 +30,18 @@ _multiply = jax.jit(linear)
 def check_cpu_kernels(engine: Engine, text: np.ndarray) -> list[Verdict]:
     """XLA reads another layout of the weights, so the target is loaded a second time."""
     checkpoint = engine.model.checkpoint
-    needed = engine.target.config.parameter_count() * jax.numpy.dtype(engine.dtype).itemsize
+    needed = sum(leaf.nbytes for leaf in jax.tree.leaves(engine.target))
+    needed *= 2 if engine.dtype == "float32" else 1  # The kernels may hold bfloat16 even then.
     if checkpoint is None or needed > free_bytes():
         cause = f"XLA's copy of the weights needs a checkpoint and {shown(needed)} of free memory"
         return [Verdict(_PASS, "the target", unchecked=cause)]
-    twin = TargetFiles(checkpoint.name).plan(engine.dtype, kernels="xla")()
+    twin = TargetFiles(checkpoint.name, engine.model.quantize).plan(engine.dtype, kernels="xla")()
     logger.info("Checking the %s kernels against XLA", engine.kernels)
     pairs = zip(_matrices(engine.target), _matrices(twin), strict=True)
     by_shape = {
-        (ours.parts, ours.columns): (ours, xla) for ours, xla in pairs if xla.data.ndim == 2
+        (ours.parts, ours.columns): (ours, xla)
+        for ours, xla in pairs
+        if jax.tree.leaves(xla)[0].ndim == 2
     }
     verdicts = [_product(*pair, rows) for pair in by_shape.values() for rows in (1, _ROWS)]
     theirs = Programs(twin, Plain(), engine.max_length, fixed=False)
@@ -54,9 +58,13 @@ def _product(ours: Matrix, theirs: Matrix, rows: int) -> Verdict:
     actual, wanted = (np.asarray(_multiply(x, matrix)) for matrix in (ours, theirs))
     error = float(np.abs(actual - wanted).max() / np.abs(wanted).max(initial=1e-30))
     times = [seconds_per_call(limits.SAMPLE_SECONDS, _multiply, x, m) for m in (ours, theirs)]
-    problem = None if error <= _PRODUCT_TOLERANCE else "disagrees with XLA"
+    is_exact = ours.is_wide or ours.dtype == np.float32
+    tolerance = _PRODUCT_TOLERANCE if is_exact else _NARROW_TOLERANCE
+    problem = None if error <= tolerance else "disagrees with XLA"
     trials = Trial(ours.implementation, error, times[0], problem), Trial("XLA", None, times[1])
-    return Verdict("linear", f"[{rows},{ours.columns}] by {list(theirs.data.shape)}", trials)
+    return Verdict(
+        "linear", f"[{rows},{ours.columns}] by {[sum(ours.parts), ours.columns]}", trials
+    )
 
 
 def _passes(ours: Programs, theirs: Programs, text: np.ndarray) -> Verdict:

@@ -44,15 +44,14 @@ def processor() -> str:
 def work(target: Decoder, rows: int, cached: float, batch: int = 1) -> tuple[float, float]:
     """The bytes that a step must read, and its multiplications and additions."""
     config, dtype = target.config, target.precision.dtype
-    (table,) = jax.tree.leaves(target.embed_tokens)
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(target))
-    size += batch * config.cache_bytes(round(cached), dtype)
+    size = _bytes(target) + batch * config.cache_bytes(round(cached), dtype)
     products, keys = config.active_parameter_count(), cached + (rows + 1) / 2
     if not config.tied_head:
-        size, products = size - table.nbytes, products - config.vocab_size * config.hidden_size
+        size -= _bytes(target.embed_tokens)
+        products -= config.vocab_size * config.hidden_size
     if target.layer_inputs:
-        size -= sum(leaf.nbytes for leaf in jax.tree.leaves(target.layer_inputs.table))
-    for block in config.layers:
+        size -= _bytes(target.layer_inputs.table)
+    for block, layer in zip(config.layers, target.layers, strict=True):
         attention, mlp = block.attention, block.mlp
         if isinstance(attention, DeltaConfig):  # The state meets a key, a query and an update.
             products += 3 * attention.heads * attention.key_size * attention.value_size
@@ -61,5 +60,9 @@ def work(target: Decoder, rows: int, cached: float, batch: int = 1) -> tuple[flo
         else:
             products += 2 * attention.heads * attention.head_size * keys
         if isinstance(mlp, ExpertsConfig):  # At best, all rows pick the same experts.
-            size -= mlp.idle_parameter_count(config.hidden_size) * jnp.dtype(dtype).itemsize
+            size -= _bytes(layer.mlp) * (mlp.count - mlp.router.active) // mlp.routing.stacked
     return size, 2.0 * batch * rows * products
+
+
+def _bytes(module: object) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(module))

@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels import Backend
-from specjax.checkpoints.files import Checkpoint, StoredWeights, check_tensors
+from specjax.checkpoints.files import Checkpoint, check_tensors
+from specjax.checkpoints.stored import StoredWeights
 from specjax.drafters.base import EMBEDDING, HEAD, Trained
 from specjax.drafters.head import DraftHead
 from specjax.drafters.kinds import KINDS, TRAINABLE, kind_of, tensor_shapes

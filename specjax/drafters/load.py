@@ -71,7 +71,7 @@ def plan_drafter(
     def open_(name: Any, sliding: str | None = None) -> Files:
         if name == BUILT_IN or not is_language_model(name := Checkpoint(name)):
             return open_drafter(name, target, checkpoint, sliding)
-        return SiblingFiles(open_model(name.name), target, checkpoint)
+        return SiblingFiles(open_model(name.name), target, checkpoint, drafting.quantize_drafter)
 
     named: list[Member] = [
         n if n in ("auto", "lookup") else open_(n, drafting.sliding) for n in names
@@ -115,15 +115,20 @@ def _check_options(drafting: Drafting, named: list[Member], members: list[Member
     """Refuse an option that no member takes. `named` are the members before "auto" is resolved."""
     has_modes = any(files.config.modes > 1 for files in _trained(members))
     takes_confidence = _trained(members, "confidence")
-    if drafting.confidence is not None and not takes_confidence and "auto" in named:
-        # A script must not fail on the day when its drafter cannot be fetched.
-        logger.warning("auto took no token-by-token drafter, so confidence has no effect.")
-        drafting = dataclasses.replace(drafting, confidence=None)
+    for option, taker in (
+        ("confidence", "token-by-token drafter"),
+        ("quantize_drafter", "sibling"),
+    ):
+        if option in drafting.given() and "auto" in named and not _trained(members, option):
+            # A script must not fail on the day when its drafter cannot be fetched.
+            logger.warning("auto took no %s, so %s has no effect.", taker, option)
+            drafting = dataclasses.replace(drafting, **{option: None})
     for option, applies, needed in (
         ("prior", has_modes, "an MFD drafter with modes"),
         ("mode_switch", has_modes, "an MFD drafter with modes"),
         ("sliding", _trained(named, "sliding"), "a drafter that is named, and has sliding layers"),
         ("confidence", takes_confidence, "a drafter that takes a pass for each depth"),
+        ("quantize_drafter", _trained(members, "quantize_drafter"), "a smaller model as drafter"),
     ):
         if getattr(drafting, option) is not None and not applies:
             raise SpecjaxError(f"{option} would have no effect: it needs {needed}. Leave it out.")

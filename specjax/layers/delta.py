@@ -18,6 +18,7 @@ from pallas_kernels import (
     Visibility,
     delta_commit,
     delta_verify,
+    join,
 )
 from specjax.checkpoints.weights import GivenWeights, Weights
 from specjax.core.tree import Path
@@ -67,12 +68,11 @@ def _untangled(weights: Weights, config: DeltaConfig, hidden: int) -> Weights:
     rows, found = dict(zip("qkvzab", config.parts, strict=True)), {}
     for fused in ("qkvz", "ba"):
         widths = np.array([rows[part] for part in fused])
-        tensor = weights.tensor(f"in_proj_{fused}.weight", (int(widths.sum()), hidden))
+        tensor = weights.narrow(f"in_proj_{fused}.weight", (int(widths.sum()), hidden))
         by_head = np.arange(len(tensor)).reshape(config.key_heads, -1)
         runs = np.split(by_head, widths.cumsum()[:-1] // config.key_heads, axis=1)
         found |= {part: tensor[run.ravel()] for part, run in zip(fused, runs, strict=True)}
-    arrays = np if isinstance(found["q"], np.ndarray) else jnp
-    found["qkv"] = arrays.concatenate([found.pop(part) for part in "qkv"])
+    found["qkv"] = join([found.pop(part) for part in "qkv"])
     tensors = {f"in_proj_{part}.weight": tensor for part, tensor in found.items()}
     return GivenWeights(weights.precision, tensors)
 

@@ -3,14 +3,16 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Mixture, Norm, Routing, mix_experts
-from specjax.checkpoints.weights import Weights
+from pallas_kernels import Mixture, Norm, Quantized, Routing, join, linear, mix_experts
+from specjax.checkpoints.weights import Stored, Weights
 from specjax.errors import SpecjaxError
+from specjax.layers.basic import Linear
 
 _Stack = Float[np.ndarray, "_ _ _"] | Float[Array, "_ _ _"]
 
@@ -62,19 +64,29 @@ class ExpertsConfig:
 
 
 class Experts(nnx.Module):
-    """The shared expert is split to the routed experts' width, so one kernel runs them all."""
+    """The shared expert is split to the routed experts' width, so one kernel runs them all.
+
+    Beside quantised experts it runs `apart`, since releases often code it differently.
+    """
 
     def __init__(self, weights: Weights, hidden: int, config: ExpertsConfig) -> None:
+        gate_up, down = read_routed(weights.at("experts"), hidden, config)
+        is_apart = config.shared_width and any(isinstance(x, Quantized) for x in gate_up + down)
+        self.apart = _SharedExpert(weights, hidden, config) if is_apart else None
+        if is_apart:
+            router = dataclasses.replace(config.router, shared_gate=False)
+            config = dataclasses.replace(config, router=router, shared_width=0)
         logits, sigmoid = {"gate.weight": config.count}, config.router.sigmoid
         if config.router.shared_gate:
             logits[f"{config.shared_name}_gate.weight"] = 1
-        gate_up, down = read_routed(weights.at("experts"), hidden, config)
         if config.shared_width:
             shared = _read_shared(weights.at(config.shared_name), hidden, config)
             gate_up.append(shared[0])
             down.append(shared[1])
         mixture = Mixture(
-            router=weights.matrix(logits, hidden, "float32" if sigmoid else None),
+            router=weights.matrix(
+                logits, hidden, "float32" if sigmoid else weights.precision.dtype
+            ),
             bias=weights.vector("gate.expert_bias", config.count) if sigmoid else None,
             gate_up=weights.stack(gate_up, (config.width, config.width)),
             down=weights.stack(down, (hidden,)),
@@ -87,24 +99,48 @@ class Experts(nnx.Module):
         self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
     ) -> Float[Array, "batch nodes hidden"]:
         """`x + experts(norm(x))`."""
-        return mix_experts(x, self.mixture.get_value(), size, norm=norm)
+        mixed = mix_experts(x, self.mixture.get_value(), size, norm=norm)
+        return mixed + self.apart(x, norm, size) if self.apart else mixed
+
+
+class _SharedExpert(nnx.Module):
+    def __init__(self, weights: Weights, hidden: int, config: ExpertsConfig) -> None:
+        own, width = weights.at(config.shared_name), config.shared_width
+        self.gate_up_proj = Linear(own, {"gate_proj": width, "up_proj": width}, hidden)
+        self.down_proj = Linear(own, {"down_proj": hidden}, width)
+        self.limit = float(config.shared_limit or math.inf)
+        gate = {f"{config.shared_name}_gate.weight": 1}, hidden, weights.precision.dtype
+        self.gate = nnx.Param(weights.matrix(*gate)) if config.router.shared_gate else None
+        # The sum over a mesh's devices meets each shard once in every group of experts.
+        is_summed = config.held and self.down_proj.weight.get_value().cut
+        self.share = config.held / config.count if config.held and is_summed else 1.0
+
+    def __call__(
+        self, x: Float[Array, "batch nodes hidden"], norm: Norm, size: Int[Array, " batch"]
+    ) -> Float[Array, "batch nodes hidden"]:
+        gate, up = jnp.split(self.gate_up_proj(x, size, norm=norm), 2, axis=-1)
+        inner = jnp.minimum(jax.nn.silu(gate), self.limit) * jnp.clip(up, -self.limit, self.limit)
+        out = self.share * self.down_proj(inner, size)
+        if self.gate is None:
+            return out
+        return out * jax.nn.sigmoid(linear(x, self.gate.get_value(), size, norm=norm))
 
 
 def read_routed(
     weights: Weights, hidden: int, config: ExpertsConfig
-) -> tuple[list[_Stack], list[_Stack]]:
+) -> tuple[list[Stored], list[Stored]]:
     """The gate-and-up and the down matrices, from two fused tensors or three for each expert."""
     count, width = config.held or config.count, config.width
     if not any(weights.holds(f"0.{name}_proj.weight") for name in ("gate", "up", "down")):
-        gate_up = weights.tensor("gate_up_proj", (count, 2 * width, hidden))
-        return [gate_up], [weights.tensor("down_proj", (count, hidden, width))]
+        gate_up = weights.narrow("gate_up_proj", (count, 2 * width, hidden))
+        return [gate_up], [weights.narrow("down_proj", (count, hidden, width))]
     gate_up, down = [], []
     for expert in range(count):
         pair = [
-            weights.tensor(f"{expert}.{n}_proj.weight", (width, hidden)) for n in ("gate", "up")
+            weights.narrow(f"{expert}.{n}_proj.weight", (width, hidden)) for n in ("gate", "up")
         ]
-        gate_up.append(np.concatenate(pair)[None])
-        down.append(weights.tensor(f"{expert}.down_proj.weight", (hidden, width))[None])
+        gate_up.append(join(pair)[None])
+        down.append(weights.narrow(f"{expert}.down_proj.weight", (hidden, width))[None])
     return gate_up, down
 
 

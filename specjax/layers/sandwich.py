@@ -94,7 +94,9 @@ class _SideExperts(nnx.Module):
         gate_up, down = read_routed(weights.at("experts"), hidden, config)
         router_norm = weights.tensor("router.scale", (hidden,)).astype(np.float32) * hidden**-0.5
         mixture = Mixture(
-            router=weights.matrix({"router.proj.weight": config.count}, hidden),
+            router=weights.matrix(
+                {"router.proj.weight": config.count}, hidden, weights.precision.dtype
+            ),
             bias=None,
             gate_up=weights.stack(gate_up, (config.width, config.width)),
             down=weights.stack(down, (hidden,)),

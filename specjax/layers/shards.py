@@ -6,15 +6,14 @@ stored, and the axis on which they are smaller is the one that is split.
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from pallas_kernels import Cut, Matrix
-from specjax.checkpoints.weights import Shape, Weights
+from pallas_kernels import Cut, Matrix, join
+from specjax.checkpoints.weights import Index, Shape, Stored, Weights
 from specjax.sharding.mesh import GROUP
 
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+(?=\.)")
@@ -49,18 +48,25 @@ class Share(Weights):
         self._held, self._first_expert = division.held, group * division.held
         self.cut = Cut(GROUP, division.pieces) if division.pieces > 1 else None
 
-    def matrix(self, parts: Mapping[str, int], inputs: int, dtype: str | None = None) -> Matrix:
-        matrix = super().matrix(parts, inputs, dtype)
+    def matrix(self, parts: Mapping[str, int], inputs: int, wide: str | None = None) -> Matrix:
+        matrix = super().matrix(parts, inputs, wide)
         has_all_columns = inputs == self._whole[self.prefix + next(iter(parts))][1]
         return matrix if has_all_columns else dataclasses.replace(matrix, cut=self.cut)
 
-    def stack(self, runs: Sequence[np.ndarray | Array], parts: tuple[int, ...]) -> Matrix:
+    def stack(self, runs: Sequence[Stored], parts: tuple[int, ...]) -> Matrix:
         return dataclasses.replace(super().stack(runs, parts), cut=self.cut)
 
     def names(self) -> Collection[str]:
         return self._source.names()
 
     def read(self, name: str, shape: Shape) -> np.ndarray | Array:
+        return self._shard(self._source.read_part, name, shape)
+
+    def read_narrow(self, name: str, shape: Shape, index: Index | None = None) -> Stored:
+        assert index is None, "a shard is not cut again"
+        return self._shard(self._source.read_narrow, name, shape)
+
+    def _shard(self, read: Callable[[str, Shape, Index], Stored], name: str, shape: Shape) -> Any:
         name = _EXPERT_NUMBER.sub(lambda own: str(self._first_expert + int(own[0])), name)
         whole, experts = self._whole[name], ()
         if self._held and len(whole) == 3:
@@ -71,10 +77,9 @@ class Share(Weights):
         stacked = self._stacked.get(name, (whole[rows : rows + 1], shape[rows : rows + 1]))
         for stored, wanted in zip(*stacked, strict=True):
             index = (*experts, self._span(stored, wanted, start), *columns)
-            parts.append(self._source.read_part(name, whole, index))
+            parts.append(read(name, whole, index))
             start += stored
-        arrays = np if isinstance(parts[0], np.ndarray) else jnp
-        return arrays.concatenate(parts, axis=rows) if parts[1:] else parts[0]
+        return join(parts, rows)
 
     def _span(self, stored: int, wanted: int, start: int = 0) -> slice:
         """If an axis has fewer shards than the module, as key heads may, neighbours share one."""

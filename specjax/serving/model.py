@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from pallas_kernels import Backend, Implementation, default_implementation
-from specjax.checkpoints.files import Checkpoint, StoredWeights, Tensor, check_tensors
+from pallas_kernels import CODINGS, Backend, Implementation, default_implementation
+from specjax.checkpoints.files import Checkpoint, Tensor, check_tensors
 from specjax.checkpoints.lora.merging import BiasSum
 from specjax.checkpoints.lora.tokenizer_files import tokenizer_folder
+from specjax.checkpoints.quantization import check_quantization
+from specjax.checkpoints.stored import StoredWeights, narrow_kinds
 from specjax.checkpoints.weights import DTYPES, Inventory
 from specjax.data.marks import turn_ends
 from specjax.errors import SpecjaxError, some_of
@@ -53,12 +55,17 @@ class Model(NamedTuple):
     checkpoint: Checkpoint | None = None
     prefix_cache_gb: float | None = None
     compiles_ahead: bool = True
+    quantize: str | None = None
 
 
 class TargetFiles:
-    """A target's checkpoint, of which so far only the settings have been read."""
+    """A target's checkpoint, of which so far only the settings have been read.
 
-    def __init__(self, name: Any) -> None:
+    `quantize` is "int8" or "int4", if its weights are to be rounded as they are read.
+    """
+
+    def __init__(self, name: Any, quantize: str | None = None) -> None:
+        self.quantize = quantize
         self.checkpoint = checkpoint = Checkpoint(name)
         self.config = read_target_config(checkpoint.config)
         self._generation = checkpoint.settings("generation_config.json")
@@ -98,20 +105,35 @@ class TargetFiles:
         """Refuse weights that cannot fit on the devices, before they are downloaded."""
         notice_unseen_card()
         dtype, devices = self.stated_dtype(dtype), group_size(mesh) if mesh else 1
-        needed = self.config.parameter_count() * jnp.dtype(dtype).itemsize // devices
+        needed = self.weight_bytes(dtype) // devices
         room = min(map(room_for_weights, mesh.local_devices)) if mesh else room_for_weights()
         if needed <= room:
             return
         remedies = ["Choose a smaller model"]
         remedies += ["dtype bfloat16, which takes half"] * (dtype == "float32")
+        for kind in CODINGS:
+            if (size := self.weight_bytes(dtype, kind) // devices) <= room:
+                remedies += [f"quantize {kind}, which takes {shown(size)}"]
         remedies += ["a mesh of more devices, such as model=2"]
         if jax.default_backend() == "gpu" and not any(map(os.environ.get, FRACTION_VARIABLES)):
             remedies += [f"set {FRACTION_VARIABLES[0]}=0.95 before JAX starts, which takes 75%"]
         raise SpecjaxError(
-            f"The weights of {self.checkpoint.name} need {shown(needed)} in {dtype}"
+            f"The weights of {self.checkpoint.name} need {shown(needed)} in "
+            f"{self.quantize or dtype}"
             f"{' on each device' * (devices > 1)}, and {device_name()} has {shown(room)} for "
             f"them. {', or '.join(remedies)}."
         )
+
+    def weight_bytes(self, dtype: str, quantize: str | None = None) -> int:
+        """From the settings alone, so a release that leaves some layers wide takes more."""
+        config, wide, kind = self.config, jnp.dtype(dtype).itemsize, quantize or self.quantize
+        width = (2 - config.tied_head) * config.hidden_size
+        tables = config.vocab_size * (width + len(config.layers) * config.layer_input_size)
+        each = CODINGS[kind].bytes_per_weight if kind else wide
+        if check_quantization(self.checkpoint.config):
+            each = min(each, 1)
+        each_in_table = CODINGS["int8"].bytes_per_weight if kind else wide
+        return round(tables * each_in_table + (config.parameter_count() - tables) * each)
 
     def stated_dtype(self, dtype: str) -> str:
         """What "auto" will probably be, from the settings alone."""
@@ -143,8 +165,10 @@ class TargetFiles:
                 precision = Backend(dtype, chosen, mesh)
             except ValueError as error:
                 raise SpecjaxError(str(error)) from None
-            logger.info("Loading %s in %s", self.checkpoint.name, dtype)
-            return place_modules(Decoder(StoredWeights(precision, tensors), config), mesh)
+            narrow = f", with weights in {self.quantize}" * bool(self.quantize)
+            logger.info("Loading %s in %s%s", self.checkpoint.name, dtype, narrow)
+            kinds = narrow_kinds(wanted.shapes, self.quantize, config.vocab_size)
+            return place_modules(Decoder(StoredWeights(precision, tensors, kinds), config), mesh)
 
         return read
 

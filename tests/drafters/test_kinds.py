@@ -12,7 +12,7 @@ from scipy.special import log_softmax, softmax
 
 from pallas_kernels import Backend
 from specjax import SpecjaxError, core
-from specjax.checkpoints.files import StoredWeights
+from specjax.checkpoints.stored import StoredWeights
 from specjax.core.interfaces import Cache
 from specjax.drafters.checkpoint import DrafterFiles, draft_head
 from specjax.drafters.kinds import KINDS

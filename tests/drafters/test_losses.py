@@ -13,7 +13,7 @@ from scipy.special import log_softmax, softmax
 import specjax
 from pallas_kernels import Backend, Norm
 from specjax import core
-from specjax.checkpoints.files import StoredWeights
+from specjax.checkpoints.stored import StoredWeights
 from specjax.core.interfaces import Features
 from specjax.drafters import DFlash
 from specjax.drafters.checkpoint import DrafterFiles, draft_head

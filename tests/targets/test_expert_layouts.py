@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
@@ -16,8 +17,9 @@ from safetensors.numpy import load_file
 
 import specjax
 from pallas_kernels import Backend, Norm, Routing, default_implementation
-from specjax.checkpoints.files import Checkpoint, StoredWeights, check_tensors
+from specjax.checkpoints.files import Checkpoint, check_tensors
 from specjax.checkpoints.quantization import check_quantization, dequantize
+from specjax.checkpoints.stored import StoredWeights
 from specjax.checkpoints.weights import GivenWeights, Inventory
 from specjax.errors import SpecjaxError
 from specjax.layers.experts import Experts, ExpertsConfig
@@ -181,8 +183,9 @@ def test_fp8_experts(tmp_path, fused, scale_type):
     expected = Experts(
         GivenWeights(Backend("float32", default_implementation()), values), HIDDEN, QWEN
     )
-    found = read_layer(tmp_path, stored)
-    jax.tree.map(np.testing.assert_array_equal, found, expected)
+    x = jnp.array(np.random.default_rng(0).standard_normal((1, 9, HIDDEN), "f4"))
+    given = x, Norm(jnp.ones(HIDDEN), 1e-6), jnp.array([9])
+    np.testing.assert_allclose(read_layer(tmp_path, stored)(*given), expected(*given), 1e-4, 1e-4)
 
 
 @settings(max_examples=30)

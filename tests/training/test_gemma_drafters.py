@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import SpecjaxError, core
-from specjax.checkpoints.files import StoredWeights
+from specjax.checkpoints.stored import StoredWeights
 from specjax.drafters import DFlash
 from specjax.drafters.checkpoint import draft_head, open_drafter
 from specjax.drafters.losses import Objective

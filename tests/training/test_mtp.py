@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import SpecjaxError, core
-from specjax.checkpoints.files import StoredWeights
+from specjax.checkpoints.stored import StoredWeights
 from specjax.drafters.checkpoint import open_drafter
 from specjax.drafters.search import Search
 from specjax.drafters.stepwise.mtp import MTP

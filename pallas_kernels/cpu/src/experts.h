@@ -14,13 +14,12 @@ namespace specjax {
 // One matrix for each expert, as [expert][part][panel][words][kPanel].
 struct Stack {
   const Word* panels;
-  Index parts, outputs, inputs;
-  bool narrow_weights, round_inputs;
+  Index parts, outputs;
+  Format format;
 
   Index units() const { return ceil_div(outputs, kPanel); }
-  Index words() const { return narrow_weights ? ceil_div(inputs, 2) : inputs; }
+  Index words() const { return format.words(); }
   Index stride() const { return units() * kPanel; }  // of a row of results
-  Mode mode() const { return product_mode(narrow_weights, round_inputs); }
   Units of(Index expert) const {
     return {panels + expert * parts * units() * words() * kPanel, words(), units(), parts};
   }
@@ -126,16 +125,15 @@ struct Experts {
   void project(Work& work, const Stack& stack, const RowOf& row_of, float* results) const {
     const Index picks = work.picks.size();
     const std::vector<Index>& starts = work.starts;
-    float* const inputs = work.inputs.floats(Inputs::size(picks, stack.inputs));
+    float* const inputs = work.inputs.floats(stack.format.room(picks));
     const auto rows_of = [&](Index expert) {
       const Index first = starts[expert];
-      return Inputs{inputs + Inputs::size(first, stack.inputs), starts[expert + 1] - first};
+      return Inputs{inputs + stack.format.room(first), starts[expert + 1] - first};
     };
     Pool::instance().run(ceil_div(picks, 16), [&](Index run) {
       for (Index pick = 16 * run; pick < std::min(picks, 16 * run + 16); ++pick) {
         const Index expert = work.picks[pick].expert;
-        rows_of(expert).fill(work.place_of[pick] - starts[expert], stack.inputs, stack.mode(),
-                             stack.round_inputs, row_of(pick));
+        stack.format.fill(rows_of(expert), work.place_of[pick] - starts[expert], row_of(pick));
       }
     });
 
@@ -157,7 +155,7 @@ struct Experts {
         }
       };
       stack.of(task.expert)
-          .multiply(stack.mode(), rows, task.step, stack.units(), task.steps, finish);
+          .multiply(stack.format, rows, task.step, stack.units(), task.steps, finish);
     });
   }
 };

@@ -1,14 +1,10 @@
 // A weight product with the norm before it and the bias, gate and residual after it.
 #pragma once
 
+#include "format.h"
 #include "pool.h"
-#include "product.h"
 
 namespace specjax {
-
-inline Mode product_mode(bool narrow_weights, bool round_inputs) {
-  return !narrow_weights ? kFloat : round_inputs ? kNarrow : kWiden;
-}
 
 // The first of two panels' sums becomes min(f(first), limit) * clip(second, -limit, limit), where f
 // is SiLU or GELU's tanh form. Both multiply their argument by a logistic function.
@@ -35,7 +31,7 @@ struct Units {
   // successive rows are kRowStride apart.
   static constexpr Index kRowStride = kGroup * kPanel;
   template <typename Finish>
-  void multiply(Mode mode, Inputs rows, Index first, Index end, Index step,
+  void multiply(const Format& format, Inputs rows, Index first, Index end, Index step,
                 const Finish& finish) const {
     Panels group{{}, 0, words};
     for (Index unit = first; unit < end; unit += step) {
@@ -47,7 +43,7 @@ struct Units {
 
     thread_local Scratch scratch;
     float* sums = scratch.floats(rows.rows * kRowStride);
-    specjax::multiply(mode, rows, group, sums, kRowStride, false);
+    format.multiply(rows, group, sums, kRowStride);
     for (Index p = 0, unit = first; p < group.count; p += partners, unit += step) {
       finish(unit, sums + p * kPanel);
     }
@@ -59,8 +55,8 @@ struct Linear {
   const std::int32_t* size;
   Index batch, nodes, inputs, outputs;
   const Word* panels;  // [panel][words][kPanel]
-  Index words;
-  bool narrow_weights, round_inputs, gated, gelu;
+  Format format;
+  bool gated, gelu;
   std::vector<Index> parts;
   const float *norm, *bias, *residual;  // each may be null
   float eps;
@@ -88,28 +84,27 @@ struct Linear {
       column += part;
     }
 
-    const Mode mode = product_mode(narrow_weights, round_inputs);
     const Index count = live.size();
-    const Inputs rows{scratch.floats(Inputs::size(count, inputs)), count};
+    const Inputs rows{scratch.floats(format.room(count)), count};
     Pool::instance().run(ceil_div(count, 8), [&](Index group) {
       for (Index row = 8 * group; row < std::min(count, 8 * group + 8); ++row) {
-        prepare(rows, row, x + live[row] * inputs, mode);
+        prepare(rows, row, x + live[row] * inputs);
       }
     });
 
     // Each thread has a share of the panels, and reads it along a few streams. A tile of one panel
     // is faster on neighbours, since what it fetches ahead is then what it reads next.
     const Index partners = gated ? 2 : 1;
-    const Units units{panels, words, Index(spans.size()) / partners, partners};
+    const Units units{panels, format.words(), Index(spans.size()) / partners, partners};
     const Index threads = Pool::instance().threads(), streams = units.streams(count);
     const Index share = ceil_div(units.count, threads), steps = ceil_div(share, streams);
-    const bool neighbours = count <= kPassRows && panels_at_once(count) == 1;
+    const bool neighbours = !format.coding.kind && count <= kPassRows && panels_at_once(count) == 1;
     const Index task_gap = neighbours ? streams : 1, unit_gap = neighbours ? 1 : steps;
     Pool::instance().run(threads * steps, [&](Index task) {
       const Index owner = quick_div(task, steps), begin = owner * share;
       const Index first = begin + (task - owner * steps) * task_gap;
       const Index end = std::min({first + streams * unit_gap, begin + share, units.count});
-      units.multiply(mode, rows, first, end, unit_gap, [&](Index unit, float* sums) {
+      units.multiply(format, rows, first, end, unit_gap, [&](Index unit, float* sums) {
         finish(sums, live, spans[unit], spans[unit + (partners - 1) * units.count]);
       });
     });
@@ -120,11 +115,10 @@ struct Linear {
     Index first, count;
   };
 
-  void prepare(Inputs rows, Index row, const float* from, Mode mode) const {
-    if (!norm) return rows.fill(row, inputs, mode, round_inputs, [=](Index i) { return from[i]; });
+  void prepare(Inputs rows, Index row, const float* from) const {
+    if (!norm) return format.fill(rows, row, [=](Index i) { return from[i]; });
     const float scale = rms_scale(from, inputs, eps), *weight = norm;
-    rows.fill(row, inputs, mode, round_inputs,
-              [=](Index i) { return from[i] * scale * weight[i]; });
+    format.fill(rows, row, [=](Index i) { return from[i] * scale * weight[i]; });
   }
 
   // One unit of every live row. A whole panel's loops have a constant length, and become vectors.

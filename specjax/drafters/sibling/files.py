@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from pallas_kernels import multiplies_integers
 from specjax.checkpoints.files import Checkpoint
 from specjax.drafters.base import check_vocabulary
 from specjax.drafters.checkpoint import draft_head
@@ -27,10 +28,16 @@ class _Limits(NamedTuple):
 class SiblingFiles:
     """Its weights stay on the hub or on disk until `read`."""
 
-    origin, load_options, config = None, ("confidence",), _Limits()
+    origin, load_options, config = None, ("confidence", "quantize_drafter"), _Limits()
 
-    def __init__(self, files: Any, target: DecoderConfig, own: Checkpoint | None) -> None:
-        self._files, self.checkpoint = files, files.checkpoint
+    def __init__(
+        self,
+        files: Any,
+        target: DecoderConfig,
+        own: Checkpoint | None,
+        quantize: str | None = None,
+    ) -> None:
+        self._files, self.checkpoint, self._quantize = files, files.checkpoint, quantize
         is_same = own and same_tokenizer(self.checkpoint, own)
         if own and is_same is False:
             raise SpecjaxError(
@@ -49,6 +56,9 @@ class SiblingFiles:
 
     def read(self, target: Decoder, search: Search) -> Sibling:
         precision = target.precision
+        is_faster = multiplies_integers(precision.implementation, precision.dtype)
+        kind = self._quantize or ("int8" if is_faster else "none")
+        self._files.quantize = None if kind == "none" else kind
         model = self._files.plan(precision.dtype, precision.mesh, precision.implementation)()
         head = None if self._vocabulary is None else draft_head(model, self._vocabulary, precision)
         return Sibling(model, head, self._vocab_size, search)
