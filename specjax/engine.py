@@ -150,6 +150,7 @@ class Engine:
         tokenizer: transformers' tokenizer.
         model: The target with its tokenizer and defaults, which `with_drafter` shares.
         origin: What the drafter was trained for, if its checkpoint says.
+        choice: Which drafter "auto" took, and why. A notebook shows it with the engine.
         scheduler: Its `add`, `cancel` and `step` drive the engine one step at a time.
     """
 
@@ -158,10 +159,11 @@ class Engine:
         model: Model,
         drafter: AnyDrafter,
         origin: Origin | None = None,
+        choice: str | None = None,
         *,
         adapts: bool = False,
     ) -> None:
-        self.model, self.origin = model, origin
+        self.model, self.origin, self.choice = model, origin, choice
         self.mesh = model.target.precision.mesh
         drafter = place_modules(drafter, self.mesh)
         self.target, self.drafter = model.target, drafter
@@ -183,8 +185,10 @@ class Engine:
         return self.model.tokenizer.of_transformers
 
     def __repr__(self) -> str:
-        drafter = type(self.drafter).__name__
-        return f"<Engine: {self.dtype}, {self.kernels} kernels, {drafter} with {self.nodes} nodes>"
+        types = " with ".join(filter(None, (self.dtype, self.model.quantize)))
+        drafter = f"{type(self.drafter).__name__} with {self.nodes} nodes"
+        choice = f". {self.choice}" * bool(self.choice)
+        return f"<Engine: {types}, {self.kernels} kernels, {drafter}{choice}>"
 
     def with_drafter(
         self,

@@ -18,6 +18,7 @@ class MFDUBTreeConfig(MFDConfig, UBTreeConfig):
 class MFDUBTree(MFD, UBTree):
     kind, title, config_type = "mfd+ubtree", "MFD and UBTree", MFDUBTreeConfig
     own_settings = (*MFD.own_settings, *UBTree.own_settings)
+    second_stage = (*MFD.second_stage, *UBTree.second_stage)
     defaults = UBTree.defaults
 
     @classmethod

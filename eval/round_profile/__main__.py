@@ -96,6 +96,7 @@ class Program:
 def main(
     prompts: list[str],
     target: str = DEFAULT_TARGET,
+    quantize: str | None = None,
     drafter: str = "auto",
     nodes: tuple[int, ...] = (5, 15),
     limit: int = 2,
@@ -109,7 +110,7 @@ def main(
         limit: The prompts of each file.
         rounds: The most that are run on each prompt.
     """
-    engine = specjax.load(target, None, dtype="bfloat16")
+    engine = specjax.load(target, None, dtype="bfloat16", quantize=quantize)
     limits, texts = Limits(engine.kernels), mixed_prompts(engine, prompts, limit, 1)
     capacity = max(map(len, texts)) + rounds * (1 + max(nodes))
     capacity = max(programs.FIRST_BUCKET, 1 << capacity.bit_length())

@@ -36,7 +36,8 @@ def cycled_prompts(engine: specjax.Engine, files: Sequence[str], count: int) -> 
 
 def with_useless_drafter(plain: specjax.Engine, drafter: Path | None) -> specjax.Engine:
     """A drafter with its logits negated: it costs as much, and is sure of wrong tokens."""
-    if drafter is None and (shipped := shipped_drafter(plain.target)):
+    shipped = shipped_drafter(plain.target.config, plain.target.fingerprint(), None).files
+    if drafter is None and shipped:
         drafter = shipped.checkpoint.folder
     if drafter is None:
         raise specjax.SpecjaxError("No drafter ships for this target. Name one with --drafter.")

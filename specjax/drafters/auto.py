@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from specjax.checkpoints.files import Checkpoint
 from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles
@@ -13,7 +13,7 @@ from specjax.drafters.sidecars import RECORD, read_origin
 from specjax.drafters.stepwise.mtp import declares_head
 from specjax.errors import SpecjaxError
 from specjax.machine import shown
-from specjax.targets import Decoder, DecoderConfig
+from specjax.targets import DecoderConfig
 
 logger = logging.getLogger(__name__)
 
@@ -68,9 +68,16 @@ SHAPES = {
 }
 
 
+class Choice(NamedTuple):
+    """A drafter's files, or None for lookup alone, and the reason for them."""
+
+    files: Any
+    sentence: str
+
+
 def known_drafter(
     target: DecoderConfig, own: Checkpoint | None, open_: Callable[[Any], Any]
-) -> Any:
+) -> Choice | None:
     """The head in the target's checkpoint, or else the known drafter of the model that it is.
 
     None leaves the choice to `shipped_drafter`, which needs the weights.
@@ -85,26 +92,23 @@ def known_drafter(
         except SpecjaxError as error:
             logger.warning("Going on without the drafter %s, and so more slowly. %s", name, error)
         else:
-            logger.info("The drafter is %s, because %s.", name, reason)
-            return files
+            return Choice(files, f"The drafter is {name}, because {reason}.")
     return None
 
 
-def shipped_drafter(target: Decoder, own: Checkpoint | None = None) -> DrafterFiles | None:
+def shipped_drafter(target: DecoderConfig, fingerprint: str, own: Checkpoint | None) -> Choice:
     """The package's drafter for this target's weights, or for the model that it was tuned from."""
     for folder in sorted(record.parent for record in SHIPPED.glob(f"*/{RECORD}")):
         origin, reason = read_origin(Checkpoint(folder)), None
-        if origin and origin.fingerprint == target.fingerprint():
+        if origin and origin.fingerprint == fingerprint:
             reason = "it was trained for these weights"
-        elif own and _SHIPPED_FOR.get(model := _shaped_like(target.config, own)) == folder.name:
+        elif own and _SHIPPED_FOR.get(model := _shaped_like(target, own)) == folder.name:
             reason = _kinship(own, model)
         if reason:
             with contextlib.suppress(SpecjaxError):  # A model may have been pruned or extended.
-                files = DrafterFiles(folder, target.config)
-                logger.info("The drafter is the package's own with lookup, because %s.", reason)
-                return files
-    logger.info("The drafter is lookup, because no other is at hand for this model.")
-    return None
+                said = f"The drafter is the package's own with lookup, because {reason}."
+                return Choice(DrafterFiles(folder, target), said)
+    return Choice(None, "The drafter is lookup, because no other is at hand for this model.")
 
 
 def _choices(target: DecoderConfig, own: Checkpoint) -> Iterator[tuple[str, str]]:

@@ -65,7 +65,7 @@ class Trained(ScoredDrafter):
     own_settings: ClassVar[tuple[str, ...]] = ()  # training settings that only this kind takes
     foreign_settings: ClassVar[tuple[str, ...]] = ()  # common training settings that it refuses
     defaults: ClassVar[Mapping[str, Any]] = {}  # training defaults that differ from DFlash's
-    second_stage: ClassVar[str | None] = None  # the prefix of tensors that join training late
+    second_stage: ClassVar[tuple[str, ...]] = ()  # the prefixes of tensors that join training late
     fixed_tensors: ClassVar[tuple[str, ...]] = ()  # tensors that training leaves unchanged
     index_tensors: ClassVar[tuple[str, ...]] = ()  # the fixed tensors that hold integers
     reads_cache: ClassVar[bool] = False  # whether it needs the target's cache, beyond its length

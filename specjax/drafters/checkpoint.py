@@ -65,12 +65,12 @@ class DrafterFiles:
                 )
             self.vocabulary = listed
 
-    def pass_cost(self, target: DecoderConfig) -> float:
+    def pass_cost(self, target: Decoder) -> float:
         """The weights that one drafter pass reads, as a share of those that the target's reads."""
         own = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
-        columns = target.vocab_size if self.vocabulary is None else len(self.vocabulary)
+        columns = target.config.vocab_size if self.vocabulary is None else len(self.vocabulary)
         read = self.kind.weights_per_pass(self.config, own, columns)
-        return read / target.active_parameter_count()
+        return read / target.config.active_parameter_count()
 
     def check_warm_start(self) -> None:
         """Training a block drafter predicts from masks, with the target's embedding and head."""

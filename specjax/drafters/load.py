@@ -5,14 +5,14 @@ import logging
 import os
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pallas_kernels import Implementation, branches_are_cheap, row_cost
 from specjax.checkpoints.files import Checkpoint
 from specjax.core.interfaces import Drafter
 from specjax.core.tree import MAX_NODES
 from specjax.drafters import Lookup, Plain, Union
-from specjax.drafters.auto import known_drafter, shipped_drafter
+from specjax.drafters.auto import Choice, known_drafter, shipped_drafter
 from specjax.drafters.base import Trained
 from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles, open_drafter
 from specjax.drafters.options import Drafting
@@ -33,12 +33,22 @@ _NODE_WORTH = 2.0
 # The default `confidence`, chosen on prompts that SmolLM2-135M-Instruct's MTP head had not seen.
 # A node is pruned if it is less likely than `_PRUNED_SHARE` of the confidence.
 _CONFIDENCE, _PRUNED_SHARE = 0.06, 0.01
-_MOST_CONFIDENCE = 0.5
-_SIBLING_WORTH = 4.0  # A sibling makes rounds long, so the time of its pass is worth more tokens.
+_MOST_CONFIDENCE, _MOST_FOR_SIBLING = 0.5, 0.65
+# A sibling makes rounds long, so the time of its pass is worth more tokens. Beside narrow weights,
+# the target's row for its node also costs more. Its small matrices are read more slowly.
+_SIBLING_WORTH, _NARROW_ROW, _SIBLING_OVERHEAD = 4.0, 1.5, 1.3
 
 AnyDrafter = Trained | Sibling | Lookup | Plain | Union
 Files = DrafterFiles | SiblingFiles
 Member = Files | str  # a checkpoint, "lookup" or "auto"
+
+
+class Built(NamedTuple):
+    """`choice` says what "auto" took, and why."""
+
+    drafter: AnyDrafter
+    origin: Origin | None = None
+    choice: str | None = None
 
 
 def plan_drafter(
@@ -47,7 +57,7 @@ def plan_drafter(
     drafting: Drafting,
     checkpoint: Checkpoint | None,
     open_model: OpenModel,
-) -> Callable[[Decoder], tuple[AnyDrafter, Origin | None]]:
+) -> Callable[[Decoder], Built]:
     """Check a drafter against its target, and return the function that builds it.
 
     `checkpoint` is the target's own.
@@ -58,14 +68,14 @@ def plan_drafter(
                 f"{given[0]} would have no effect: a drafter that is given as an object makes its "
                 "own trees. Leave it out."
             )
-        return lambda model: (check_own_drafter(name, model, MAX_NODES), None)
+        return lambda model: Built(check_own_drafter(name, model, MAX_NODES))
     names = list(name) if isinstance(name, list | tuple) else [name]
     if len(names) == 1 and names[0] is None:
         if unused := drafting.given():
             unused = list(dict.fromkeys(["nodes", "width", *unused]))
             listed = f"{', '.join(unused[:-1])} and {unused[-1]}"
             logger.warning("Plain decoding drafts nothing, so %s have no effect.", listed)
-        return lambda model: (Plain(), None)
+        return lambda model: Built(Plain())
     _check_names(names)
 
     def open_(name: Any, sliding: str | None = None) -> Files:
@@ -76,8 +86,8 @@ def plan_drafter(
     named: list[Member] = [
         n if n in ("auto", "lookup") else open_(n, drafting.sliding) for n in names
     ]
-    members = named
-    if "auto" in named and (known := known_drafter(target, checkpoint, open_)):
+    members, choice = named, known_drafter(target, checkpoint, open_) if "auto" in named else None
+    if known := choice and choice.files:
         if any(files.checkpoint.name == known.checkpoint.name for files in _trained(named)):
             members = [member for member in named if member != "auto"]
         else:
@@ -85,7 +95,7 @@ def plan_drafter(
         if isinstance(known, SiblingFiles):
             members = [*members, "lookup"][: len(members) + ("lookup" not in members)]
     drafting = _check_options(drafting, named, members)
-    return lambda model: _build(model, members, drafting, checkpoint)
+    return lambda model: _build(model, members, drafting, checkpoint, choice)
 
 
 def _trained(members: Sequence[Member], taking: str | None = None) -> list[Files]:
@@ -136,8 +146,12 @@ def _check_options(drafting: Drafting, named: list[Member], members: list[Member
 
 
 def _build(
-    model: Decoder, members: list[Member], drafting: Drafting, own: Checkpoint | None
-) -> tuple[AnyDrafter, Origin | None]:
+    model: Decoder,
+    members: list[Member],
+    drafting: Drafting,
+    own: Checkpoint | None,
+    choice: Choice | None,
+) -> Built:
     """Read the weights. Here "auto" becomes lookup, with the package's drafter if it has one."""
     is_sparse, noise_aware = "auto" in members or not _trained(members), bool(drafting.noise_aware)
     for files in _trained(members):
@@ -148,8 +162,9 @@ def _build(
         noise_aware = drafting.noise_aware is not False
     if "auto" in members:
         automatic: list[Member] = ["lookup"]
-        if shipped := shipped_drafter(model, own):
-            automatic.insert(0, shipped)
+        choice = shipped_drafter(model.config, model.fingerprint(), own)
+        if choice.files:
+            automatic.insert(0, choice.files)
             # Noise is cheap on its small vocabulary, and the noise's weight was tuned for it.
             noise_aware = drafting.noise_aware is not False
         members = [m for member in members for m in (automatic if member == "auto" else [member])]
@@ -159,9 +174,11 @@ def _build(
     lookup = search.nodes, search.width, search.min_probability
     drafters = [Lookup(*lookup) if isinstance(m, str) else m.read(model, search) for m in members]
     origin = next((files.origin for files in _trained(members) if files.origin), None)
+    if said := choice and choice.sentence:
+        logger.info("%s", said)
     if len(drafters) == 1 and not noise_aware:
-        return drafters[0], origin
-    return Union(drafters, search, noise_aware=noise_aware), origin
+        return Built(drafters[0], origin, said)
+    return Built(Union(drafters, search, noise_aware=noise_aware), origin, said)
 
 
 def _plan_search(
@@ -172,19 +189,24 @@ def _plan_search(
     if drafting.is_automatic:
         nodes, floor = _automatic_tree(model, _trained(members), width, is_sparse)
         if drafting.confidence is None and not width:
-            # A pass cannot repay its cost on a path that is less likely than that cost.
-            costs = [
-                files.pass_cost(model.config)
-                * (_SIBLING_WORTH if isinstance(files, SiblingFiles) else 1)
-                for files in _trained(members, "confidence")
-            ]
-            confidence = min(max(_CONFIDENCE, *costs), _MOST_CONFIDENCE) if costs else 0.0
+            stepwise = _trained(members, "confidence")
+            confidence = max((_confidence(model, files, floor) for files in stepwise), default=0.0)
     else:
         nodes, floor = int(drafting.nodes), 0.0
     floor = max(floor, _PRUNED_SHARE * confidence)
     switch = drafting.mode_switch and int(drafting.mode_switch)
     calibrated = floor > 0 or len(members) > 1
-    return Search(nodes, width, floor, drafting.prior, switch, calibrated, confidence)
+    siblings = (files for files in members if isinstance(files, SiblingFiles))
+    cost = _SIBLING_OVERHEAD * sum(files.pass_cost(model) for files in siblings)
+    return Search(nodes, width, floor, drafting.prior, switch, calibrated, confidence, cost)
+
+
+def _confidence(model: Decoder, files: Files, floor: float) -> float:
+    """A pass cannot repay its cost on a path that is less likely than that cost."""
+    if isinstance(files, DrafterFiles):
+        return min(max(files.pass_cost(model), _CONFIDENCE), _MOST_CONFIDENCE)
+    cost = _SIBLING_WORTH * files.pass_cost(model) + floor * (_NARROW_ROW if model.is_narrow else 1)
+    return min(max(cost, _CONFIDENCE), _MOST_FOR_SIBLING)
 
 
 def _automatic_tree(

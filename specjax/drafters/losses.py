@@ -47,6 +47,7 @@ class Objective:
     support: int = 0
     selects: bool = False  # whether a selector, if there is one, takes part
     unroll: int | None = None
+    has_modes: bool = True  # the same for modes
 
 
 class Loss(NamedTuple):

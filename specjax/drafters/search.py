@@ -35,6 +35,7 @@ class Search:
     mode_switch: int | None = None
     calibrated: bool = False  # whether scores must be probabilities, and not only a ranking
     confidence: float = 0.0
+    pass_cost: float = 0.0  # of a sibling's pass, in plain rounds, for the budget to allow for
 
     @property
     def floor(self) -> float:

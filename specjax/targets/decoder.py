@@ -143,6 +143,16 @@ class Decoder(nnx.Module):
         is_classic = len(head_sizes) == len(self.layers)
         return is_classic and is_shape_invariant(self.precision.implementation, head_sizes)
 
+    @property
+    def bytes_per_weight(self) -> float:
+        """On average, as they are held."""
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return size / self.config.parameter_count()
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.bytes_per_weight < 1.75
+
     def init_cache(self, batch: int, capacity: int) -> Cache:
         entries = tuple(
             layer.self_attn.init_cache(batch, capacity) if _donor(block) is None else None

@@ -5,6 +5,7 @@ from typing import Any
 from specjax.drafters import DFlash
 from specjax.drafters.base import Trained
 from specjax.drafters.block.config import EMBEDDING_SCALE, with_target_scales
+from specjax.drafters.block.ubtree import UBTree
 from specjax.drafters.checkpoint import DrafterFiles
 from specjax.drafters.kinds import KINDS, TRAINABLE
 from specjax.drafters.stepwise.base import OWN_SETTINGS, Stepwise
@@ -36,7 +37,11 @@ def choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[Trained]:
             "Leave kind out, or start from " + ("none." if kind is MTP else "a DFlash drafter.")
         )
     check_kind_settings(recipe.given(), kind, start)
-    if init and start.second_stage and recipe.block_size not in (None, init.config.block_size):
+    if (
+        init
+        and issubclass(start, UBTree)
+        and recipe.block_size not in (None, init.config.block_size)
+    ):
         raise SpecjaxError("The selector of init has weights for each depth. Leave block_size out.")
     return kind
 

@@ -52,6 +52,7 @@ class Trainer:
     frozen: FlatModules
     batches: Batches
     mesh: Mesh | None = None
+    first_batches: Batches | None = None  # for the first of two stages, if they differ
 
     @property
     def steps(self) -> int | None:
@@ -70,8 +71,9 @@ class Trainer:
         anchors = context = positions = 0
         visits = range(number * self.plan.sequences, (number + 1) * self.plan.sequences)
         batch = self.plan.at_once(self.mesh.size if self.mesh else 1)
+        batches = self.batches if phase.objective.has_modes else self.first_batches or self.batches
         for first in range(0, len(visits), batch):
-            given = self.batches.take(visits[first : first + batch], batch)
+            given = batches.take(visits[first : first + batch], batch)
             anchors += int(given.anchor_count.sum())
             context += int(given.length[given.anchor_count > 0].sum())
             positions += int(given.anchors.sum())

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from specjax.drafters.base import DrafterConfig
+from specjax.drafters.block.mfd import MFD
 from specjax.drafters.checkpoint import DrafterFiles, drafter_config
 from specjax.drafters.kinds import KINDS, tensor_shapes
 from specjax.drafters.losses import Objective
@@ -27,7 +28,7 @@ ANSWER_SHARE = 0.4  # of `minutes`, at most
 _DEFAULT_MINUTES = 30.0
 _CORE_SPEED, _ACCELERATOR_SPEED = 5e10, 2e14  # operations a second
 _TINY_TARGET = 20_000_000  # parameters; even a CPU then verifies a deep tree for nothing
-_PROPOSER_SHARE = 0.25
+_PROPOSER_SHARE, _MODELESS_SHARE = 0.25, 0.3
 _UNROLL = 3
 _PUBLISHED_GAMMAS = {16: 7.0, 10: 5.0, 8: 4.0}
 
@@ -70,6 +71,8 @@ class Plan:
     proposer_share: float | None = None  # None for a kind with one stage
     proposer_learning_rate: float | None = None
     unroll: int | None = None  # None for a block drafter
+    proposer_labels: str | None = None  # of the first stage, if they differ
+    proposer_anchors: int | None = None  # the same
 
     @property
     def sequences(self) -> int:
@@ -208,13 +211,22 @@ def make_plan(
         unroll=unroll,
     )
     if kind.second_stage:
-        is_new = not init or not KINDS[init.config.kind].second_stage
+        is_new = not init or KINDS[init.config.kind].second_stage != kind.second_stage
         rate = recipe.learning_rate or (rate if is_new else defaults.learning_rate)
         defaults = dataclasses.replace(
             defaults,
             learning_rate=rate,
             proposer_share=0.0 if init else _PROPOSER_SHARE,
             proposer_learning_rate=rate / 3 if is_new else rate,
+        )
+    if issubclass(kind, MFD):  # The whole drafter has to learn what the modes mean.
+        defaults = dataclasses.replace(
+            defaults,
+            learning_rate=rate,
+            proposer_share=0.0 if init else _MODELESS_SHARE,
+            proposer_learning_rate=defaults.proposer_learning_rate if kind is not MFD else None,
+            proposer_labels=recipe.labels or "soft",
+            proposer_anchors=recipe.anchors or min(blocks, max_new - 1),
         )
     given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}
     if "temperature" not in kind.defaults or recipe.keep_answers:

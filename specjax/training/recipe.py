@@ -171,7 +171,7 @@ class MethodOptions:
     selector_weights: Annotated[str | None, _WEIGHTS] = None
     """The position weights once the selector takes part (default: the same)."""
     proposer_share: Annotated[float | None, real(0, 0.99)] = None
-    """The share of the run in which the proposer trains alone (default: 0.25, or 0 with init)."""
+    """The share of the run without the selector or the modes (default: 0.25 or 0.3; 0 with init)."""
     proposer_learning_rate: Annotated[float | None, _RATE] = None
     """The proposer's peak rate while the selector trains at learning_rate."""
     unroll: Annotated[int | None, whole(1, 255)] = None
@@ -257,8 +257,11 @@ def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     # Without a kind, that of `init` decides, and `check_kind_settings` asks again.
     kind = KINDS.get(str(values.get("kind")), None if "init" in values else DFlash)
     # A selector learns the target's distribution, whatever the proposer's labels are.
-    is_hard = kind and not kind.second_stage and {**kind.defaults, **values}.get("labels") == "hard"
     is_all_joint = values.get("proposer_share", 0 if "init" in values else None) == 0
+    is_hard = kind and {**kind.defaults, **values}.get("labels") == "hard"
+    is_hard = (
+        is_hard and "support" not in kind.own_settings and (is_all_joint or "labels" in values)
+    )
     weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
         (_SHAPE, "init" in values, "the drafter of init decides it"),

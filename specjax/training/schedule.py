@@ -9,18 +9,23 @@ from specjax.training.plan import Plan
 
 
 class Phase(NamedTuple):
-    """`rates` are shares of the peak rate: the proposer's, and the selector's."""
+    """`rates` are shares of the peak rate: the proposer's, and that of what joins it later."""
 
     objective: Objective
     rates: tuple[float, float]
 
 
 def phase_at(progress: float, plan: Plan, objective: Objective) -> Phase:
-    """A drafter with a selector has two stages, each with a rise and a fall of its own."""
+    """A drafter with a selector or modes has two stages, each with its own rise and fall.
+
+    In the first it trains as DFlash does.
+    """
     if plan.proposer_share is None:
-        return Phase(objective, (rate_at(progress, plan.warmup), 0.0))
+        return Phase(objective, (rate_at(progress, plan.warmup),) * 2)
     if progress < plan.proposer_share:
-        return Phase(objective, (rate_at(progress / plan.proposer_share, plan.warmup), 0.0))
+        labels = plan.proposer_labels or plan.labels
+        alone = dataclasses.replace(objective, has_modes=False, labels=labels)
+        return Phase(alone, (rate_at(progress / plan.proposer_share, plan.warmup), 0.0))
     rate = rate_at((progress - plan.proposer_share) / (1 - plan.proposer_share), plan.warmup)
     weights = plan.selector_weights or plan.position_weights
     joint = dataclasses.replace(objective, selects=True, position_weights=weights)

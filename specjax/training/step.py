@@ -168,7 +168,7 @@ def update(
     norm = optax.tree.norm(gradient)
     updates, moments = setup.optimizer.build().update(gradient, state.optimizer, state.parameters)
     late = KINDS[setup.config.kind].second_stage
-    own = {name: rates[int(bool(late and name.startswith(late)))] for name in state.parameters}
+    own = {name: rates[int(name.startswith(late))] for name in state.parameters}
     parameters = jax.tree.map(lambda x, rate, step: x + rate * step, state.parameters, own, updates)
     new = state._replace(parameters=parameters, optimizer=moments)
     return jax.tree.map(functools.partial(jnp.where, jnp.isfinite(norm)), new, state), norm

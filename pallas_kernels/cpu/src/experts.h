@@ -149,7 +149,7 @@ struct Experts {
       float* const to = results + starts[task.expert] * stack.stride();
       const Inputs rows = rows_of(task.expert);
       const auto finish = [&](Index unit, float* sums) {
-        for (Index row = 0; row < rows.rows; ++row, sums += Units::kRowStride) {
+        for (Index row = 0; row < rows.rows; ++row, sums += kRowStride) {
           if (stack.parts == 2) gate(sums, gelu, limit);
           std::memcpy(to + row * stack.stride() + unit * kPanel, sums, kPanel * sizeof(float));
         }

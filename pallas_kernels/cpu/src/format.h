@@ -28,10 +28,10 @@ struct Format {
     rows.fill(row, columns, mode(), round_inputs, value);
   }
 
-  void multiply(Inputs rows, const Panels& panels, float* out, Index stride) const {
-    if (is_integer()) return multiply_integers(coding, rows, columns, panels, out, stride);
-    if (coding.kind) return multiply_widened(coding, rows, columns, panels, out, stride);
-    specjax::multiply(mode(), rows, panels, out, stride, false);
+  void multiply(Inputs rows, const Panels& panels, float* out) const {
+    if (is_integer()) return multiply_integers(coding, rows, columns, panels, out);
+    if (coding.kind) return multiply_widened(coding, rows, columns, panels, out);
+    specjax::multiply(mode(), rows, panels, out, kRowStride, false);
   }
 
  private:

@@ -66,80 +66,82 @@ struct IntegerTile {
   Index span_stride, spans;
   const Panels& panels;
   float* out;
-  Index out_stride;
   Index ahead, drift;  // bytes from a word to what is prefetched, and their change with each word
 };
 
-// Adds one word of two vectors of outputs to their sums.
+// Adds one word of two vectors of outputs to their sums. The second's codes lie `apart`.
 template <Kind kind, int rows>
-INLINE void multiply_word(const Word* (&codes)[2], const float* x, Integers (&sums)[rows][2],
-                          Index ahead, bool first) {
+INLINE void multiply_word(const Word* codes, Index apart, const float* x, Integers (&sums)[rows][2],
+                          bool first) {
 #pragma GCC unroll 2
   for (int half = 0; half < 2; ++half) {
     Words held[2];
 #pragma GCC unroll 2
     for (int c = 0; c < 2; ++c) {
-      const Words packed = load<Words>(codes[c]);
+      const Words packed = load<Words>(codes + c * apart);
       if (kind == kInt4) held[c] = masked<0x0f0f0f0f>(half ? packed >> 4 : packed);
       if (kind == kInt8) held[c] = half ? high_bytes(packed) : masked<0x00ff00ff>(packed);
-      if (rows > 4) asm volatile("" : "+r"(codes[c]));  // Holding the word would spill a sum.
     }
+    if (kLanes == 8 && rows > 4) asm volatile("" ::: "memory");  // Holding them would spill a sum.
 #pragma GCC unroll 16
     for (int r = 0; r < rows; ++r) {
-      const Words input = load<Word>(x + r * span_words(kind) + half) + Words{};
+      const Words input = spread(x + r * span_words(kind) + half);
 #pragma GCC unroll 2
       for (int c = 0; c < 2; ++c) {
         (kind == kInt4 ? add_bytes : add_shorts)(held[c], input, sums[r][c], first && !half);
       }
     }
   }
-  for (int c = 0; c < (kLanes == kPanel ? 2 : 1); ++c) {
-    __builtin_prefetch((const char*)codes[c] + ahead);
-  }
-  codes[0] += kPanel, codes[1] += kPanel;
 }
 
 // The panels take turns span by span, so that memory is read along several streams.
 template <Kind kind, int rows>
-void multiply_integer_tile(const IntegerTile& tile) {
+void multiply_integer_tile(const IntegerTile& given) {
   constexpr int per_panel = kPanel / kLanes;
+  const IntegerTile tile = given;  // Stores might change the original.
   const Coding coding{kind, tile.coding.group, kind == kInt4 && tile.coding.compact};
   const Index words = span_columns(coding) / coding.per_word();
   const Index per_block = quick_div(coding.block(), span_columns(coding));
-  const Index vectors = tile.panels.count * per_panel, stride = tile.out_stride;
+  const Index pairs = ceil_div(tile.panels.count * per_panel, 2);
+  const Word* starts[kGroup * per_panel];
+  for (int v = 0; v < kGroup * per_panel; ++v) {
+    starts[v] = (const Word*)tile.panels.start[v / per_panel] + v % per_panel * kLanes;
+  }
   const float* x = tile.inputs;
   Index block = 0, within = 0, ahead = tile.ahead;
   for (Index span = 0; span < tile.spans; ++span, x += tile.span_stride) {
-    for (Index v = 0; v < vectors; v += 2) {
-      const Word *headers[2], *codes[2];
-      for (int c = 0; c < 2; ++c) {
-        const Word* panel = (const Word*)tile.panels.start[(v + c) / per_panel];
-        headers[c] = panel + block * kPanel + (v + c) % per_panel * kLanes;
-        if (c && per_panel > 1) headers[1] = headers[0] + kLanes;
-        codes[c] = headers[c] + (1 + within * words) * kPanel;
-        __builtin_prefetch((const char*)headers[c] + ahead);
-      }
+    const Index offset = (1 + within * words) * kPanel;
+    for (Index pair = 0; pair < pairs; ++pair) {
+      const Word *headers = starts[2 * pair] + block, *codes = headers + offset;
+      const Index apart = per_panel > 1 ? kLanes : starts[2 * pair + 1] - starts[2 * pair];
+      const auto fetch = [&](const Word* line) __attribute__((always_inline)) {
+        __builtin_prefetch((const char*)line + ahead);
+        if (per_panel == 1) __builtin_prefetch((const char*)(line + apart) + ahead);
+      };
       Integers sums[rows][2];
-      multiply_word<kind, rows>(codes, x + 2, sums, ahead, true);
+      fetch(headers), fetch(codes);
+      multiply_word<kind, rows>(codes, apart, x + 2, sums, true);
 #pragma GCC unroll 3
       for (Index word = 1; word < words; ++word) {
-        multiply_word<kind, rows>(codes, x + 2 + 2 * word, sums, ahead, false);
+        fetch(codes + word * kPanel);
+        multiply_word<kind, rows>(codes + word * kPanel, apart, x + 2 + 2 * word, sums, false);
       }
+      float* const out = tile.out + 2 * pair * kLanes;
 #pragma GCC unroll 2
       for (int c = 0; c < 2; ++c) {
-        const auto [scale, zero] = coding.header(load<Words>(headers[c]), within);
+        const auto [scale, zero] = coding.header(load<Words>(headers + c * apart), within);
 #pragma GCC unroll 16
         for (int r = 0; r < rows; ++r) {
           const float* own = x + r * span_words(kind);
           const Floats sum = as_floats(kind == kInt4 ? total_of_bytes(sums[r][c]) : sums[r][c]);
           const Floats centred = multiply_add(zero, splat(own[1]), sum * own[0]);
-          float* to = tile.out + r * stride + (v + c) * kLanes;
+          float* to = out + r * kRowStride + c * kLanes;
           store(to, multiply_add(centred, scale, load<Floats>(to)));
         }
       }
     }
     ahead += tile.drift * words;
-    if (++within == per_block) within = 0, block += 1 + per_block * words;
+    if (++within == per_block) within = 0, block += (1 + per_block * words) * kPanel;
   }
 }
 
@@ -153,7 +155,7 @@ constexpr std::array<IntegerTileFunction, kTileRows> integer_tiles(
 
 // Like `multiply`, and it prefetches in the same way.
 inline void multiply_integers(const Coding& coding, Inputs inputs, Index columns,
-                              const Panels& panels, float* out, Index out_stride) {
+                              const Panels& panels, float* out) {
   constexpr auto each = std::make_integer_sequence<int, kTileRows>();
   static constexpr std::array<IntegerTileFunction, kTileRows> table[] = {
       integer_tiles<kInt4>(each), integer_tiles<kInt8>(each)};
@@ -161,13 +163,11 @@ inline void multiply_integers(const Coding& coding, Inputs inputs, Index columns
   const Index spans = quick_ceil_div(columns, span_columns(coding));
   const Index passes = ceil_div(inputs.rows, kTileRows), step = quick_ceil_div(line, passes);
   const Index lead = line * (passes > 1 ? panels.words : 24);
-  for (Index row = 0; row < inputs.rows; ++row) {
-    std::fill_n(out + row * out_stride, kGroup * kPanel, 0.0f);
-  }
+  std::fill_n(out, inputs.rows * kRowStride, 0.0f);
   for (Index pass = 0, row = 0; pass < passes; ++pass) {
     const Index rows = quick_ceil_div(inputs.rows - row, passes - pass);
     table[coding.kind == kInt8][rows - 1]({coding, inputs.data + row * size, inputs.rows * size,
-                                           spans, panels, out + row * out_stride, out_stride,
+                                           spans, panels, out + row * kRowStride,
                                            lead + pass * panels.words * step, step - line});
     row += rows;
   }

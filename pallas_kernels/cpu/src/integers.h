@@ -68,6 +68,10 @@ INLINE void add_bytes(Words codes, Words inputs, Integers& sum, bool first) {
 INLINE Integers total_of_bytes(Integers sum) {
 #if defined(SPECJAX_VNNI)
   return sum;
+#elif SPECJAX_MULTIPLIES_BYTES && SPECJAX_LANES == 8  // See `masked`.
+  static constexpr Words ones = Words{} + 0x00010001;
+  asm volatile("vpmaddwd %1, %0, %0" : "+x"(sum) : "m"(ones));
+  return sum;
 #else
   return multiply_shorts((Words)sum, Words{} + 0x00010001);
 #endif
@@ -82,6 +86,17 @@ INLINE Words masked(Words words) {
   return words;
 #else
   return words & mask;
+#endif
+}
+
+// One word in every lane. AMD's processors spread a float as they load it, and an integer after.
+INLINE Words spread(const float* word) {
+#if SPECJAX_MULTIPLIES_BYTES
+  Words words;
+  asm volatile("vbroadcastss %1, %0" : "=v"(words) : "m"(*word));
+  return words;
+#else
+  return load<Word>(word) + Words{};
 #endif
 }
 

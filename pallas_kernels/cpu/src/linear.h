@@ -29,7 +29,6 @@ struct Units {
 
   // Calls `finish(unit, sums)` for the units first, first + step, ... below `end`. The sums of
   // successive rows are kRowStride apart.
-  static constexpr Index kRowStride = kGroup * kPanel;
   template <typename Finish>
   void multiply(const Format& format, Inputs rows, Index first, Index end, Index step,
                 const Finish& finish) const {
@@ -43,7 +42,7 @@ struct Units {
 
     thread_local Scratch scratch;
     float* sums = scratch.floats(rows.rows * kRowStride);
-    format.multiply(rows, group, sums, kRowStride);
+    format.multiply(rows, group, sums);
     for (Index p = 0, unit = first; p < group.count; p += partners, unit += step) {
       finish(unit, sums + p * kPanel);
     }
@@ -138,7 +137,7 @@ struct Linear {
         if (gates) gate(sums, by_gelu);
         if (own_residual) add(sums, own_residual + place);
         std::memcpy(own_out + place, sums, count * sizeof(float));
-        sums += Units::kRowStride;
+        sums += kRowStride;
       }
     };
     span.count == kPanel ? each_row(std::integral_constant<Index, kPanel>{}) : each_row(span.count);

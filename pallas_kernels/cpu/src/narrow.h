@@ -66,7 +66,7 @@ void widen_run(const Coding& coding, const Word* panel, Index column, float* to)
 
 // Like `multiply`. A block of the weights at a time is widened, and stays in the first cache.
 inline void multiply_widened(const Coding& coding, Inputs inputs, Index columns,
-                             const Panels& panels, float* out, Index out_stride) {
+                             const Panels& panels, float* out) {
   alignas(64) float wide[kGroup][kBlock * kPanel];
   const auto widen = coding.kind == kInt4   ? widen_run<kInt4>
                      : coding.kind == kInt8 ? widen_run<kInt8>
@@ -80,7 +80,7 @@ inline void multiply_widened(const Coding& coding, Inputs inputs, Index columns,
         widen(coding, (const Word*)panels.start[p], first + run, wide[p] + run * kPanel);
       }
     }
-    multiply(kFloat, {inputs.at(0, first), inputs.rows}, block, out, out_stride, first > 0);
+    multiply(kFloat, {inputs.at(0, first), inputs.rows}, block, out, kRowStride, first > 0);
   }
 }
 

@@ -8,6 +8,7 @@ namespace specjax {
 constexpr int kPanel = 16;  // outputs in a panel; see packing.py
 constexpr int kGroup = 4;   // panels in one call of `multiply`
 constexpr int kBlock = 64;  // words of one input row that lie together
+constexpr Index kRowStride = kGroup * kPanel;  // of the sums of a product with weights
 
 enum Mode {
   kFloat,  // float32 panels, float32 inputs

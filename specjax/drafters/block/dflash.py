@@ -132,18 +132,19 @@ class DFlash(Trained):
         return self._mix(found, states)
 
     def blocks(
-        self, target: Target, batch: Batch, *, remat: bool = False
+        self, target: Target, batch: Batch, *, remat: bool = False, has_modes: bool = True
     ) -> Float[Array, "batch anchors modes slots hidden"]:
         """Run a block at every anchor at once. Each sees only the context before its anchor."""
         steps = Tree.chain(batch.tokens).parents + 1
         context = tuple(self._context(batch.features.taps, steps, batch.length))
-        run = functools.partial(self._block, context, target, modes=self._modes(None), remat=remat)
+        modes = self._modes(None) if has_modes else None
+        run = functools.partial(self._block, context, target, modes=modes, remat=remat)
         return jax.vmap(run, in_axes=1, out_axes=1)(
             batch.anchors, pick(batch.tokens, batch.anchors)
         )
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
-        states = self.blocks(target, batch, remat=objective.remat)
+        states = self.blocks(target, batch, remat=objective.remat, has_modes=objective.has_modes)
         criterion = self._criterion(target, batch, states, objective)
         hidden, eps = states[..., self.config.first_slot :, :], self.norm.eps
 

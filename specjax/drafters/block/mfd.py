@@ -20,7 +20,7 @@ from specjax.core.interfaces import Target
 from specjax.drafters.block.config import DFlashConfig
 from specjax.drafters.block.dflash import DFlash
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Criterion, Objective, Shares
+from specjax.drafters.losses import Batch, Criterion, Loss, Objective, Shares
 from specjax.drafters.search import Candidates, Search, all_sources, best_source, merge
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
@@ -39,7 +39,8 @@ class MFDConfig(DFlashConfig):
 class MFD(DFlash):
     kind, title, config_type = "mfd", "MFD", MFDConfig
     draft_keys = ("num_modes", "mode_type", "mode_layer", "mode_switch")
-    own_settings = ("modes", "mode_layer", "default_path")
+    own_settings = ("modes", "mode_layer", "default_path", "proposer_share")
+    second_stage = ("mode_",)
     # Soft labels would teach every mode the same distribution at the position where futures part.
     defaults: ClassVar[Mapping[str, Any]] = {"labels": "hard"}
 
@@ -94,6 +95,10 @@ class MFD(DFlash):
         logits = self.mode_gate(first.reshape(-1, *first.shape[-2:]), norm=self.norm.operand)
         return jax.nn.log_softmax(logits.reshape(first.shape[:-1]))
 
+    def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
+        loss = super().loss(target, head, batch, objective)
+        return loss if objective.has_modes else loss._replace(wins=jnp.zeros(self.config.modes))
+
     def _modes(self, batch: int | None) -> Float[Array, "modes hidden"] | None:
         vectors = self.mode_embed.get_value()
         if not self.mode_switch:
@@ -124,6 +129,8 @@ class MFD(DFlash):
         objective: Objective,
     ) -> Criterion:
         criterion = super()._criterion(target, batch, states, objective)
+        if not objective.has_modes:
+            return criterion
         rows = {**criterion.rows, "log_prior": self.log_prior(states[:, :, : self.config.modes])}
         shares = functools.partial(_winner_takes_most, self.config.modes)
         return criterion._replace(rows=rows, shares=shares)

@@ -71,7 +71,7 @@ class UBTree(Paired):
         "label_temperature": 1.0,
         "support": 256,
     }
-    second_stage = _PREFIX
+    second_stage = (_PREFIX,)
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:

@@ -24,8 +24,8 @@ from specjax.targets import Decoder
 _DEPTH, _LONGEST_CHAIN, _WIDTH = 10, 32, 8
 _CPU_BEAM, _GPU_BEAM = 2, 4
 _MOST_BEHIND = 15
-# A target picks a sibling's best token more often than the sibling's own probability says.
-_SHARPNESS = 2.0
+# This made SmolLM2-135M's probabilities the chances that -1.7B accepts, on training prompts.
+_SHARPNESS = 1.1
 
 
 class SiblingState(NamedTuple):

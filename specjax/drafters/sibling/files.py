@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from pallas_kernels import multiplies_integers
+from pallas_kernels import CODINGS, multiplies_integers
 from specjax.checkpoints.files import Checkpoint
 from specjax.drafters.base import check_vocabulary
 from specjax.drafters.checkpoint import draft_head
@@ -50,15 +50,23 @@ class SiblingFiles:
         self._vocab_size = min(target.vocab_size, files.config.vocab_size)
         self._vocabulary = read_vocabulary(self.checkpoint, self._vocab_size)
 
-    def pass_cost(self, target: DecoderConfig) -> float:
-        """The weights that its pass reads, as a share of those that the target's reads."""
-        return self._files.config.active_parameter_count() / target.active_parameter_count()
+    def pass_cost(self, target: Decoder) -> float:
+        """The bytes that its pass reads, as a share of those that the target's reads."""
+        kind, theirs = self._kind(target), target.bytes_per_weight
+        own = CODINGS[kind].bytes_per_weight if kind else max(theirs, 2)
+        share = self._files.config.active_parameter_count() / target.config.active_parameter_count()
+        return share * own / theirs
+
+    def _kind(self, target: Decoder) -> str | None:
+        """With 4 bits it agrees less often, which pays only beside a narrow target."""
+        if self._quantize:
+            return None if self._quantize == "none" else self._quantize
+        if multiplies_integers(target.precision.implementation, target.precision.dtype):
+            return "int4" if target.is_narrow else "int8"
+        return None
 
     def read(self, target: Decoder, search: Search) -> Sibling:
-        precision = target.precision
-        is_faster = multiplies_integers(precision.implementation, precision.dtype)
-        kind = self._quantize or ("int8" if is_faster else "none")
-        self._files.quantize = None if kind == "none" else kind
+        precision, self._files.quantize = target.precision, self._kind(target)
         model = self._files.plan(precision.dtype, precision.mesh, precision.implementation)()
         head = None if self._vocabulary is None else draft_head(model, self._vocabulary, precision)
         return Sibling(model, head, self._vocab_size, search)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from specjax.core.budget import Budget, RoundStats
+from specjax.drafters.search import Search
 from specjax.serving.auto import costs
 from specjax.serving.auto.policy import Curves, Policy
 from specjax.serving.batch import Batch
@@ -69,7 +70,9 @@ class Controller:
         began = time.perf_counter()
         kind = shape[0], rows.bit_length(), round(2 * temperatures.mean())
         if kind not in self.policies:
-            self.policies[kind] = Policy(shape[0], self.costs[work].grid.widest)
+            search = getattr(self._programs.drafter, "search", None)
+            passes = (search.confidence, search.pass_cost) if isinstance(search, Search) else ()
+            self.policies[kind] = Policy(shape[0], self.costs[work].grid.widest, *passes)
         policy, stretch = self.policies[kind], self._stretch
         if not (stretch and stretch.rounds_left and stretch.policy is policy):
             self._finish_stretch()

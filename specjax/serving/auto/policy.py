@@ -25,9 +25,14 @@ _REST = Budget(np.zeros((1, 1), np.float32), np.float32(1))
 
 
 class Policy:
-    """The choices for a batch of at most so many `rows`, with trees of at most `drafts` drafts."""
+    """The choices for a batch of at most so many `rows`, with trees of at most `drafts` drafts.
 
-    def __init__(self, rows: int, drafts: int) -> None:
+    Rounds are timed on random text, where a sibling stops at once. So each draft that is as likely
+    as `confidence`, and was therefore expanded, is taken to add `pass_cost` to its round.
+    """
+
+    def __init__(self, rows: int, drafts: int, confidence: float = 0, pass_cost: float = 0) -> None:
+        self._expanded, self._pass_cost = math.log(confidence or 1), pass_cost * bool(confidence)
         self.balance, self._savings = _OPENING / rows, _SAVINGS / rows
         self._scores = np.log(0.7, dtype=np.float32) * np.arange(1, drafts + 1)[None]
         # For each power, the tokens that it promised less those accepted. It starts out as if four
@@ -42,7 +47,8 @@ class Policy:
         """A budget, and the number of rounds for which it holds."""
         if self.balance < 0:
             return _REST, math.ceil(-self.balance / ALLOWANCE)
-        tokens = self._tokens(self._scores)
+        tokens, passes = self._tokens(self._scores), self._passes(self._scores).mean()
+        curves = {room: times + passes for room, times in curves.items()}
         speed, room = max((_best_speed(tokens, times), room) for room, times in curves.items())
         # The budget holds for as long as the balance could pay for rounds that gain nothing.
         rounds = self.balance / max(curves[room].max() - 1, ALLOWANCE)
@@ -63,7 +69,11 @@ class Policy:
         self._scores = np.concatenate([self._scores, scores])[-_MEMORY:]
         # Expected tokens vary far less than accepted ones, and the power keeps their sums equal.
         gains = self._tokens(scores)[np.arange(len(scores)), verified] - times[verified]
+        gains -= self._passes(scores)
         self.balance = min(self.balance + stats.rounds * float(gains.mean()), self._savings)
+
+    def _passes(self, scores: Float[np.ndarray, "rounds drafts"]) -> Float[np.ndarray, " rounds"]:
+        return self._pass_cost * np.sum(scores >= self._expanded, axis=1, dtype=np.float32)
 
     def _tokens(self, scores: Float[np.ndarray, "rounds drafts"]) -> Float[np.ndarray, "rounds _"]:
         """The tokens that each round is expected to emit, by the number of drafts verified."""

@@ -104,9 +104,9 @@ class Corpus:
         prompts = [(number, self._store.examples[number])]
         return next(self._answerer.answer(prompts, self._options, 1, self._capacity))[0]
 
-    def batches(self, rows: int) -> Batches:
+    def batches(self, rows: int, anchors: int | None = None) -> Batches:
         plan, source = self._plan, functools.partial(self._features, dealt=True)
-        return Batches(self._store.answers, rows, plan.anchors, plan.seed, source)
+        return Batches(self._store.answers, rows, anchors or plan.anchors, plan.seed, source)
 
     def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
         """In rising order, and their share of the answers. Prompts break ties, then low ids."""
