@@ -396,7 +396,7 @@ def test_warm_start_with_the_papers_recipe_and_a_draft_vocabulary(settings, plai
         old, new = np.float32(before[name]), np.float32(after[name])
         assert 0.005 < np.linalg.norm(new - old) / np.linalg.norm(old) < 0.15
     assert [line["step"] for line in lines(out) if "tokens_per_round" in line] == [0, 3]
-    assert "auto_map" not in json.loads((out / "config.json").read_text())
+    assert json.loads((out / "config.json").read_text())["auto_map"]["AutoModel"][:6] == "z-lab/"
 
     tokens = json.loads((out / "draft_vocabulary.json").read_text())["token_ids"]
     whole = shutil.copytree(out, tmp_path / "whole", ignore=shutil.ignore_patterns("draft_voc*"))

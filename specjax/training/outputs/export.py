@@ -19,6 +19,7 @@ from specjax.sharding.hosts import once
 from specjax.sharding.mesh import to_host
 from specjax.training.files import write_json, write_text
 from specjax.training.outputs.card import model_card
+from specjax.training.outputs.portable import portable
 from specjax.training.step import TrainState, scaled
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,8 @@ def _write_files(
         vocabulary = {"format": sidecars.FORMAT, "token_ids": tokens}
         write_text(folder / sidecars.VOCABULARY, json.dumps(vocabulary) + "\n")
     if is_due("config.json"):
-        write_json(folder / "config.json", config)  # Last, as it is what makes the folder load.
+        # Last, as it is what makes the folder load.
+        write_json(folder / "config.json", portable(config))
 
 
 def write_record(folder: Path, record: Mapping[str, Any]) -> None:
@@ -80,7 +82,9 @@ def write_record(folder: Path, record: Mapping[str, Any]) -> None:
 
 def _is_unedited(card: Path, record: Path) -> bool:
     try:
-        expected = model_card(json.loads(record.read_bytes())).encode("utf-8", "backslashreplace")
-        return card.read_text("utf-8") == expected.decode()
+        facts = json.loads(record.read_bytes())
+        cards = (model_card(facts, hub_keys=hub_keys) for hub_keys in (True, False))
+        written = (text.encode("utf-8", "backslashreplace").decode() for text in cards)
+        return card.read_text("utf-8") in written
     except (OSError, ValueError, KeyError, TypeError):
         return False
