@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from specjax import core
     from specjax.engine import Engine, load
     from specjax.errors import SpecjaxError
+    from specjax.evaluation.api import Evaluation, evaluate
     from specjax.parity import Comparison, save_reference
     from specjax.pictures.draft import Draft
     from specjax.serving.reply import Reply
@@ -15,14 +16,17 @@ __all__ = [
     "Comparison",
     "Draft",
     "Engine",
+    "Evaluation",
     "Reply",
     "SpecjaxError",
     "core",
+    "evaluate",
     "load",
     "save_reference",
 ]
 _HOMES = {
     **dict.fromkeys(("Engine", "load"), "engine"),
+    **dict.fromkeys(("Evaluation", "evaluate"), "evaluation.api"),
     **dict.fromkeys(("Comparison", "save_reference"), "parity"),
     **{"SpecjaxError": "errors", "Draft": "pictures.draft", "Reply": "serving.reply"},
 }

@@ -83,8 +83,6 @@ def run(arguments: Sequence[str], summary: str) -> None:
     recipe = {} if flags.recipe is None else read_recipe(flags.recipe, [*SETTINGS, "methods"])
     plan = read_plan(recipe, given)
     report = measure(plan)
-    # A single cell's figures also stand at the top.
-    report |= report["cells"][0] if len(report["cells"]) == 1 else {}
     write(json.dumps(report) + "\n" if flags.json else sheets.as_text(report, plan.details))
     if plan.out and jax.process_index() == 0:
         publish(report, plan.out, plan.plots)

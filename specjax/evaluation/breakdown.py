@@ -21,7 +21,7 @@ def break_down(
     """`lengths` are the upper bounds of the buckets of prompt lengths, in rising order."""
 
     def grouped(some: Sequence[Measured], key: Key) -> dict[Any, dict[str, Any]]:
-        groups = _dialogues(some, key)
+        groups = dialogues_of(some, key)
         return {label: figures(groups[label], chimeras=chimeras) for label in sorted(groups)}
 
     def by_length(length: Key, ends: Sequence[int]) -> dict[str, dict[str, Any]]:
@@ -29,7 +29,7 @@ def break_down(
         return {_span(ends, index): found for index, found in groups.items()}
 
     def of_set(measured: Measured) -> dict[str, Any]:
-        found = figures(_dialogues([measured])[None], chimeras=chimeras)
+        found = figures(dialogues_of([measured])[None], chimeras=chimeras)
         # Whatever its letter case, a category goes by its first spelling.
         names = {r.row.category.casefold(): r.row.category for r, _ in reversed(measured)}
         parts: dict[str, Key] = {
@@ -43,15 +43,15 @@ def break_down(
         return found
 
     everything = list(sets.values())
-    return figures(_dialogues(everything)[None], chimeras=chimeras) | {
+    return figures(dialogues_of(everything)[None], chimeras=chimeras) | {
         "files": {name: of_set(measured) for name, measured in sets.items()},
-        "mean_of_files": mean_of_sets([_dialogues([one])[None] for one in everything]),
+        "mean_of_files": mean_of_sets([dialogues_of([one])[None] for one in everything]),
         "prompt_lengths": by_length(lambda request, _: len(request.ids), lengths),
         "reply_lengths": by_length(lambda _, outcome: 1 + outcome.drafted.emitted, DOUBLINGS),
     }
 
 
-def _dialogues(sets: Sequence[Measured], key: Key | None = None) -> dict[Any, Dialogues]:
+def dialogues_of(sets: Sequence[Measured], key: Key | None = None) -> dict[Any, Dialogues]:
     """Group outcomes by `key`, or all under None. The turns of one prompt stay together."""
     groups: dict[Any, Any] = collections.defaultdict(lambda: collections.defaultdict(list))
     for index, measured in enumerate(sets):

@@ -9,19 +9,21 @@ from typing import Any
 
 import jax
 
+from specjax.data import Tally
 from specjax.engine import Engine
 from specjax.errors import SpecjaxError
-from specjax.evaluation import store
+from specjax.evaluation import store, verdict
 from specjax.evaluation.breakdown import break_down
 from specjax.evaluation.engines import drafter_argument, open_engine, undisturbed
-from specjax.evaluation.plan import EvalPlan
+from specjax.evaluation.paired import add_differences
+from specjax.evaluation.plan import Arm, EvalPlan
 from specjax.evaluation.prompt_sets import choose, later_turn, open_set
 from specjax.evaluation.publish import FORMAT, MEASUREMENTS, check_folder
 from specjax.evaluation.rows import check_template_mode, for_token_ids
 from specjax.evaluation.sweep import Sweep
 from specjax.evaluation.widths import memory_by_width
 from specjax.machine import device_name
-from specjax.serving.options import DEFAULT_TARGET
+from specjax.serving.options import DEFAULT_TARGET, check_options
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,8 @@ def measure(plan: EvalPlan) -> dict[str, Any]:
     folder = plan.out and plan.out / MEASUREMENTS
     opened = {
         name: open_set(path, benchmark, plan.reading)
+        if path or benchmark
+        else (iter(plan.listed), Tally())
         for name, (path, benchmark, _) in plan.sources.items()
     }
     if plan.out and folder and jax.process_index() == 0:
@@ -52,57 +56,76 @@ def measure(plan: EvalPlan) -> dict[str, Any]:
         for name, source in plan.sources.items()
     }
 
-    arms = [(engine, arm.settings) for engine, arm in zip(engines, plan.arms, strict=True)]
-    sweep, cells = Sweep(plain, arms, folder, counts_chimeras=plan.chimeras), []
+    arms = list(zip(engines, plan.arms, strict=True))
+    keyed = [(engine, arm.settings if arm.given is None else None) for engine, arm in arms]
+    sweep, cells, verdicts = Sweep(plain, keyed, folder, counts_chimeras=plan.chimeras), [], []
     encode = functools.partial(later_turn, plain, options)
     for temperature, batch in itertools.product(plan.temperatures, plan.batch_sizes):
         own, found = for_token_ids(options) | {"temperature": temperature}, {}
         for name, prompts in sets.items():
             logger.info("Measuring on %s, temperature %g, batch %d", name, temperature, batch)
             found[name] = sweep.run(prompts, own, batch, encode)
-        for index, (arm, engine) in enumerate(zip(plan.arms, engines, strict=True)):
-            drafter, measured = arm.settings["drafter"], {k: v[index] for k, v in found.items()}
-            setting = {
-                "method": arm.method,
-                "drafter": drafter if drafter[1:] else drafter[0],
-                "budget": arm.settings["nodes"],
-                "nodes": engine.nodes,
-                "drafting": {
-                    name: value for name, value in arm.drafting.items() if name != "nodes"
-                },
-                "temperature": temperature,
-                "batch_size": batch,
-            }
-            cells.append(setting | break_down(measured, plan.lengths, chimeras=plan.chimeras))
+        measured = [{name: each[at] for name, each in found.items()} for at in range(len(arms))]
+        block = [
+            _setting(engine, arm)
+            | {"temperature": temperature, "batch_size": batch}
+            | break_down(of_arm, plan.lengths, chimeras=plan.chimeras)
+            for (engine, arm), of_arm in zip(arms, measured, strict=True)
+        ]
+        add_differences(block, measured)
+        verdicts.append(verdict.verdict(block, measured))
+        cells += block
     if sweep.reused:
         logger.info("Measured %d replies, and found %d in %s", sweep.measured, sweep.reused, folder)
     if plan.out:
         report["memory"] = memory_by_width(plain, [engine.nodes for engine in engines])
-    return report | {"cells": cells}
+    report |= {"verdict": verdict.as_lines(verdicts), "verdicts": verdicts, "cells": cells}
+    return report | (cells[0] if len(cells) == 1 else {})  # A single cell also stands at the top.
+
+
+def _setting(engine: Engine, arm: Arm) -> dict[str, Any]:
+    drafter, adapts = arm.settings["drafter"], engine.scheduler.controller or not engine.nodes
+    return {
+        "method": arm.method,
+        "drafter": drafter if drafter[1:] else drafter[0],
+        **({} if arm.given is None else {"is_object": True}),
+        "budget": arm.settings.get("nodes", "auto" if adapts else engine.nodes),
+        "nodes": engine.nodes,
+        "drafting": {name: value for name, value in arm.drafting.items() if name != "nodes"},
+    }
 
 
 def _open_engines(plan: EvalPlan) -> tuple[list[Engine], dict[str, Any]]:
     """An engine for each arm, and the options."""
-    first, *others = plan.arms
-    engine, options = open_engine(
-        plan.shared | first.settings | {"temperature": plan.temperatures[0]}
-    )
-    engine = undisturbed(engine)
-    engines, first_of = [engine], {tuple(first.settings["drafter"]): engine}
-    for arm in others:
-        try:
-            engine = engine.with_drafter(drafter_argument(arm.settings), **arm.drafting)
-        except SpecjaxError as error:
-            raise SpecjaxError(f"Method {arm.method}: {error}") from None
-        earlier = first_of.setdefault(tuple(arm.settings["drafter"]), engine)
-        if earlier is not engine and arm.settings["nodes"] != "auto":
-            engine = sharing_weights(engine, earlier)
+    first, shared = plan.arms[0], plan.shared | {"temperature": plan.temperatures[0]}
+    loads_first = not plan.engine and first.given is None
+    if plan.engine:
+        base, options = plan.engine, check_options({k: shared[k] for k in shared if k != "target"})
+    else:
+        base, options = open_engine(shared | (first.settings if loads_first else {"drafter": None}))
+    base, engines, first_of = undisturbed(base), [], {}
+    for arm in plan.arms:
+        engine = base if loads_first and arm is first else _with_arm(base, arm)
+        if arm.given is None:
+            earlier = first_of.setdefault(tuple(arm.settings["drafter"]), engine)
+            if earlier is not engine and arm.settings["nodes"] != "auto":
+                engine = sharing_weights(engine, earlier)
         engines.append(engine)
     if plan.chimeras and not all(engine.nodes for engine in engines):
         raise SpecjaxError("Plain decoding drafts no chimeras. Name a drafter, or leave them out.")
     for engine in engines:
         check_template_mode(engine, options)
     return engines, options
+
+
+def _with_arm(base: Engine, arm: Arm) -> Engine:
+    if isinstance(arm.given, Engine):
+        return undisturbed(arm.given)
+    drafter = drafter_argument(arm.settings) if arm.given is None else arm.given
+    try:
+        return base.with_drafter(drafter, **arm.drafting)
+    except SpecjaxError as error:
+        raise SpecjaxError(f"Method {arm.method}: {error}") from None
 
 
 def sharing_weights(engine: Engine, earlier: Engine) -> Engine:

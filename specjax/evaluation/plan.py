@@ -5,11 +5,12 @@ import inspect
 import itertools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.data import Reading, reading
+from specjax.core.interfaces import Drafter
+from specjax.data import Reading, Row, reading
 from specjax.data.benchmarks import known_name, parse_benchmark
 from specjax.data.sources import check_apart
 from specjax.drafters.load import Drafting
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _DEFAULTS = {"max_new_tokens": 128, "seed": 0}
 _DEFAULT_LIMIT = 20
+_LISTED = "prompts"  # the name of the set that is given as a list
 _PLURALS = {
     "drafter": "drafters",
     "nodes": "budgets",
@@ -41,6 +43,8 @@ class Arm(NamedTuple):
 
     method: str
     settings: dict[str, Any]
+    given: Engine | Drafter | None = None
+    """An object, which takes the place of the names and makes its own trees."""
 
     @property
     def drafting(self) -> dict[str, Any]:
@@ -48,7 +52,7 @@ class Arm(NamedTuple):
 
 
 class Source(NamedTuple):
-    """A set of prompts: a path, a benchmark, or a benchmark's copy at a path. 0 is no limit."""
+    """A set of prompts: a path, a benchmark, a benchmark's copy, or else a list. 0 is no limit."""
 
     path: str | None
     benchmark: str | None
@@ -71,9 +75,15 @@ class EvalPlan:
     average: str
     plots: str
     out: Path | None
+    listed: Sequence[Row] = ()
+    """The prompts of the source that has neither a path nor a benchmark."""
+    engine: Engine | None = None
+    """It has the target, if that is loaded already."""
 
 
-def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> EvalPlan:
+def read_plan(
+    recipe: Mapping[str, Any], given: Mapping[str, Any], listed: Sequence[Row] = ()
+) -> EvalPlan:
     """A flag overrides the recipe's key and its plural: `--nodes` replaces `budgets`."""
     recipe, given = _in_plural(recipe), _in_plural(given)
     if given.keys() & {"prompts", "benchmarks"}:
@@ -99,7 +109,8 @@ def read_plan(recipe: Mapping[str, Any], given: Mapping[str, Any]) -> EvalPlan:
     own: dict[str, Any] = {
         "temperatures": [check_options({"temperature": t})["temperature"] for t in temperatures],
         "batch_sizes": counts("batch_sizes", 1, MAX_BATCH),
-        "sources": _sources(settings),
+        "sources": _sources(settings, bool(listed)),
+        "listed": listed,
         "reading": Reading.of({name: settings.pop(name, None) for name in reading.SETTINGS}),
         "lengths": sorted(counts("lengths", list(DOUBLINGS), 2**31)),
         "out": Path(os.path.expanduser(out)) if out else None,
@@ -170,15 +181,16 @@ def _arms(settings: dict[str, Any], given: Mapping[str, Any]) -> list[Arm]:
     return arms
 
 
-def _sources(settings: dict[str, Any]) -> dict[str, Source]:
+def _sources(settings: dict[str, Any], has_list: bool) -> dict[str, Source]:
     """Takes the prompts' settings out of `settings`."""
     files, benchmarks = (settings.pop(name, []) for name in ("prompts", "benchmarks"))
     files, benchmarks = (each if isinstance(each, list) else [each] for each in (files, benchmarks))
-    if not (listed := files + benchmarks) or not all(isinstance(each, str) for each in listed):
+    names = files + benchmarks
+    if not (names or has_list) or not all(isinstance(each, str) for each in names):
         raise SpecjaxError(
             "Name the prompts to measure on: --prompts FILE, or --benchmarks NAME such as gsm8k."
         )
-    named: dict[str, tuple[str | None, str | None]] = {}
+    named: dict[str, tuple[str | None, str | None]] = {_LISTED: (None, None)} if has_list else {}
     for name, path in map(parse_benchmark, benchmarks):
         if name in named or name in files:
             raise SpecjaxError(f"{name} is listed twice. Remove one.")
@@ -188,7 +200,7 @@ def _sources(settings: dict[str, Any]) -> dict[str, Source]:
             raise SpecjaxError(f"There is no file {path}. For the benchmark: --benchmarks {path}.")
         named[path] = path, None
 
-    limit = settings.pop("limit", _DEFAULT_LIMIT)
+    limit = settings.pop("limit", {_LISTED: 0} if has_list else _DEFAULT_LIMIT)
     limits = dict(limit) if isinstance(limit, dict) else {"others": limit}
     if not all(is_whole(value, 0, 2**31) for value in limits.values()):
         raise SpecjaxError(f"limit must be a whole number, or 0 for all, not {limit!r}.")
@@ -201,7 +213,7 @@ def _sources(settings: dict[str, Any]) -> dict[str, Source]:
 
 def _check_sources(plan: EvalPlan) -> None:
     sources = plan.sources.values()
-    if (given := plan.reading.given()) and all(source.benchmark for source in sources):
+    if (given := plan.reading.given()) and all(each.benchmark or not each.path for each in sources):
         raise SpecjaxError(f"{min(given)} applies to your own files: --prompts FILE.")
     for path in (source.path for source in sources if source.path):
         check_apart(path, {"out": plan.out} if plan.out else {})

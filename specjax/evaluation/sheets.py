@@ -1,11 +1,14 @@
-"""The report of `specjax eval` as tables: for the terminal, in Markdown, and for a spreadsheet."""
+"""The report of `specjax eval` as tables: for the terminal, in Markdown, and for a spreadsheet.
+
+A folder's files are known by rendering its report again, so an older report must render as it did.
+"""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.evaluation.markup import Cells, aligned, markdown_table, shown, spreadsheet
+from specjax.evaluation.markup import Cells, aligned, literal, markdown_table, shown, spreadsheet
 from specjax.pictures.glyphs import visible
 
 Report = Mapping[str, Any]
@@ -24,6 +27,11 @@ _COLUMNS = (
     ("speed-up", "speedup", ".2f", True),
     ("with prefill", "end_to_end_speedup", ".2f", False),
     ("chimeras", "chimera_rate", ".1%", False),
+)
+_DIFFERENCES = (
+    ("tokens/round", "tokens_per_round_difference", "+.2f"),
+    ("as a share", "tokens_per_round_gain", "+.1%"),
+    ("speed", "speed_gain", "+.1%"),
 )
 _POSITIONS_SHOWN = 16
 _SETTINGS = ("method", "drafter", "budget", "nodes", "temperature", "batch_size")
@@ -55,16 +63,20 @@ def as_text(report: Report, details: bool = False) -> str:
         tables = [t for t in _tables(report, cells, False) if details or not t.is_detail]
         parts += [f"{title}\n{'=' * len(title)}"] * (len(report["cells"]) > 1)
         parts += [f"{table.title}\n{aligned(table.cells, table.labels)}" for table in tables]
-    return "\n\n".join([*parts, "\n".join(_notes(report))]) + "\n"
+    closing = ("\n".join(lines) for lines in (_notes(report), _verdicts(report)) if lines)
+    return "\n\n".join([*parts, *closing]) + "\n"
 
 
 def as_markdown(report: Report) -> str:
     setup = [[name, str(value)] for name, value in (_setup(report) | report["versions"]).items()]
     sets = [
-        [name, found["path"] or "the hub", str(found["prompts"]), str(found["dropped"])]
+        [name, _source(found), str(found["prompts"]), str(found["dropped"])]
         for name, found in zip(_set_names(report).values(), report["sets"].values(), strict=True)
     ]
-    parts = ["# Speculative against plain decoding", markdown_table([["setting", "value"], *setup])]
+    parts = ["# Speculative against plain decoding"]
+    for label, _, text in (line.partition(": ") for line in _verdicts(report)):
+        parts.append(f"{label}: {literal(text)}")
+    parts += [markdown_table([["setting", "value"], *setup])]
     parts += [markdown_table([["set", "source", "prompts", "rows left out"], *sets])]
     parts += _notes(report)
     for title, cells in _blocks(report):
@@ -104,6 +116,21 @@ def is_upper_bound(cell: Figures) -> bool:
 
 def nodes_of(cell: Figures) -> str:
     return f"auto, up to {cell['nodes']}" if is_upper_bound(cell) else str(cell["nodes"])
+
+
+def row_name(cell: Figures) -> str:
+    """A cell among those of its temperature and batch size."""
+    if cell["budget"] == "auto" or not cell["nodes"]:
+        return cell["method"]
+    return f"{cell['method']} at {cell['budget']} node{'s' * (cell['budget'] > 1)}"
+
+
+def _verdicts(report: Report) -> list[str]:
+    return report.get("verdict", "").splitlines()
+
+
+def _source(found: Figures) -> str:
+    return found["path"] or ("the hub" if found["benchmark"] else "a list")
 
 
 def _blocks(report: Report) -> Iterator[tuple[str, list[Figures]]]:
@@ -185,6 +212,8 @@ def _tables(report: Report, cells: Sequence[Figures], is_wide: bool) -> Iterator
         yield _papers_table(report, cells)
     if has_arms:
         yield from table("All prompts", "", "all", False)
+    if paired := [cell for cell in cells if "baseline" in cell]:
+        yield _paired_table(paired)
     if has_sets or not has_arms:
         yield from table("By set", "", "both" if has_sets and not has_arms else "each", has_arms)
     depth = min(max(len(cell["acceptance_by_position"]) for cell in cells), _POSITIONS_SHOWN)
@@ -198,6 +227,17 @@ def _tables(report: Report, cells: Sequence[Figures], is_wide: bool) -> Iterator
         yield from table(f"By {by}", by, "each", True)
     for by in _LENGTHS.values():
         yield from table(f"By {by}", by, "all", True)
+
+
+def _paired_table(cells: Sequence[Figures]) -> Table:
+    def row(cell: Figures) -> list[str]:
+        found = (
+            shown(cell[name], form, cell[f"{name}_interval"]) for _, name, form in _DIFFERENCES
+        )
+        return [cell["method"], nodes_of(cell), cell["baseline"], *found]
+
+    titles = ["method", "nodes", "against", *(title for title, *_ in _DIFFERENCES)]
+    return Table("Paired differences", [titles, *map(row, cells)], 3, False)
 
 
 def _papers_table(report: Report, cells: Sequence[Figures]) -> Table:

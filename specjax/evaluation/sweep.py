@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 # One timing holds at least this many batches of requests, so that slots are refilled as in serving.
 _BATCHES_TIMED = 4
 _WARM_UP_TOKENS = 3
+_UNKEPT = "object"  # starts the key of an arm whose results are not stored
 
 
 class Question(NamedTuple):
@@ -48,12 +49,15 @@ class Sweep:
     def __init__(
         self,
         plain: Engine,
-        arms: Sequence[tuple[Engine, Mapping[str, Any]]],
+        arms: Sequence[tuple[Engine, Mapping[str, Any] | None]],
         folder: Path | None = None,
         *,
         counts_chimeras: bool = False,
     ) -> None:
-        """An arm is an engine and the arguments of `with_drafter` that made it."""
+        """An arm is an engine and the arguments of `with_drafter` that made it.
+
+        Without arguments it is always measured, since the code of a user's drafter may change.
+        """
         self._plain, self._engines = plain, [engine for engine, _ in arms]
         self._folder, self._counts_chimeras = folder, counts_chimeras
         self._warm: set[tuple[Engine, int]] = set()
@@ -63,7 +67,10 @@ class Sweep:
             shared = provenance.of_machine(), provenance.of_module(plain.target)
             limits = plain.dtype, plain.kernels, plain.model.max_length, str(plain.mesh)
             self._setup = store.digest(shared, limits, counts_chimeras)
-            keys = [store.digest(provenance.of_module(e.drafter), given) for e, given in arms]
+            keys = [
+                store.digest(provenance.of_module(e.drafter), given) if given else f"{_UNKEPT} {at}"
+                for at, (e, given) in enumerate(arms)
+            ]
             self._keys = broadcast(keys, plain.mesh)
 
     def run(
@@ -118,7 +125,8 @@ class Sweep:
             kept |= zip(missing, found, strict=True)
             with fail_together(mesh):
                 if path and leads(mesh):
-                    store.keep(path, {k: [o.to_json() for o in own] for k, own in kept.items()})
+                    lasting = (key for key in kept if not key.startswith(_UNKEPT))
+                    store.keep(path, {key: [o.to_json() for o in kept[key]] for key in lasting})
         return [kept[key] for key in self._keys]
 
     def _measure(

@@ -2,11 +2,14 @@ import jax.numpy as jnp
 import pytest
 
 import specjax
+from specjax import Engine, Reply
+from specjax.cli import evaluate
 from specjax.core.sampling import gumbel_noise
 from specjax.core.tree import Candidates
 from specjax.drafters import Plain
 from specjax.drafters.search import ScoredDrafter, Search
-from specjax.evaluation import recording
+from specjax.evaluation import measure, recording
+from specjax.serving import detokenize
 from tests.support.checkpoints import DRAFTER, write_drafter, write_target
 
 # With few tokens to choose from, even a random drafter is often right.
@@ -59,3 +62,29 @@ def engine(small_target, small_drafter):
 @pytest.fixture(scope="package")
 def reader(engine):
     return specjax.Engine(engine.model, NoiseChain())
+
+
+@pytest.fixture(scope="package")
+def target(tmp_path_factory):
+    return write_target(tmp_path_factory.mktemp("one_layer"), num_hidden_layers=1)
+
+
+@pytest.fixture
+def answered(monkeypatch):
+    """The nodes and the prompt of each request, but for warm-ups. Drafts double the speed."""
+    seen = []
+
+    def answer(scheduler, jobs, *_, **__):
+        for job in jobs:
+            seen.extend([(scheduler.programs.nodes, job.prompt)] * (job.prompt != [0]))
+            rounds = [2] * 20 if scheduler.programs.nodes else [1] * 40
+            seconds = 0.0, 1.0, len(rounds) / 10
+            yield Reply([7] * 41, "A", "length", None, rounds, 0.0, 0.0, 1, 0, *seconds)
+
+    monkeypatch.setattr(detokenize, "replies", answer)
+    monkeypatch.setattr(
+        Engine, "generate", lambda self, prompt, **x: self.generate_many([prompt], **x)[0]
+    )
+    monkeypatch.setattr(evaluate, "publish", lambda *_: None)
+    monkeypatch.setattr(measure, "memory_by_width", lambda *_: [])
+    return seen

@@ -14,20 +14,15 @@ import specjax
 from specjax import Engine, Reply, cli
 from specjax.cli import evaluate
 from specjax.cli.recipes import read_recipe
-from specjax.evaluation import measure, provenance, sweep
+from specjax.evaluation import measure, provenance, sheets, sweep
 from specjax.evaluation.measure import sharing_weights
 from specjax.evaluation.plan import read_plan
 from specjax.serving import detokenize
-from tests.support.checkpoints import edit_json, edit_tensors, write_target
+from tests.support.checkpoints import edit_json, edit_tensors
 
 CONFIGS = Path(__file__).parents[2] / "configs/eval"
 FORMULA = "=cmd|<b>[x](y)$a$"
 DIALOGUES = [("abab", "and?", FORMULA), ("xyxyx", "more", "plain"), ("1 1 1", "why", "PLAIN")]
-
-
-@pytest.fixture(scope="module")
-def target(tmp_path_factory):
-    return write_target(tmp_path_factory.mktemp("one_layer"), num_hidden_layers=1)
 
 
 @pytest.fixture
@@ -42,27 +37,6 @@ def run(target, tmp_path, capsys, monkeypatch):
         return status, *capsys.readouterr()
 
     return run
-
-
-@pytest.fixture
-def answered(monkeypatch):
-    """The nodes and the prompt of each request, but for warm-ups. Drafts double the speed."""
-    seen = []
-
-    def answer(scheduler, jobs, *_, **__):
-        for job in jobs:
-            seen.extend([(scheduler.programs.nodes, job.prompt)] * (job.prompt != [0]))
-            rounds = [2] * 20 if scheduler.programs.nodes else [1] * 40
-            seconds = 0.0, 1.0, len(rounds) / 10
-            yield Reply([7] * 41, "A", "length", None, rounds, 0.0, 0.0, 1, 0, *seconds)
-
-    monkeypatch.setattr(detokenize, "replies", answer)
-    monkeypatch.setattr(
-        Engine, "generate", lambda self, prompt, **x: self.generate_many([prompt], **x)[0]
-    )
-    monkeypatch.setattr(evaluate, "publish", lambda *_: None)
-    monkeypatch.setattr(measure, "memory_by_width", lambda *_: [])
-    return seen
 
 
 def test_a_grid_gives_the_engines_own_figures_in_every_format(run, target):
@@ -302,3 +276,18 @@ def test_a_mistake_is_named_before_anything_runs(run, answered, recipe, flags, c
     status, output, errors = run("r.toml", *flags.split())
     assert (status, output, answered) == (2, "", [])
     assert cause in errors
+
+
+def test_rows_are_paired_with_the_first_method_in_every_format(run, answered):
+    Path("many.txt").write_text("\n".join(f"Question {number}" for number in range(6)))
+    flags = "--prompts", "many.txt", "--drafters", "none", "lookup", "--budgets", 3, 7
+    report = json.loads(run(*flags, "--json")[1])
+    assert [cell.get("speed_gain") for cell in report["cells"]] == [None, 0, 1, 1]
+    assert report["verdicts"][0]["flags"] == "--drafter lookup --nodes 3"
+    text = sheets.as_text(report)
+    assert text.splitlines()[-1].startswith("Verdict: use lookup at 3 nodes (--drafter lookup")
+    for page in (text, sheets.as_markdown(report)):
+        assert page.count("+100.0% [+100.0%, +100.0%]") == 4 and report["verdict"] in page
+    rows = csv.DictReader(sheets.as_csv(report).decode("utf-8-sig").splitlines())
+    gains = [(row["set"], row["speed_gain_low"]) for row in rows if row["baseline"]]
+    assert gains[-2:] == [("many.txt", "1.0"), ("", "1.0")]
