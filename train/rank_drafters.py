@@ -26,7 +26,8 @@ def last_prompts(count: int, **settings: object) -> list[list[int]]:
     """From the last one backwards, and at most a tenth of the data."""
     with tempfile.TemporaryDirectory() as folder:
         folders = {name: Path(folder, name) for name in ("out", "store")}
-        job = TrainingJob(check_recipe(settings | folders), states_needs=False)
+        bare = {"init": "none", "write_prompts": False}
+        job = TrainingJob(check_recipe(settings | folders | bare), states_needs=False)
         return split(job.store, dataclasses.replace(job.record.plan, held_out=count))[1]
 
 

@@ -66,7 +66,8 @@ def compare(flags: Flags) -> dict[str, Any]:
     if flags.only == "train":
         return {"trainings": trainings, "cells": []}
 
-    plain = specjax.load(study.common["target"], None, dtype=study.common.get("dtype", "auto"))
+    loading = {name: study.common[name] for name in ("dtype", "quantize") if name in study.common}
+    plain = specjax.load(study.common["target"], None, **loading)
     options = {k: v for k, v in study.common.items() if k == "chat_template_kwargs"}
     sets = first_prompts(plain, files, options | grid.options(0), grid.limit)
     prompts = list(itertools.chain(*sets.values()))

@@ -12,7 +12,12 @@ from specjax.checkpoints.files import Checkpoint
 
 Settings = dict[str, Any]
 PLAIN = "specjax, plain"
+GGUF_TYPES = {16: ("bf16", "f16"), 8: ("q8_0",), 4: ("q4_0",)}
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # specjax asks for them itself.
+
+
+class Brief(list[Settings]):
+    """A heat whose changes are as fast on any text, and so need only one prompt."""
 
 
 class Entry(NamedTuple):
@@ -25,11 +30,11 @@ class Entry(NamedTuple):
     settings: Settings
     heats: Sequence[Sequence[Settings]] = ()
     parent: str | None = None
-    is_exact: bool = True
 
 
-def specjax_entries(target: str, drafter: str, threads: int) -> list[Entry]:
+def specjax_entries(target: str, drafter: str, threads: int, bits: int) -> list[Entry]:
     settings = {"library": "specjax", "threads": threads, "target": target, "drafter": None}
+    settings |= {"quantize": f"int{bits}"} if bits < 16 else {}
     return [Entry(PLAIN, settings), Entry("specjax", with_lookup(drafter), parent=PLAIN)]
 
 
@@ -72,16 +77,17 @@ def llama_entries(
     longest: int,
     folder: Path,
     *,
+    bits: int,
     samples: bool,
 ) -> list[Entry]:
     """`source` has been built. The models are converted into `folder`.
 
     `longest` counts the tokens of a prompt with its answer.
     """
-    program, room = _program(source, "llama-server"), 2048 * (1 + longest // 2048)
+    program, room = llama_program(source, "llama-server"), 2048 * (1 + longest // 2048)
     settings = {"program": program, "threads": threads, "ctx-size": room, "cache-ram": 0}
-    attention = [{"flash-attn": "on"}, {"flash-attn": "off"}]
-    memory = [{"load-mode": "mmap"}, {"load-mode": "none"}, {"load-mode": "none", **_HUGE_PAGES}]
+    attention = Brief([{"flash-attn": "on"}, {"flash-attn": "off"}])
+    memory = Brief([{"load-mode": "mmap"}, {"load-mode": "none", **_HUGE_PAGES}])
     speculations = [
         *(
             {"spec-type": kind, f"spec-{kind}-size-n": match, f"spec-{kind}-size-m": count}
@@ -95,53 +101,51 @@ def llama_entries(
         ),
         {"spec-type": "ngram-cache"},
     ]
-    entries = []
-    for bits, types in ((16, ("bf16", "f16")), (8, ("q8_0",))):
-        models = [{"model": _gguf(source, target, kind, folder)} for kind in types]
-        name, is_exact = f"llama.cpp, {bits} bits", bits == 16
-        plain = f"{name}, plain"
-        # Several rows take other kernels than one, so the type and the attention are chosen again.
-        again = [models, attention]
-        entries += [
-            Entry(plain, settings, [models, attention, memory], None, is_exact),
-            Entry(f"{name}, n-grams", speculations[2], [*again, speculations], plain, is_exact),
-        ]
-        if assistant:
-            drafters = [_gguf(source, assistant, kind, folder) for kind in ("q8_0", "q4_0")]
-            heats = _draft_heats(drafters, samples=samples)
-            own = heats[0][0] | heats[1][1]
-            entries.append(Entry(f"{name}, assisted", own, [*again, *heats], plain, is_exact))
-    return entries
+    models = Brief({"model": gguf(source, target, kind, folder)} for kind in GGUF_TYPES[bits])
+    plain = Entry("llama.cpp, plain", settings, [models, attention, memory])
+    own, heats = speculations[2], [speculations]
+    if assistant:
+        drafters = [gguf(source, assistant, kind, folder) for kind in ("q8_0", "q4_0")]
+        heats = _draft_heats(drafters, speculations[1:3], samples=samples)
+        own = heats[0][0] | heats[1][2]
+    # Several rows take other kernels than one, so the type and the attention are chosen again.
+    return [plain, Entry("llama.cpp, speculative", own, [models, attention, *heats], plain.name)]
 
 
-def _draft_heats(models: Sequence[str], *, samples: bool) -> list[list[Settings]]:
-    """The text is the target's, however few bits its assistant has."""
+def _draft_heats(
+    models: Sequence[str], alone: Sequence[Settings], *, samples: bool
+) -> list[list[Settings]]:
+    """The text is the target's, however few bits its assistant has. N-grams also run `alone`."""
     ngrams = {"spec-ngram-simple-size-n": 3, "spec-ngram-simple-size-m": 7}
     return [
         [{"spec-type": "draft-simple", "model-draft": model} for model in models],
         [
             {"spec-draft-n-max": count, "spec-draft-p-min": least}
-            for count, least in ((1, 0), (2, 0), (3, 0), (4, 0.6), (8, 0.6), (8, 0.8))
+            for count, least in ((1, 0), (2, 0), (3, 0), (3, 0.6), (7, 0.6), (7, 0.8))
         ],
         [{}, *[{"spec-draft-sampling": "probabilistic", "spec-draft-p-min": 0}] * samples],
-        [{}, {"spec-type": "ngram-simple,draft-simple", **ngrams}],
+        [
+            {},
+            {"spec-type": "ngram-simple,draft-simple", **ngrams},
+            *({**settings, "model-draft": None} for settings in alone),
+        ],
     ]
 
 
-def _program(source: Path, name: str) -> str:
+def llama_program(source: Path, name: str) -> str:
     if not (path := source / "build/bin" / name).is_file():
         raise SpecjaxError(f"{path} does not exist. docs/results.md says how to build it.")
     return str(path)
 
 
-def _gguf(source: Path, model: str, kind: str, folder: Path) -> str:
+def gguf(source: Path, model: str, kind: str, folder: Path) -> str:
     path = folder.resolve() / f"{Path(model).name}-{kind}.gguf"
     if path.exists():
         return str(path)
     partial = path.with_suffix(".partial")
-    if kind == "q4_0":
-        whole = _gguf(source, model, "f16", folder)
-        command = [_program(source, "llama-quantize"), whole, partial, kind]
+    if kind not in GGUF_TYPES[16]:
+        whole = gguf(source, model, "f16", folder)
+        command = [llama_program(source, "llama-quantize"), whole, partial, kind]
     else:
         checkpoint, options = Checkpoint(model), ("--outtype", kind, "--outfile", partial)
         checkpoint.tensors()  # It downloads the weights, and refuses pickled ones.

@@ -1,14 +1,17 @@
 """The heats of the race, in which each peer finds its fastest settings."""
 
 import hashlib
+import itertools
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from eval.race.entries import Entry, Settings
+from eval.race.entries import Brief, Entry, Settings
 from eval.race.report import Trial, prefill_speed, speed
 from eval.race.runners import Request, run_in_turns
 from specjax.doctor.limits import processor
+from specjax.machine import free_bytes
 
 
 def tuned(
@@ -26,7 +29,8 @@ def tuned(
             key = json.dumps([processor(), digest, settings, changes])
             # A heat in which nothing ran is tried again. Its entry is left to fail in the race.
             if not any(Trial(*fields).speed for fields in stored.get(key, ())):
-                stored[key] = _heat(f"{entry.name} ({number})", settings, changes, requests)
+                some = requests[:1] if isinstance(changes, Brief) else requests
+                stored[key] = _heat(f"{entry.name} ({number})", settings, changes, some)
                 path.write_text(json.dumps(stored, indent=1))
             trials = [Trial(*fields) for fields in stored[key]]
             settings = settings | max(trials, key=lambda trial: trial.speed).change
@@ -42,7 +46,11 @@ def _heat(
     trials = {str(change): Trial(name, change) for change in changes}
     entries = [Entry(str(change), settings | change) for change in changes]
     prompt_tokens = sum(len(request.prompt) for request in requests)
-    for entry, laps, *_ in run_in_turns(entries, requests):
+    # All that take turns are in memory together.
+    size = os.path.getsize(settings["model"]) if "model" in settings else 0
+    most = max(int(0.8 * free_bytes() / (1.3 * size + 1e9)), 2)
+    groups = (entries[first : first + most] for first in range(0, len(entries), most))
+    for entry, laps, *_ in itertools.chain(*(run_in_turns(some, requests) for some in groups)):
         speeds = speed(laps), prefill_speed(laps, prompt_tokens)
         trials[entry.name] = Trial(name, trials[entry.name].change, *speeds)
         print(f"  {speed(laps):6.1f}  {entry.name}", flush=True)

@@ -1,12 +1,12 @@
 """The table and the chart of the race."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from eval.race.entries import PLAIN, Entry, Settings
+from eval.race.entries import PLAIN, Settings
 from eval.race.runners import Lap, Result
 from specjax.evaluation import intervals
 from specjax.evaluation.markup import Cells, shown
@@ -52,7 +52,7 @@ def table(results: Sequence[Result], prompt_tokens: int, *, is_greedy: bool) -> 
         ratio = speed_up(laps, plain)
         rows.append(
             [
-                _name(entry),
+                entry.name,
                 f"{speed(laps):.1f}",
                 shown(ratio.value, ".2f", None if entry.name == PLAIN else ratio.interval),
                 f"{sum(lap.decoded for lap in laps) / sum(lap.rounds for lap in laps):.2f}",
@@ -77,32 +77,31 @@ def heat_table(trials: Sequence[Trial]) -> Cells:
 
 def choices(results: Sequence[Result]) -> str:
     """A list of each entry's settings."""
-    return "\n".join(f"- {_name(entry)}: `{_spelled(entry.settings)}`" for entry, *_ in results)
+    return "\n".join(f"- {entry.name}: `{_spelled(entry.settings)}`" for entry, *_ in results)
 
 
-def chart(results: Sequence[Result], limit: float, title: str, path: Path) -> None:
-    """`limit` is the tokens a second that memory allows any plain decoder at 16 bits."""
-    ranked = sorted(results, key=lambda result: speed(result.laps))
-    libraries = list(dict.fromkeys(result.entry.name.split(",")[0] for result in results))
+def chart(races: Mapping[str, Sequence[Result]], title: str, path: Path) -> None:
+    """A group of bars for each race, by its name."""
+    names = list(dict.fromkeys(result.entry.name for each in races.values() for result in each))
+    libraries = list(dict.fromkeys(name.split(",")[0] for name in names))
     with figure(path, title=title, width=7.5) as (axes,):
-        for entry, laps, *_ in ranked:
-            colour = COLOURS[libraries.index(entry.name.split(",")[0])]
-            bar = axes.barh(
-                _name(entry), speed(laps), color=colour, alpha=1 - 0.6 * (not entry.is_exact)
-            )
-            axes.bar_label(bar, fmt="%.0f", padding=3)
-        line = {"color": COLOURS[-1], "linestyle": ":", "linewidth": 1}
-        axes.axvline(limit, label="Memory's limit for plain decoding at 16 bits", **line)
-        axes.set(xlabel="Tokens a second")
-        axes.margins(x=0.08)
-        axes.grid(visible=False, axis="y")
-        axes.legend(loc="lower right", frameon=True, edgecolor="white", framealpha=1)
+        for number, name in enumerate(names):
+            found = {
+                place + (number - (len(names) - 1) / 2) * 0.85 / len(names): speed(result.laps)
+                for place, results in enumerate(races.values())
+                for result in results
+                if result.entry.name == name
+            }
+            look = {"color": COLOURS[libraries.index(name.split(",")[0])], "label": name}
+            look["alpha"] = 0.45 if name.endswith("plain") else 1
+            bars = axes.bar(list(found), list(found.values()), 0.8 / len(names), **look)
+            axes.bar_label(bars, fmt="%.0f", padding=2)
+        axes.set(ylabel="Tokens a second", xticks=range(len(races)), xticklabels=list(races))
+        axes.margins(y=0.12)
+        axes.grid(visible=False, axis="x")
+        axes.legend(loc="upper left")
 
 
 def _spelled(settings: Settings) -> str:
     """Of a path, only its last part is shown."""
     return " ".join(f"{name}={Path(str(value)).name}" for name, value in settings.items())
-
-
-def _name(entry: Entry) -> str:
-    return entry.name + " (not exact)" * (not entry.is_exact)

@@ -135,7 +135,8 @@ class LlamaServer(Runner):
     def _command(self, settings: dict[str, Any]) -> list[str]:
         self._socket, own = str(Path(self._folder.name, "llama.sock")), dict(settings)
         command = [own.pop("program"), "--host", self._socket, "--parallel", "1", "--offline"]
-        return command + [word for name, value in own.items() for word in (f"--{name}", str(value))]
+        flags = ((f"--{name}", str(value)) for name, value in own.items() if value is not None)
+        return command + [word for flag in flags for word in flag]
 
     def _answer(self, request: Request) -> Lap:
         body = {
@@ -178,7 +179,7 @@ def warmed(
     first = first._replace(prompt=first.prompt[::-1])
     kind = Worker if "library" in settings else LlamaServer
     runner = stack.enter_context(contextlib.closing(kind(settings, first)))
-    runner.run(first)
+    runner.run(first if kind is Worker else first._replace(max_new_tokens=4))
     return runner
 
 

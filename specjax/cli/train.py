@@ -56,7 +56,7 @@ def run(arguments: Sequence[str], summary: str) -> None:
 
     cache.trim()
     prepare_for_training()
-    from specjax.training import run  # Orbax and optax take seconds to import.
+    from specjax.training import run, verdict  # Orbax and optax take seconds to import.
 
     if flags.show_example is not None:
         _show(run.show_example(settings, flags.show_example), flags.json)
@@ -69,6 +69,8 @@ def run(arguments: Sequence[str], summary: str) -> None:
             f"{settings['out']}: {result['tokens_per_round']:.2f} tokens per round at "
             f"{result['nodes']} nodes, after {result['steps']} steps."
         )
+        if "speeds" in result:
+            outcome += f"\n{verdict.sentence(result['speeds'], str(settings['out']))}"
         write((json.dumps(result) if flags.json else printable(outcome)) + "\n")
 
 

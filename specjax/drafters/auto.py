@@ -84,10 +84,10 @@ def known_drafter(
     """
     if own is None:
         return None
-    for name, reason in _choices(target, own):
+    for name, reason in choices(target, own):
         try:
             if name != BUILT_IN:
-                _announce_download(name)
+                announce_download(name)
             files = open_(name)
         except SpecjaxError as error:
             logger.warning("Going on without the drafter %s, and so more slowly. %s", name, error)
@@ -111,7 +111,7 @@ def shipped_drafter(target: DecoderConfig, fingerprint: str, own: Checkpoint | N
     return Choice(None, "The drafter is lookup, because no other is at hand for this model.")
 
 
-def _choices(target: DecoderConfig, own: Checkpoint) -> Iterator[tuple[str, str]]:
+def choices(target: DecoderConfig, own: Checkpoint) -> Iterator[tuple[str, str]]:
     """Drafters with the reasons for them, best first."""
     if declares_head(own):
         yield BUILT_IN, "the target's checkpoint holds that head"
@@ -138,7 +138,7 @@ def _kinship(own: Checkpoint, model: str) -> str | None:
     return None
 
 
-def _announce_download(name: str) -> None:
+def announce_download(name: str) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     checkpoint, weights = Checkpoint(name), "model.safetensors"

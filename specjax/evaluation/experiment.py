@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 SECTIONS = ("train", "drafters", "rows")
 LOOKUP = "lookup"
 # The settings that all rows must share to be measured on the same text.
-_COMMON = ("target", "dtype", "chat_template_kwargs")
+_COMMON = ("target", "dtype", "quantize", "chat_template_kwargs")
 # Trainings that agree on these read the same answers and features.
 _OF_ANSWERS = (
     *("init", "taps", "store", "feature_cache", "keep_answers", "examples"),
@@ -88,7 +88,7 @@ def read_experiment(
 ) -> Experiment:
     """Check all that can be checked before training. An `init` is relative to `folder`.
 
-    A drafter with `init = false` starts from scratch, whatever `[train]` says.
+    A drafter without one, or with `init = false`, starts from scratch.
     """
     common = _table(recipe.get("train", {}), "[train]", ("data", "out"))
     if not isinstance(common.get("target"), str):
@@ -98,10 +98,12 @@ def read_experiment(
         if not re.fullmatch(r"\w[\w.+-]*", name):
             raise SpecjaxError(f"The drafter {name!r} names a folder. Use letters, digits and -.")
         settings = common | _table(own, f"[drafters.{name}]", ("data", "out", *_COMMON))
-        if settings.get("init") is False:  # TOML has no null.
-            del settings["init"]
-        settings |= {"data": list(data) or None, "out": str(out / "drafters" / name)}
-        if isinstance(init := settings.get("init"), str) and (folder / init).exists():
+        settings = {"verdict": False, **settings, "init": settings.get("init") or "none"}
+        if not data:
+            raise SpecjaxError("The drafters need their data: --data FILE.")
+        settings |= {"data": list(data), "out": str(out / "drafters" / name)}
+        init = settings["init"]
+        if isinstance(init, str) and init not in ("none", "auto") and (folder / init).exists():
             settings["init"] = str(folder / init)
         try:
             checked = check_recipe(settings)

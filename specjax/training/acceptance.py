@@ -29,20 +29,16 @@ class Acceptance(NamedTuple):
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
-    """Amid training's progress, the engine's own would read as if the run had begun again."""
-
-    def is_warning(record: logging.LogRecord) -> bool:
-        return record.levelno > logging.INFO
-
+def quietly(*names: str) -> Iterator[None]:
+    """Amid training's progress, these loggers' own would read as if the run had begun again."""
     with contextlib.ExitStack() as stack:
-        for logger in (compiler.logger, memory.logger):
-            logger.addFilter(is_warning)
-            stack.callback(logger.removeFilter, is_warning)
+        for logger in map(logging.getLogger, names):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(max(logger.getEffectiveLevel(), logging.WARNING))
         yield
 
 
-@_quietly()
+@quietly(compiler.logger.name, memory.logger.name)
 def measure(
     plain: Engine,
     drafter: Path,

@@ -15,13 +15,13 @@ from specjax.layers.attention import AttentionConfig
 from specjax.layers.basic import MLPConfig
 from specjax.layers.latent import LatentConfig
 from specjax.targets import DecoderConfig
-from specjax.training.recipe import Recipe, check_kind_settings
+from specjax.training.recipe import SCRATCH, Recipe, check_kind_settings
 
 _HEAD_SIZE = 128  # of every released drafter
 
 
 def choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[Trained]:
-    """The kind of `init`, unless the recipe names a kind that extends it."""
+    """The kind of `init`, unless the recipe names one that can take its layers."""
     if init and issubclass(init.kind, DFlash):
         if init.config.kind not in TRAINABLE:
             title = KINDS[init.config.kind].title
@@ -31,18 +31,15 @@ def choose_kind(recipe: Recipe, init: DrafterFiles | None) -> type[Trained]:
     kind = TRAINABLE[recipe.kind] if recipe.kind else start
     if kind is MTP and issubclass(start, Stepwise):  # To users, an assistant is of this kind too.
         kind = start
+    if not issubclass(kind, start) and issubclass(kind, DFlash) and issubclass(start, DFlash):
+        start = DFlash  # Its selector or its modes are left behind.
     if not issubclass(kind, start):
         raise SpecjaxError(
             f"init is of kind {start.kind}, and kind {kind.kind} has no place for its weights. "
-            "Leave kind out, or start from " + ("none." if kind is MTP else "a DFlash drafter.")
+            "Leave kind out, or use --init none."
         )
-    check_kind_settings(recipe.given(), kind, start)
-    if (
-        init
-        and issubclass(start, UBTree)
-        and recipe.block_size not in (None, init.config.block_size)
-    ):
-        raise SpecjaxError("The selector of init has weights for each depth. Leave block_size out.")
+    given = recipe.given() | {"init": "a drafter" if init else SCRATCH}
+    check_kind_settings(given, kind, start)
     return kind
 
 
@@ -113,7 +110,9 @@ def new_head_config(
     }
 
 
-def resized(recipe: Recipe, init: DrafterFiles, target: DecoderConfig) -> dict[str, Any]:
+def resized(
+    recipe: Recipe, init: DrafterFiles, target: DecoderConfig, kind: type[Trained]
+) -> dict[str, Any]:
     """A warm start's settings, spelled so that every tool finds them."""
     config, read = init.settings.values, init.config
     # `auto_map` names code that does not come along.
@@ -129,6 +128,12 @@ def resized(recipe: Recipe, init: DrafterFiles, target: DecoderConfig) -> dict[s
     }
     if target.embedding_scale != 1:  # Left out, it would be taken for the target's.
         draft[EMBEDDING_SCALE] = read.embedding_scale
+    if not issubclass(kind, init.kind):
+        kept = {key: value for key, value in kept.items() if key != "ubtree_config"}
+        kept["architectures"] = list(DFlash.architectures)
+        draft = {key: value for key, value in draft.items() if key not in init.kind.draft_keys}
+    elif issubclass(init.kind, UBTree):
+        kept["ubtree_config"] = {**kept["ubtree_config"], "depth_condition_count": block_size - 1}
     return kept | {
         "vocab_size": target.vocab_size,
         "block_size": block_size,

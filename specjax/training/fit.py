@@ -41,6 +41,7 @@ class Hooks(NamedTuple):
     measure_seconds: float
     eval_every: int | None
     save_every: int | None
+    closing_seconds: float = 0.0  # that it leaves for what follows
 
 
 @dataclasses.dataclass
@@ -105,7 +106,8 @@ class Trainer:
         with _deferred_interrupt() as interrupted:
             while position.progress < 1:
                 began, before = time.monotonic(), position.progress
-                progress = self._advance(position, min(durations), reserve + saving)
+                later = reserve + saving + hooks.closing_seconds
+                progress = self._advance(position, min(durations), later)
                 position.progress = broadcast(progress, self.mesh)
                 phase = phase_at((before + position.progress) / 2, self.plan, self.setup.objective)
                 state, figures = self.step(state, position.step, phase)

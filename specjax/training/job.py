@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,31 +21,44 @@ from specjax.data import data_files
 from specjax.data.sources import check_apart
 from specjax.drafters import Plain, sidecars
 from specjax.drafters.block.config import with_target_scales
-from specjax.drafters.checkpoint import open_drafter
-from specjax.drafters.stepwise.mtp import declares_head
+from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.serving.model import TargetFiles
 from specjax.serving.options import NOT_IMPLEMENTED
 from specjax.sharding.hosts import broadcast, check_same, fail_together, leads
 from specjax.sharding.mesh import DATA, make_mesh, replica_count
-from specjax.training import estimate
+from specjax.training import budget, estimate
+from specjax.training.dataset import magpie
 from specjax.training.dataset.corpus import Corpus, split
 from specjax.training.dataset.digests import checkpoint_digest, digest, target_digest
-from specjax.training.dataset.store import Store, TokenRow
-from specjax.training.dataset.store_keys import READER, open_store
+from specjax.training.dataset.store import (
+    WRITTEN,
+    Store,
+    TokenRow,
+    TokenTable,
+    features_path,
+    folder_of,
+)
+from specjax.training.dataset.store_keys import READER, inputs_of, open_store
 from specjax.training.files import read_versioned, size_of
 from specjax.training.hosts import check_shared
 from specjax.training.initial import choose_mask_token
 from specjax.training.outputs.folder import RESIZABLE, Record, RunFolder, identify
 from specjax.training.plan import Plan, draft_tokens, make_plan, round_up
 from specjax.training.recipe import SAMPLING, Recipe
+from specjax.training.start import choose_start
 
 logger = logging.getLogger(__name__)
+
+_WRITTEN_LENGTH = 128  # the most tokens of a written prompt, about
+_WRITING_SHARE = 0.15  # of `minutes`, at most
+_SEEDS_APART = 2**20  # So a run that skips examples gets other prompts.
 
 
 class TrainingJob:
     def __init__(self, recipe: Recipe, *, states_needs: bool = True) -> None:
+        self.on_writing: Callable[[float], None] = lambda share: None
         self.recipe, self.mesh = recipe, (mesh := _training_mesh(recipe))
         out = Path(recipe.out or "").expanduser()
         self._root = Path(recipe.store).expanduser() if recipe.store else cache_folder("store")
@@ -51,16 +66,13 @@ class TrainingJob:
             self.folder = RunFolder(out, self._root, mesh)
             for source in recipe.data or ():
                 _check_source(Path(source).expanduser(), {"out": out, "store": self._root})
-            self._files = files = TargetFiles(recipe.target)
-            self.init = None
-            if recipe.init:
-                self.init = open_drafter(recipe.init, files.config, files.checkpoint)
-            elif recipe.kind == "mtp" and declares_head(files.checkpoint):
-                logger.info("This trains a new head. --init mtp fine-tunes the target's own.")
-            plan = make_plan(recipe, files.config, self.init)
-            if states_needs:  # Before the weights and the data, which may have to be downloaded.
-                self._state_memory(plan)
+            self._files = files = TargetFiles(recipe.target, recipe.quantize)
+            if states_needs:  # Before the weights, which may have to be downloaded.
                 files.check_memory(recipe.dtype or "auto", mesh)
+            self.init = choose_start(recipe, files, self.folder.began_bare())
+            plan = make_plan(recipe, files.config, self.init)
+            if states_needs:
+                self._state_memory(plan)
             data = [path for source in recipe.data or () for path in data_files(source)]
             self._read_target = files.plan(recipe.dtype or "auto", mesh)
             self.tokenizer = files.tokenizer()
@@ -70,6 +82,7 @@ class TrainingJob:
         self._sources = {
             "target": target_digest(files, mesh),
             "dtype": self._dtype,
+            **({"quantize": recipe.quantize} if recipe.quantize else {}),
             # A file's ending says how it is read.
             "data": [data_digest, *sorted({"".join(path.suffixes[-2:]).lower() for path in data})],
         }
@@ -77,7 +90,9 @@ class TrainingJob:
         self._identity = identify(
             recipe, self._sources | init | {"kind": plan.drafter(files.config).kind}
         )
-        free = [getattr(recipe, name) for name in ("eval_every", "save_every", *RESIZABLE)]
+        free = [
+            getattr(recipe, name) for name in ("eval_every", "save_every", "verdict", *RESIZABLE)
+        ]
         check_same([sorted(self._identity.items()), free], "settings or data", mesh)
         with fail_together(mesh):
             found = self.folder.read(self._identity, recipe)
@@ -107,17 +122,77 @@ class TrainingJob:
 
     @functools.cached_property
     def store(self) -> Store:
+        """The data's store, or one that adds the target's own prompts, which may be written now.
+
+        Those lie between the data that is trained on and the data that is held out.
+        """
+        data, plan = self._data_store, self.record.plan
+        if data and not self.lacking:
+            return data
+        rows, written = list(data.examples.rows()) if data else [], []
+        began, seconds = time.monotonic(), _WRITING_SHARE * 60 * (plan.minutes or math.inf)
+
+        def goes_on(count: int) -> bool:
+            spent = (time.monotonic() - began) / seconds
+            self.on_writing(min(max(count / self.lacking, spent), 1))
+            return len(rows) + count < 3 * plan.held_out or broadcast(spent < 1, self.mesh)
+
+        if not broadcast((self._store_folder / "store.json").exists(), self.mesh):
+            written = magpie.write_prompts(
+                self.engine,
+                self.options.chat_template_kwargs,
+                self.lacking,
+                first_seed=_SEEDS_APART * (self.recipe.skip_examples or 0),
+                max_prompt_tokens=plan.max_prompt_tokens,
+                batch=plan.answer_batch,
+                goes_on=goes_on,
+            )
+            if not rows and len(written) < min(self.lacking, 3):
+                raise SpecjaxError("The target writes no usable prompts. Give some: --data FILE.")
+        cut = len(rows) - min(plan.held_out, len(rows) // 4)
+        with fail_together(self.mesh):
+            return Store(self._root, self._inputs, lambda: rows[:cut] + written + rows[cut:], list)
+
+    @functools.cached_property
+    def lacking(self) -> int:
+        """The prompts that the target is to write."""
+        given = len(self._data_store.examples) if self._data_store else 0
+        count = max(self.record.plan.least_examples - given, 0)
+        if count and not magpie.opening(self.tokenizer, self.options.chat_template_kwargs):
+            if not given or self.recipe.write_prompts:
+                raise SpecjaxError(
+                    "The target can write prompts only under a chat template that takes a user's "
+                    "message alone, and has none. Give all the prompts: --data FILE."
+                )
+            return 0
+        return count
+
+    @functools.cached_property
+    def _data_store(self) -> Store | None:
         plan = self.record.plan
         given = self.recipe, plan, self.options, self.tokenizer, self._sources, self.record.reader
         if not self.recipe.store:
             with fail_together(self.mesh):
                 _check_writable(self._root)
         check_shared(self._root, "store", self.mesh)
+        if not self.recipe.data:
+            return None
         with fail_together(self.mesh):
             store = open_store(self._root, *given)
         for line in store.report:
             logger.info("%s", line)
         return store
+
+    @property
+    def _inputs(self) -> dict[str, Any]:
+        """Those of the store with written prompts."""
+        plan = self.record.plan
+        own = {"reader": self.record.reader, WRITTEN: self.lacking, "held_out": plan.held_out}
+        return inputs_of(self.recipe, plan, self.options, self._sources) | own
+
+    @property
+    def _store_folder(self) -> Path:
+        return folder_of(self._root, self._inputs) if self.lacking else self.store.folder
 
     def result(self) -> dict[str, Any] | None:
         """`training.json`, once there is one."""
@@ -133,13 +208,19 @@ class TrainingJob:
         """Read the data, say how much disk the run takes, and refuse it if that cannot fit."""
         plan, config = self.record.plan, self._files.config
         drafter = plan.drafter(config)
-        entries = self.store.examples.entries(0, self.record.examples or split(self.store, plan)[0])
         unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
-        tokens = int(np.sum(entries["length"] + unwritten))
-        held = size_of(self.store.features_path(drafter.taps))
+        tokens, folder = self.lacking * (_WRITTEN_LENGTH + unwritten), self._store_folder
+        if data := self._data_store:
+            count = None if self.lacking else self.record.examples or split(data, plan)[0]
+            tokens += int(np.sum(data.examples.entries(0, count)["length"] + unwritten))
+        if self.lacking:
+            logger.info("The target writes %d prompts of its own", self.lacking)
+        if self._is_new and plan.minutes:
+            self._check_minutes(plan.minutes)
+        held = size_of(features_path(folder, drafter.taps))
         with fail_together(self.mesh):
             plan = estimate.check_disk(
-                plan, config, self._dtype, tokens, held, self.store.folder, self.folder.path
+                plan, config, self._dtype, tokens, held, folder, self.folder.path
             )
         self._settle(plan)
         needed = tokens * estimate.feature_bytes(plan, config, self._dtype)
@@ -150,7 +231,7 @@ class TrainingJob:
         """Call `prepare` first. Evicts older features from the cache to make room."""
         is_cached = leads(self.mesh) and not self.recipe.store
         try:
-            with cache.in_use(self.store.folder):
+            with cache.in_use(self._store_folder):
                 if is_cached:
                     cache.trim(self._new_features)
                 yield
@@ -166,29 +247,36 @@ class TrainingJob:
                     f"Another process has trained in {self.folder.path}. Run this again."
                 )
 
-    def load(self) -> Engine:
-        """Read the target, for plain decoding, and settle what depends on its weights."""
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """The target, for plain decoding. Reading it settles what depends on its weights."""
         with fail_together(self.mesh):
             target = self._read_target()
         draft = self.record.plan.config.get("dflash_config")
         if draft and self._is_new and not self.init and self.recipe.mask_token_id is None:
             draft["mask_token_id"] = broadcast(choose_mask_token(target), self.mesh)
-        return Engine(Model(target, self.tokenizer, self._files.defaults, None), Plain())
+        files = self._files
+        model = Model(target, self.tokenizer, files.defaults, None, files.checkpoint)
+        return Engine(model._replace(compiles_ahead=False, quantize=files.quantize), Plain())
 
     def example(self, number: int) -> TokenRow:
-        """An example as training sees it. The target answers it if the store has not yet."""
-        if not 0 <= number < len(self.store.examples):
-            raise SpecjaxError(f"The examples are numbered 0 to {len(self.store.examples) - 1}.")
+        """One of the data's examples as training sees it, or without data one of the target's own.
+
+        The target answers it if the store has not yet.
+        """
+        store = self._data_store or self.store
+        if not 0 <= number < len(store.examples):
+            raise SpecjaxError(f"The examples are numbered 0 to {len(store.examples) - 1}.")
         if self.recipe.keep_answers:
-            return self.store.examples[number]
-        if number < len(self.store.answers):
-            return self.store.answers[number]
+            return store.examples[number]
+        if number < len(store.answers):
+            return store.answers[number]
         plan = dataclasses.replace(self.record.plan, feature_cache=False)
-        return Corpus(self.store, self._read_target(), plan, self.options).answer_one(number)
+        return Corpus(store, self.engine.target, plan, self.options).answer_one(number)
 
     def description(self) -> dict[str, Any]:
         """Facts for the model card. Others may see it, so a path is cut to its last part."""
-        recipe = self.recipe
+        recipe, given = self.recipe, len(self._data_store.examples) if self._data_store else 0
         return {
             "target": _public(recipe.target or ""),
             "target_digest": self._sources["target"],
@@ -199,8 +287,26 @@ class TrainingJob:
             "keep_answers": bool(recipe.keep_answers),
             "chat_template_kwargs": dict(self.options.chat_template_kwargs),
             "sampling": {name: getattr(self.options, name) for name in SAMPLING},
-            "init": recipe.init and _public(recipe.init),
+            "init": self.init and _public(self._init_name(self.init)),
+            **({"quantize": recipe.quantize} if recipe.quantize else {}),
+            **({WRITTEN: written} if (written := len(self.store.examples) - given) else {}),
         }
+
+    def _init_name(self, init: DrafterFiles) -> str:
+        return BUILT_IN if init.checkpoint is self._files.checkpoint else init.checkpoint.name
+
+    def _check_minutes(self, minutes: float) -> None:
+        plan, config, is_warm = self.record.plan, self._files.config, bool(self.init)
+        speed = budget.measured_speed(plan.precision) * (self.mesh.size if self.mesh else 1)
+        needed = budget.minutes_needed(
+            plan,
+            config,
+            broadcast(speed, self.mesh),
+            is_warm=is_warm,
+            answered=broadcast(TokenTable(self._store_folder / "answers").end(), self.mesh),
+            columns=draft_tokens(plan.draft_vocabulary, self.init, config),
+        )
+        budget.check_minutes(minutes, needed, is_warm=is_warm)
 
     def _settle(self, plan: Plan) -> None:
         """All processes take the first one's plan, with an `answer_batch` that the mesh divides."""

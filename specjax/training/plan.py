@@ -10,18 +10,19 @@ from typing import Any
 
 import jax
 
-from specjax.drafters.base import DrafterConfig
+from specjax.drafters.base import DrafterConfig, Trained
 from specjax.drafters.block.mfd import MFD
 from specjax.drafters.checkpoint import DrafterFiles, drafter_config
 from specjax.drafters.kinds import KINDS, tensor_shapes
 from specjax.drafters.losses import Objective
+from specjax.drafters.sidecars import RECORD
 from specjax.drafters.stepwise.base import Stepwise
 from specjax.errors import SpecjaxError
 from specjax.settings import Settings
 from specjax.sharding.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
 from specjax.training.design import choose_kind, new_config, new_head_config, resized
-from specjax.training.recipe import Recipe
+from specjax.training.recipe import AUTO, Recipe
 from specjax.training.step import Optimizer, Setup
 
 ANSWER_SHARE = 0.4  # of `minutes`, at most
@@ -30,6 +31,10 @@ _CORE_SPEED, _ACCELERATOR_SPEED = 5e10, 2e14  # operations a second
 _TINY_TARGET = 20_000_000  # parameters; even a CPU then verifies a deep tree for nothing
 _PROPOSER_SHARE, _MODELESS_SHARE = 0.25, 0.3
 _UNROLL = 3
+_VERDICT_PROMPTS = 12
+_AHEAD = 1.5  # the prompts that are written, over those that the nominal speed answers
+_LONG_RUN = 2e6  # anchors
+_INHERITED = ("temperature", "label_temperature")
 _PUBLISHED_GAMMAS = {16: 7.0, 10: 5.0, 8: 4.0}
 
 
@@ -73,6 +78,10 @@ class Plan:
     unroll: int | None = None  # None for a block drafter
     proposer_labels: str | None = None  # of the first stage, if they differ
     proposer_anchors: int | None = None  # the same
+    least_examples: int = 0  # The target writes the prompts that the data lacks of these.
+    measured_prompts: int | None = None  # of the held-out ones, for tokens per round; None for all
+    vocabulary_growth: float = 0.0  # the share by which new tokens may extend that of `init`
+    keeps_start: bool = False  # whether the first weights stay, if the last accept less
 
     @property
     def sequences(self) -> int:
@@ -122,7 +131,7 @@ def make_plan(
     layers = (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2)
     length, is_stepwise = max_prompt + max_new, issubclass(kind, Stepwise)
     if init:
-        designs = [resized(recipe, init, target)]
+        designs = [resized(recipe, init, target, kind)]
     elif is_stepwise:
         designs = [new_head_config(recipe, target, length, on_cpu, small_machine)]
     else:
@@ -210,6 +219,15 @@ def make_plan(
         chunk_logits=2**22 if on_cpu else 2**28,
         unroll=unroll,
     )
+    held_out = recipe.held_out or max(defaults.held_out, _VERDICT_PROMPTS if on_cpu else 20)
+    defaults = dataclasses.replace(
+        defaults,
+        held_out=held_out,
+        measured_prompts=None if recipe.held_out else defaults.held_out,
+        least_examples=_least_examples(recipe, examples, size, held_out, minutes),
+    )
+    if init and recipe.init in (None, AUTO):
+        defaults = _for_known_start(defaults, init, kind, blocks_in_budget(config)[0])
     if kind.second_stage:
         is_new = not init or KINDS[init.config.kind].second_stage != kind.second_stage
         rate = recipe.learning_rate or (rate if is_new else defaults.learning_rate)
@@ -222,7 +240,6 @@ def make_plan(
     if issubclass(kind, MFD):  # The whole drafter has to learn what the modes mean.
         defaults = dataclasses.replace(
             defaults,
-            learning_rate=rate,
             proposer_share=0.0 if init else _MODELESS_SHARE,
             proposer_learning_rate=defaults.proposer_learning_rate if kind is not MFD else None,
             proposer_labels=recipe.labels or "soft",
@@ -231,7 +248,42 @@ def make_plan(
     given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}
     if "temperature" not in kind.defaults or recipe.keep_answers:
         given["temperature"] = None
-    return dataclasses.replace(defaults, **{**kind.defaults, **given})
+    inherited = _temperatures(init) if defaults.keeps_start else {}
+    return dataclasses.replace(defaults, **{**kind.defaults, **inherited, **given})
+
+
+def _least_examples(
+    recipe: Recipe, nominal: float, size: int, held_out: int, minutes: float | None
+) -> int:
+    """As many as a good machine answers. A tiny target is far from its nominal speed."""
+    if not recipe.data and recipe.examples:
+        return recipe.examples + held_out
+    is_usual = minutes and not (recipe.keep_answers or recipe.examples)
+    if recipe.data and not (is_usual if recipe.write_prompts is None else recipe.write_prompts):
+        return 0
+    wanted = nominal * (_AHEAD * min(size / _TINY_TARGET, 1) if minutes else 1)
+    wanted = recipe.examples or (wanted if wanted < math.inf else 0)
+    return max(math.ceil(wanted), 2 * held_out) + held_out
+
+
+def _for_known_start(plan: Plan, init: DrafterFiles, kind: type[Trained], anchors: float) -> Plan:
+    """It has had far more training than a short run gives, which large steps would undo."""
+    is_same = kind is init.kind and plan.config.get("block_size") in (None, init.config.block_size)
+    caution = min(max(math.sqrt(anchors / _LONG_RUN), 0.1), 1) if is_same else 1
+    return dataclasses.replace(
+        plan,
+        learning_rate=caution * plan.learning_rate,
+        measured_prompts=plan.measured_prompts and max(plan.measured_prompts, 8),
+        vocabulary_growth=0.25,
+        keeps_start=is_same,
+    )
+
+
+def _temperatures(init: DrafterFiles) -> dict[str, float]:
+    """Those of the answers and the labels that it was trained on, if specjax trained it."""
+    record = init.origin and init.checkpoint.settings(RECORD)
+    found = {name: record.section("settings").get(name) for name in _INHERITED} if record else {}
+    return {name: value for name, value in found.items() if isinstance(value, float) and value > 0}
 
 
 def round_up(count: int, unit: int) -> int:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from specjax.checkpoints.weights import DTYPES
+from specjax.checkpoints.weights import DTYPES, QUANTIZE
 from specjax.core.tree import MAX_NODES
 from specjax.data import Reading
 from specjax.data.reading import FORMATS
@@ -35,18 +35,19 @@ _POSITIVE, _RATE = real(1e-3, 1e6), real(1e-9, 1)
 
 @dataclasses.dataclass(frozen=True)
 class MainOptions:
-    """Only data and out are required."""
+    """Only out is required."""
 
     target: Annotated[str | None, named("MODEL")] = None
     """A hub id or a folder to draft for (default: HuggingFaceTB/SmolLM2-135M-Instruct)."""
     data: Annotated[tuple[str, ...] | None, _DATA] = None
-    """Files, folders or hub data sets of prompts."""
+    """Files, folders or hub data sets of prompts. Without them, the target writes its own."""
     out: Annotated[str | None, named("DIR")] = None
     """The drafter's folder. The same command resumes a run in it."""
     kind: Annotated[str | None, _KIND] = None
     """The kind of drafter (default: that of init, else dflash)."""
     init: Annotated[str | None, named("DRAFTER")] = None
-    """A drafter to start from, which also gives the shape; mtp for the target's own head."""
+    """A drafter to start from, which also gives the shape; mtp for the target's own head; auto for
+    the one that decoding takes; or none (default: auto, if it has one that suits the settings)."""
     minutes: Annotated[float | None, _POSITIVE] = None
     """The time for everything, writing answers included (default: 30)."""
     steps: Annotated[int | None, whole(1)] = None
@@ -75,6 +76,8 @@ class AnswerOptions:
     """Train on the data's own answers. The target's, which are the default, draft better."""
     examples: Annotated[int | None, whole(1)] = None
     """The most examples to train on."""
+    write_prompts: Annotated[bool | None, SWITCH] = None
+    """Have the target add prompts to data that is too small (default: with minutes)."""
     skip_examples: Annotated[int | None, whole(0)] = None
     """Leave out the first so many of the shuffled examples, such as those that init has seen."""
     max_prompt_tokens: Annotated[int | None, whole(1, 2**20)] = None
@@ -171,7 +174,7 @@ class MethodOptions:
     selector_weights: Annotated[str | None, _WEIGHTS] = None
     """The position weights once the selector takes part (default: the same)."""
     proposer_share: Annotated[float | None, real(0, 0.99)] = None
-    """The share of the run without the selector or the modes (default: 0.25 or 0.3; 0 with init)."""
+    """The share of the run before the selector (default: 0.25) or the modes (0.3); 0 with init."""
     proposer_learning_rate: Annotated[float | None, _RATE] = None
     """The proposer's peak rate while the selector trains at learning_rate."""
     unroll: Annotated[int | None, whole(1, 255)] = None
@@ -186,10 +189,14 @@ class RunOptions:
     """Decides the first weights and the order of the batches (default: 0)."""
     dtype: Annotated[str | None, DTYPE] = None
     """The target's type. The default, auto, is the checkpoint's."""
+    quantize: Annotated[str | None, QUANTIZE] = None
+    """Train against the target with its weights rounded to so many bits. Decode with the same."""
     mesh: Annotated[str | None, MESH] = None
     """The devices to train on, as in data=8 or data=2,model=4. A run can resume on others."""
     held_out: Annotated[int | None, whole(1, 2**16)] = None
-    """Prompts set aside to measure tokens per round on."""
+    """Prompts set aside to measure tokens per round and speed on."""
+    verdict: Annotated[bool | None, SWITCH] = None
+    """End by timing the drafter against auto and plain decoding (default: on)."""
     nodes: Annotated[int | None, whole(1, MAX_NODES)] = None
     """The tree size at which tokens per round are measured."""
     eval_every: Annotated[int | None, whole(1)] = None
@@ -217,7 +224,8 @@ class Recipe(
 SAMPLING = ("temperature", "top_k", "top_p")
 BUDGETS = ("minutes", "steps", "epochs")
 _PART_SHAPES = ("modes", "mode_layer", "selector_rank", "selector_width")
-_SHAPE = ("layers", "mlp_width", "taps", "window", "mask_token_id")
+AUTO, SCRATCH = "auto", "none"  # values of `init`
+SHAPE = ("layers", "mlp_width", "taps", "window", "mask_token_id")
 
 
 def check_recipe(settings: Mapping[str, Any]) -> Recipe:
@@ -228,9 +236,10 @@ def check_recipe(settings: Mapping[str, Any]) -> Recipe:
             hint = suggestion(name, known, "See `specjax train --help`.")
             raise SpecjaxError(f"Unknown setting {name}. {hint}")
         values[name] = known[name].check(name, settings[name])
-    for name, example in (("data", "FILE"), ("out", "DIR")):
-        if name not in values:
-            raise SpecjaxError(f"Training needs its {name}: --{name} {example}.")
+    if "out" not in values:
+        raise SpecjaxError("Training needs a folder for the drafter: --out DIR.")
+    if "data" not in values:
+        _check_without_data(values)
     if len(budgets := [name for name in BUDGETS if name in values]) > 1:
         raise SpecjaxError(f"Both {budgets[0]} and {budgets[1]} are given. Choose one budget.")
     _check_effects(values)
@@ -255,17 +264,22 @@ def override(settings: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str,
 def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     """The settings that others make pointless, each with the reason."""
     # Without a kind, that of `init` decides, and `check_kind_settings` asks again.
-    kind = KINDS.get(str(values.get("kind")), None if "init" in values else DFlash)
+    is_warm = values.get("init", SCRATCH) != SCRATCH
+    kind = KINDS.get(str(values.get("kind")), None if is_warm else DFlash)
     # A selector learns the target's distribution, whatever the proposer's labels are.
-    is_all_joint = values.get("proposer_share", 0 if "init" in values else None) == 0
+    is_all_joint = values.get("proposer_share", 0 if is_warm else None) == 0
     is_hard = kind and {**kind.defaults, **values}.get("labels") == "hard"
     is_hard = (
         is_hard and "support" not in kind.own_settings and (is_all_joint or "labels" in values)
     )
     weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
-        (_SHAPE, "init" in values, "the drafter of init decides it"),
-        (("answer_batch",), values.get("keep_answers"), "keep_answers writes no answers"),
+        (SHAPE, is_warm, "the drafter of init decides it"),
+        (
+            ("answer_batch", "write_prompts"),
+            values.get("keep_answers"),
+            "keep_answers writes no answers",
+        ),
         (("label_temperature",), is_hard, "the labels are hard"),
         (
             ("position_weights",),
@@ -294,6 +308,15 @@ def check_kind_settings(
             raise SpecjaxError(
                 f"{name} would have no effect: the drafter of init decides it. Leave it out."
             )
+
+
+def _check_without_data(values: Mapping[str, Any]) -> None:
+    needing = [name for name in (*ranges(FileOptions), "keep_answers") if values.get(name)]
+    needing += ["write_prompts turned off"] * (values.get("write_prompts") is False)
+    if needing:
+        raise SpecjaxError(f"With {needing[0]}, training needs its data: --data FILE.")
+    if "epochs" in values and "examples" not in values:
+        raise SpecjaxError("Without data, epochs needs the number of prompts: --examples N.")
 
 
 def _check_effects(values: Mapping[str, Any]) -> None:

@@ -21,8 +21,8 @@ from specjax.layers.placement import place_modules
 from specjax.machine import device_name
 from specjax.serving.compilation.store import keeping_programs
 from specjax.serving.state import FlatModules
-from specjax.sharding.hosts import broadcast, once
-from specjax.training import Progress, acceptance
+from specjax.sharding.hosts import broadcast, leads, once
+from specjax.training import Progress, acceptance, verdict
 from specjax.training.dataset.corpus import Corpus, split
 from specjax.training.estimate import drafter_size
 from specjax.training.fit import Hooks, Trainer
@@ -34,13 +34,14 @@ from specjax.training.outputs.curves import plot_curves
 from specjax.training.outputs.folder import Record
 from specjax.training.outputs.metrics import Metrics
 from specjax.training.plan import ANSWER_SHARE
-from specjax.training.recipe import check_recipe
+from specjax.training.recipe import SAMPLING, check_recipe
 from specjax.training.state import Initializer
 from specjax.training.step import TrainState
 
 logger = logging.getLogger(__name__)
 
 _USAGE_STEPS = 20
+_VERDICT_SHARE = 0.15  # of `minutes`, at most
 _PLOT_SECONDS = 60  # between two plots, of which each takes about one
 
 
@@ -63,6 +64,7 @@ def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[
                     f"{job.folder.path} holds finished weights, but lacks {missing[0]} and the "
                     "checkpoint to write it from. Restore either, or name a new folder as out."
                 )
+            job.on_writing = lambda share: progress("Writing prompts", share, "")
             job.prepare()
             with job.folder.claimed(), job.using_store():
                 job.check_unchanged()
@@ -102,7 +104,7 @@ def _missing_files(job: TrainingJob, result: dict[str, Any] | None) -> list[str]
 
 def _measure_again(job: TrainingJob, result: dict[str, Any]) -> None:
     """Measure a finished drafter with another number of nodes. Only the figures change."""
-    engine, plan = job.load(), job.record.plan
+    engine, plan = job.engine, job.record.plan
     found, _ = _acceptance(job, engine, job.record.examples or 0)
     logger.info("At %d nodes: %s", plan.nodes, found)
     settings = {**result.get("settings", {}), "nodes": plan.nodes}
@@ -120,6 +122,7 @@ def _acceptance(
     prompts = split(job.store, plan)[1] or [
         row.tokens[: row.prompt_length].tolist() for row in rows
     ]
+    prompts = prompts[: plan.measured_prompts]
     depth = plan.drafter(plain.target.config).depth
     found = acceptance.measure(plain, job.folder.path, prompts, job.options, plan.nodes, depth)
     return found, len(prompts)
@@ -155,13 +158,15 @@ class _Run:
         self.mesh = job.mesh
         self.origin = began - job.record.seconds
         self.plotted, self.had_ended = time.monotonic(), False
-        self.measured: dict[int, float] = {}  # tokens per round, by step
-        self.engine: Engine = job.load()
+        self.outcome: dict[str, Any] = {}  # what only the last record has
+        self.engine: Engine = job.engine
         self.record: Record = job.record
         self.plan, self.target = self.record.plan, self.engine.target
         self.setup = self.plan.setup(self.target.config)
         job.folder.write(self.record)
-        self.corpus = Corpus(job.store, self.target, self.plan, job.options)
+        began_writing, store = time.monotonic(), job.store
+        self.writing_seconds = time.monotonic() - began_writing
+        self.corpus = Corpus(store, self.target, self.plan, job.options)
         most, self.held_out = split(job.store, self.plan)
         self.examples = self._answer(most)
         self.batches = self.corpus.batches(self.examples)
@@ -217,20 +222,49 @@ class _Run:
                 reserve,
                 recipe.eval_every,
                 recipe.save_every,
+                self._verdict_seconds(),
             )
-            self._measure(trainer.fit(state, position, hooks), position)
+            self._finish(trainer.fit(state, position, hooks), position, initializer)
         if position.skipped:
             logger.warning("%d passes were skipped for not being finite.", position.skipped)
-        if (last := self.measured[position.step]) < self.measured.get(0, 0):
-            logger.warning(
-                "init gave %.2f tokens per round on these prompts, and the new drafter gives %.2f. "
-                "Keep init, or try a lower learning_rate or more data.",
-                *(self.measured[0], last),
-            )
         if plan.minutes and position.step < 50:
             logger.warning("There was time for only %d steps. Raise minutes.", position.step)
         self.record.finished = True
         self.job.folder.write(self.record)
+
+    def _finish(self, state: TrainState, position: Position, initializer: Initializer) -> None:
+        found, prompts = self._export(state, position)
+        first = broadcast(leads(self.mesh) and self._first_acceptance(), self.mesh)
+        if self.job.init and found.tokens_per_round < first:
+            logger.warning(
+                "init gave %.2f tokens per round on these prompts, and the new drafter gives %.2f. "
+                "Keep init, or try a lower learning_rate or more data.",
+                *(first, found.tokens_per_round),
+            )
+            if self.plan.keeps_start and not self.had_ended:
+                logger.warning("The folder gets the weights that the run started from.")
+                self.outcome["kept_start"] = True
+                found, prompts = self._export(initializer.state(), position)
+        if self.job.recipe.verdict is not False:
+            self.progress("Timing", 0, "against auto and plain decoding")
+            recipe = self.job.recipe.given()
+            options = {name: recipe[name] for name in SAMPLING if name in recipe}
+            options["ignore_settings"] = self.job.options.ignore_settings
+            given = self.engine, self.out, self.held_out, self.plan.max_new_tokens
+            speeds = broadcast(verdict.measure(*given, **options), self.mesh)
+            name = self.out.absolute().name
+            self.outcome |= {"speeds": speeds, "verdict": verdict.sentence(speeds, name)}
+        once(lambda: self._report(state, position, found, prompts), self.mesh)
+
+    def _first_acceptance(self) -> float:
+        return next(iter(self.metrics.recent("tokens_per_round", 2**20)), 0.0)
+
+    def _verdict_seconds(self) -> float:
+        prompts = len(self.held_out)
+        if self.job.recipe.verdict is False or prompts < verdict.FEWEST_PROMPTS:
+            return 0.0
+        most = _VERDICT_SHARE * 60 * (self.plan.minutes or 0)
+        return min(verdict.expected_seconds(self.target.config, prompts), most)
 
     def _reopen(self) -> None:
         """A run that has lost its weights trains again, and until then is not finished."""
@@ -253,6 +287,7 @@ class _Run:
         is_open = record.examples is None
         if is_open and self.plan.minutes:
             seconds = ANSWER_SHARE * 60 * self.plan.minutes
+            seconds -= min(self.writing_seconds, seconds / 2)
 
         def report(share: float) -> None:
             self.progress("Answering", share, f"{self.corpus.ready()} examples")
@@ -272,12 +307,15 @@ class _Run:
         )
 
     def _measure(self, state: TrainState, position: Position) -> None:
+        found, prompts = self._export(state, position)
+        once(lambda: self._report(state, position, found, prompts), self.mesh)
+
+    def _export(self, state: TrainState, position: Position) -> tuple[acceptance.Acceptance, int]:
         given = self.plan.config, state, self.target.config.vocab_size, self.mesh
         export.write_drafter(self.out, *given, only_missing=self.had_ended)
         found, prompts = _acceptance(self.job, self.engine, self.examples)
         logger.info("Step %d: %s", position.step, found)
-        self.measured[position.step] = found.tokens_per_round
-        once(lambda: self._report(state, position, found, prompts), self.mesh)
+        return found, prompts
 
     def _report(
         self, state: TrainState, position: Position, found: acceptance.Acceptance, prompts: int
@@ -304,6 +342,7 @@ class _Run:
             "held_out": bool(self.held_out),
             **found._asdict(),
             **usage,
+            **self.outcome,
             "settings": plan.settings(),
         }
         export.write_record(self.out, record)

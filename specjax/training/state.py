@@ -49,6 +49,11 @@ class Initializer:
         vocabulary, taps = self._vocabulary(), self._corpus.sample_taps(self._rows)
         config, seed = self._setup.config, self._plan.seed
         fixed, held = {}, self._init.first_tensors() if self._init else {}
+        held = {
+            name: _at_depth(tensor, self._shapes.get(name, tensor.shape))
+            for name, tensor in held.items()
+            if name in self._shapes or name in self._fixed
+        }
         missing = {name: shape for name, shape in self._shapes.items() if name not in held}
         if self._init:
             fixed = {name: held.pop(name).astype(x.dtype) for name, x in self._fixed.items()}
@@ -75,7 +80,12 @@ class Initializer:
     def _vocabulary(self) -> Int[np.ndarray, " draft"]:
         count, init = self._plan.draft_vocabulary, self._init
         if count is None and init and init.vocabulary is not None:
-            return init.vocabulary
+            known, most = (
+                init.vocabulary,
+                round(self._plan.vocabulary_growth * len(init.vocabulary)),
+            )
+            added = self._corpus.recurring_tokens(self._rows, known)[:most] if most else known
+            return np.union1d(known, added).astype(known.dtype)
         if not count:
             return np.arange(self._target.config.vocab_size, dtype=np.int32)
         tokens, share = self._corpus.commonest_tokens(self._rows, count)
@@ -87,3 +97,10 @@ class Initializer:
         parameters, scales, _, tokens = state
         moments = self._setup.optimizer.build().init(parameters)
         return TrainState(parameters, scales, moments, tokens)
+
+
+def _at_depth(tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A selector has a scale for each depth. In a longer block, the last one goes on."""
+    if tensor.shape == shape:
+        return tensor
+    return tensor[np.minimum(np.arange(shape[0]), len(tensor) - 1)]

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from eval.race import report, worker
-from eval.race.__main__ import main
+from eval.race.__main__ import Race
 from eval.race.entries import PLAIN, Entry
 from eval.race.heats import tuned
 from eval.race.runners import Lap, Request, Runner, RunnerError, run_in_turns
@@ -101,17 +101,17 @@ def test_the_report_gives_each_entry_its_own_laps(server, tmp_path):
         Entry(PLAIN, server),
         Entry("dying", server | {"dies-at": 1}),
         Entry("broken", server | {"broken": 1}),
-        Entry("peer", server | {"step": 4, "shift": 1}, is_exact=False),
+        Entry("peer", server | {"step": 4, "shift": 1}),
     ]
     between = mock.Mock()
     results = run_in_turns(entries, REQUESTS, between)
     _, plain, peer = report.table(results, 15, is_greedy=True)
     assert between.call_count == 3
     assert [*plain[1:6], plain[-1]] == ["100.0", "1.00", "2.00", "500", "10", "3 of 3"]
-    assert [*peer[:3], peer[-1]] == ["peer (not exact)", "250.0", "2.50 [2.50, 2.50]", "0 of 3"]
+    assert [*peer[:3], peer[-1]] == ["peer", "250.0", "2.50 [2.50, 2.50]", "0 of 3"]
     choices = report.choices(results)
-    assert "- peer (not exact): `program=server step=4 shift=1`" in choices
-    report.chart(results, 120, "A processor", tmp_path / "race.svg")
+    assert "- peer: `program=server step=4 shift=1`" in choices
+    report.chart({"16 bits": results, "8 bits": results[:1]}, "A processor", tmp_path / "race.svg")
     assert all(text in (tmp_path / "race.svg").read_text() for text in (">250<", "A processor"))
 
 
@@ -139,6 +139,6 @@ def test_transformers_tokens_and_passes_are_counted(tmp_path, plain, way):
 
 def test_options_that_cannot_work_are_refused_before_the_heats(tmp_path):
     with pytest.raises(SpecjaxError, match="neither takes part"):
-        main(["a.jsonl"], ["b.jsonl"], tmp_path, transformers=False, assistant="small")
+        Race(["a.jsonl"], ["b.jsonl"], tmp_path, transformers=False, assistant="small").run()
     with pytest.raises(SpecjaxError, match="other prompts"):
-        main(["a.jsonl"], ["./a.jsonl"], tmp_path)
+        Race(["a.jsonl"], ["./a.jsonl"], tmp_path).run()

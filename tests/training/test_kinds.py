@@ -19,7 +19,7 @@ from specjax.training.modes import mode_usage
 from specjax.training.plan import make_plan
 from specjax.training.recipe import Recipe, check_recipe
 from specjax.training.schedule import phase_at
-from tests.support.kinds import MODES, SELECTOR, write_kind
+from tests.support.kinds import MODES, write_kind
 from tests.support.thorough import THOROUGH
 from tests.training.test_plan import NEEDED, planned
 from tests.training.test_run import SHAPES, assert_same_run, at_step, lines, write_prompts
@@ -70,7 +70,12 @@ def test_defaults_are_the_papers():
     assert (planned(kind="ubtree").temperature, planned(kind="ubtree").support) == (1, 256)
     plan = planned(kind="mfd")
     assert (plan.config["dflash_config"]["num_modes"], plan.anchors) == (8, 64)
-    assert plan.temperature is None and plan.proposer_share is None
+    assert plan.temperature is None
+    objective = Objective(plan.labels, 1.0, "dpace", 7.0, 2**20, False)
+    first, second = (phase_at(at, plan, objective) for at in (0.1, 0.9))
+    assert (first.objective.has_modes, first.objective.labels, first.rates[1]) == (False, "soft", 0)
+    assert (second.objective.has_modes, second.objective.labels) == (True, "hard")
+    assert plan.proposer_anchors == 512
 
 
 @pytest.mark.parametrize(
@@ -80,9 +85,8 @@ def test_defaults_are_the_papers():
         (None, {"kind": "mfd", "support": 9}, "it needs --kind ubtree"),
         (None, {"kind": "mfd", "mode_layer": 9}, "mode_layer is 9"),
         (None, {"kind": "ubtree", "proposer_share": 1}, "from 0 to 0.99"),
-        ((MODES, None), {"kind": "ubtree"}, "no place for its weights"),
+        ((MODES, None), {"kind": "mtp"}, "no place for its weights"),
         ((MODES, None), {"modes": 4}, "the drafter of init decides it"),
-        ((None, SELECTOR), {"block_size": 8}, "block_size"),
     ],
 )
 def test_bad_settings_are_named(plain, tmp_path, parts, settings, cause):

@@ -201,7 +201,7 @@ def test_features_cut_off_while_answering(settings, tmp_path, monkeypatch, kerne
             check_recipe(settings | {"out": tmp_path / "out", "store": tmp_path / name})
         )
         job.prepare()
-        corpus = Corpus(job.store, job.load().target, job.record.plan, job.options)
+        corpus = Corpus(job.store, job.engine.target, job.record.plan, job.options)
         corpus.fill(8, None, lambda share: None)
         (path,) = job.store.folder.glob("*.vectors")
         path.write_bytes(path.read_bytes()[:cut_at])

@@ -33,10 +33,11 @@ _COUNTED_ROWS = 50_000
 def split(store: Store, plan: Plan) -> tuple[int, list[list[int]]]:
     """How many of the first examples may be trained on, and the held-out prompts: the last ones.
 
-    At most a tenth is held out, so fewer than ten examples leave none.
+    At most a tenth is held out, so fewer than ten examples leave none. Where the target can write
+    more, it is a third.
     """
     total = len(store.examples)
-    count = min(plan.held_out, total // 10)
+    count = min(plan.held_out, total // (3 if plan.least_examples else 10))
     rows = (store.examples[index] for index in range(total - 1, total - 1 - count, -1))
     prompts = [row.tokens[: row.prompt_length].tolist() for row in rows]
     return min(total - count, plan.examples or total), prompts
@@ -110,13 +111,24 @@ class Corpus:
 
     def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
         """In rising order, and their share of the answers. Prompts break ties, then low ids."""
-        answers, prompts = np.zeros((2, self._target.config.vocab_size))
-        for index in range(min(rows, _COUNTED_ROWS)):
-            tokens, prompt_length = self._store.answers[index]
-            np.add.at(answers, tokens[prompt_length:], 1)
-            np.add.at(prompts, tokens[:prompt_length], 1)
+        answers, prompts = self._counts(rows)
         tokens = np.sort(np.lexsort((-prompts, -answers))[:count]).astype(np.int32)
         return tokens, answers[tokens].sum() / answers.sum()
+
+    def recurring_tokens(self, rows: int, known: Int[np.ndarray, " _"]) -> Int[np.ndarray, " new"]:
+        """Those beside the `known` that answers hold three times or more, the commonest first."""
+        answers = self._counts(rows)[0]
+        answers[known] = 0
+        return np.argsort(-answers, kind="stable")[: np.sum(answers >= 3)]
+
+    def _counts(self, rows: int) -> Float[np.ndarray, "2 vocabulary"]:
+        """How often each token stands in the answers, and in the prompts."""
+        counts = np.zeros((2, self._target.config.vocab_size))
+        for index in range(min(rows, _COUNTED_ROWS)):
+            tokens, prompt_length = self._store.answers[index]
+            np.add.at(counts[0], tokens[prompt_length:], 1)
+            np.add.at(counts[1], tokens[:prompt_length], 1)
+        return counts
 
     def sample_taps(self, rows: int) -> Float[np.ndarray, "sample tapped"]:
         """The finite taps of some answer tokens."""

@@ -22,6 +22,7 @@ from specjax.training.files import cut_short, read_versioned, size_of, write_at,
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
+WRITTEN = "written_prompts"  # among the inputs of a store with prompts that the target wrote
 _TOKEN = np.dtype("<i4")
 _ENTRY = np.dtype([("start", "<i8"), ("prompt_length", "<i4"), ("length", "<i4")])
 
@@ -81,15 +82,19 @@ class TokenTable:
         write_at(self._tokens, end * _TOKEN.itemsize, tokens.tobytes())
         write_at(self._index, count * _ENTRY.itemsize, entries.tobytes())
 
+    def fill(self, rows: Iterable[TokenRow]) -> None:
+        """Replace the contents."""
+        self._index.unlink(missing_ok=True)
+        rows = iter(rows)
+        while some := list(itertools.islice(rows, 1024)):
+            self.append(some)
+
     def fill_shuffled(self, rows: Iterable[TokenRow], skip: int = 0) -> None:
         """Replace the contents, less the first `skip` after shuffling.
 
         Any stretch of the rows is then a fair sample of them all.
         """
-        self._index.unlink(missing_ok=True)
-        rows = iter(rows)
-        while some := list(itertools.islice(rows, 1024)):
-            self.append(some)
+        self.fill(rows)
         if skip and skip >= len(self):
             raise SpecjaxError(
                 f"skip_examples is {skip}, and the data has only {len(self)} examples. Lower it, "
@@ -143,8 +148,11 @@ class Store:
         if not manifest.exists():
             with self.lock:
                 if not manifest.exists():
-                    logger.info("Reading the data")
-                    self.examples.fill_shuffled(read(), inputs.get("skip_examples", 0))
+                    if WRITTEN in inputs:  # These come in their order.
+                        self.examples.fill(read())
+                    else:
+                        logger.info("Reading the data")
+                        self.examples.fill_shuffled(read(), inputs.get("skip_examples", 0))
                     about = {"inputs": inputs, "examples": len(self.examples), "report": report()}
                     write_json(manifest, {"format": FORMAT, **about})
         about = read_versioned(manifest, FORMAT)
@@ -165,11 +173,12 @@ class Store:
             if size_of(path) > size:
                 write_at(path, size, b"")
 
-    def features_path(self, taps: Sequence[int]) -> Path:
-        return self.folder / f"features-{'-'.join(map(str, taps))}.vectors"
-
     def features(self, taps: Sequence[int], width: int, word: np.dtype) -> FeatureFile:
-        return FeatureFile(self.features_path(taps), self.answers, width, word)
+        return FeatureFile(features_path(self.folder, taps), self.answers, width, word)
+
+
+def features_path(folder: Path, taps: Sequence[int]) -> Path:
+    return folder / f"features-{'-'.join(map(str, taps))}.vectors"
 
 
 def folder_of(root: Path, inputs: Mapping[str, Any]) -> Path:

@@ -56,20 +56,7 @@ def open_store(
         ):
             yield TokenRow(np.array(tokens), prompt_length)
 
-    values = dataclasses.asdict(options)
-    keyed = [
-        *_ALWAYS_KEYED,
-        *(name for name in _KEYED_IF_SET if values[name] != getattr(Options, name)),
-    ]
-    inputs = {
-        **sources,
-        **reading.given(),
-        "format": FORMAT,
-        "keep_answers": bool(recipe.keep_answers),
-        "max_prompt_tokens": plan.max_prompt_tokens,
-        "options": {n: values[n] for n in keyed} | {"eos_token_id": sorted(options.eos_token_id)},
-        **({"skip_examples": recipe.skip_examples} if recipe.skip_examples else {}),
-    }
+    inputs = inputs_of(recipe, plan, options, sources)
     keys = [inputs, *(inputs | {"reader": number} for number in range(2, reader + 1))]
     found = [key for key in keys if (folder_of(root, key) / "store.json").exists()]
     for key in [] if keys[-1] in found else found:
@@ -77,3 +64,22 @@ def open_store(
         if store.examples.holds(read(), recipe.skip_examples or 0):
             return store
     return Store(root, keys[-1], read, lambda: tally.lines())
+
+
+def inputs_of(
+    recipe: Recipe, plan: Plan, options: Options, sources: Mapping[str, Any]
+) -> dict[str, Any]:
+    values = dataclasses.asdict(options)
+    keyed = [
+        *_ALWAYS_KEYED,
+        *(name for name in _KEYED_IF_SET if values[name] != getattr(Options, name)),
+    ]
+    return {
+        **sources,
+        **Reading.of(recipe.given()).given(),
+        "format": FORMAT,
+        "keep_answers": bool(recipe.keep_answers),
+        "max_prompt_tokens": plan.max_prompt_tokens,
+        "options": {n: values[n] for n in keyed} | {"eos_token_id": sorted(options.eos_token_id)},
+        **({"skip_examples": recipe.skip_examples} if recipe.skip_examples else {}),
+    }

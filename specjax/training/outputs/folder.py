@@ -21,7 +21,7 @@ FORMAT = 1
 _RECORD, _LOCK = "run.json", ".run.lock"
 # These may change between attempts at a run: they are names of what is compared by its contents,
 # or they alter at most the rounding.
-_FREE = ("target", "data", "init", "out", "store", "mesh", "eval_every", "save_every")
+_FREE = ("target", "data", "init", "out", "store", "mesh", "eval_every", "save_every", "verdict")
 RESIZABLE = ("feature_cache", "answer_batch", "remat", "nodes")
 
 
@@ -63,6 +63,12 @@ class RunFolder:
                         f"{path} holds {entry.name} and is not a run of specjax's. Nothing is "
                         "overwritten: name a new or empty folder as out."
                     )
+
+    def began_bare(self) -> bool:
+        """Whether it holds a run that started from scratch."""
+        path = self.path / _RECORD
+        identity = read_versioned(path, FORMAT).get("identity") if path.exists() else None
+        return isinstance(identity, dict) and "init" not in identity
 
     def read(self, identity: Mapping[str, Any], recipe: Recipe) -> Record | None:
         """This run's record, if it has begun. It keeps its plan, whatever the defaults are now."""
