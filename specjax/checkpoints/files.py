@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the hub. Only JSON and safetensors are ever read."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Collection, Mapping
@@ -9,9 +10,15 @@ from pathlib import Path
 from specjax.checkpoints import gguf
 from specjax.checkpoints.lora.adapter import Adapter
 from specjax.checkpoints.lora.config import AdapterConfig
-from specjax.checkpoints.quantization import check_quantization
+from specjax.checkpoints.quantization import (
+    Scheme,
+    check_quantization,
+    gather,
+    holds_codes,
+    read_sidecar,
+)
 from specjax.checkpoints.sources import ADAPTER_CONFIG, CONFIG, Source
-from specjax.checkpoints.tensors import FLOATS, FP8, SCALES, Tensor, list_tensors, unwrapped
+from specjax.checkpoints.tensors import FLOATS, Tensor, list_tensors, unwrapped
 from specjax.checkpoints.weights import Shape
 from specjax.errors import SpecjaxError, some_of
 from specjax.settings import Settings
@@ -57,42 +64,60 @@ class Checkpoint:
     def settings(self, filename: str) -> Settings | None:
         return self.source.settings(filename) or (self.base and self.base.settings(filename))
 
+    @functools.cached_property
+    def scheme(self) -> Scheme | None:
+        """How the release is quantised, as far as is known. See `find_scheme`."""
+        return self.base.scheme if self.base else check_quantization(self.config)
+
+    def find_scheme(self) -> Scheme | None:
+        """Also look beside `config.json`. That asks the hub, so it waits for a reason."""
+        if self.scheme is None:
+            self.scheme = self.base.find_scheme() if self.base else read_sidecar(self.settings)
+        return self.scheme
+
     def tensors(self, filename: str = _WEIGHTS) -> dict[str, "Tensor"]:
         """Every tensor of this weight file, or else of the shards. Reads their headers only.
 
-        An FP8 matrix and its scales count as one tensor. Names lose trainers' wrapper prefixes.
-        An adapter's changes are merged into a tensor when that is read.
+        A quantised matrix and its scales count as one tensor. Names lose trainers' wrapper
+        prefixes. An adapter's changes are merged into a tensor when that is read.
         """
         if self.base and self.adapter:
             stored = self.base.tensors(filename)
             return self.adapter.apply(stored, self.config) if filename == _WEIGHTS else stored
-        filenames = [filename]
-        is_sharded = filename == _WEIGHTS and (self.folder / _INDEX).is_file()
-        # With an index at hand, the hub need not be asked for a single file.
-        if not ((self.folder / filename).is_file() if is_sharded else self.find(filename)):
-            index = self.settings(_INDEX)
-            if index is None:
-                gguf.refuse_among(self.name, self.source.filenames())
-                raise SpecjaxError(
-                    f"{self.name} has neither {_WEIGHTS} nor {_INDEX}. Download the weights; "
-                    "pickled ones (.bin, .pt) are never read and must be converted to safetensors."
-                )
-            filenames = sorted(set(map(str, index.section("weight_map").values.values())))
-            if outside := [name for name in filenames if Path(name).name != name]:
-                raise index.error(f"the shard {outside[0]} is not a file of this folder.")
         found: dict[str, Tensor] = {}
-        for shard in filenames:
+        for shard in self._shards(filename):
             path = self.find(shard)
             if path is None:
                 raise SpecjaxError(f"{self.name} lacks the shard {shard}. Download it again.")
             for tensor in list_tensors(path):
                 if found.setdefault(unwrapped(tensor.name), tensor) is not tensor:
                     raise SpecjaxError(f"{self.name}: two shards hold {tensor.name}. Remove one.")
-        quantised = [name for name, tensor in found.items() if tensor.dtype == FP8]
-        block = check_quantization(self.config) if quantised else None
-        for name in quantised:
-            found[name] = found[name]._replace(scales=found.pop(name + SCALES, None), block=block)
+        if any(holds_codes(name, tensor.dtype) for name, tensor in found.items()):
+            is_packed = any(map(holds_codes, found))
+            return gather(found, self.find_scheme() if is_packed else self.scheme)
         return found
+
+    def _shards(self, filename: str) -> list[str]:
+        is_sharded = filename == _WEIGHTS and (self.folder / _INDEX).is_file()
+        # With an index at hand, the hub need not be asked for a single file.
+        if (self.folder / filename).is_file() if is_sharded else self.find(filename):
+            return [filename]
+        index = self.settings(_INDEX)
+        if index is None:
+            gguf.refuse_among(self.name, self.source.filenames())
+            if (scheme := self.find_scheme()) and scheme.filename and self.find(scheme.filename):
+                return [scheme.filename]
+            raise SpecjaxError(
+                f"{self.name} has neither {_WEIGHTS} nor {_INDEX}. Download the weights; "
+                "pickled ones (.bin, .pt) are never read and must be converted to safetensors."
+            )
+        places = index.section("weight_map").values
+        if any(map(holds_codes, places)):
+            self.find_scheme()  # which refuses what it cannot read before a shard is fetched
+        filenames = sorted(set(map(str, places.values())))
+        if outside := [name for name in filenames if Path(name).name != name]:
+            raise index.error(f"the shard {outside[0]} is not a file of this folder.")
+        return filenames
 
 
 def check_tensors(
@@ -105,31 +130,38 @@ def check_tensors(
     both = {key: tensors[key] for key in wanted.keys() & tensors.keys()}
     problems = {
         "Missing tensors": wanted.keys() - tensors.keys(),
-        "Unexpected tensors": tensors.keys() - wanted.keys(),
+        "Unexpected tensors": [
+            key for key in tensors.keys() - wanted.keys() if not _is_idle_bias(key, tensors)
+        ],
         "Wrong shapes": [
             f"{t.name} is {list(t.shape)}, not {list(wanted[key])}"
             for key, t in both.items()
-            if t.shape != wanted[key]
+            if t.shape != wanted[key] and not t.fault
         ],
         "Quantised tensors": [
             f"{t.name} is {t.dtype}"
             for key, t in both.items()
-            if key not in indices and t.dtype not in (*FLOATS, FP8)
+            if key not in indices and t.dtype not in FLOATS and not (t.coded or t.fault)
         ],
         "Indices that are not integers": [
             key for key in both.keys() & indices if both[key].dtype not in ("I32", "I64")
         ],
-        "FP8 tensors without usable scales": [
-            fault for t in both.values() if t.dtype == FP8 and (fault := t.scale_fault())
-        ],
+        "Unusable quantised tensors": [t.fault for t in both.values() if t.fault],
     }
     if found := [
         f"{kind}: {some_of(sorted(names), 5)}." for kind, names in problems.items() if names
     ]:
         raise SpecjaxError(
             f"The weights of {name} do not fit its config.json. {' '.join(found)} "
-            "Use a complete checkpoint of a supported model, unquantised or in FP8."
+            "Use a complete checkpoint of a supported model."
         )
+
+
+def _is_idle_bias(key: str, tensors: Mapping[str, Tensor]) -> bool:
+    """Early AutoGPTQ gave every quantised module a bias, of zeros if the model has none."""
+    weight = tensors.get(f"{key.removesuffix('.bias')}.weight") if key.endswith(".bias") else None
+    is_beside_codes = weight is not None and bool(weight.coded or weight.fault)
+    return is_beside_codes and tensors[key].dtype in FLOATS and not tensors[key].read().any()
 
 
 def _adapter_settings(source: Source) -> Settings | None:

@@ -32,17 +32,20 @@ class StoredWeights(Weights):
     def read_narrow(
         self, name: str, shape: Shape, index: Index | None = None
     ) -> np.ndarray | Quantized:
-        """Integers that are stored in as few bits as are asked for stay as they are."""
-        tensor, kind = self._tensors[name], self._kinds.get(name)
-        released = tensor.read_codes(index or whole(shape))
-        if released is not None and (kind is None or released.coding.kind in (kind, "int4")):
-            return released
-        if kind:
-            return _quantized(tensor, index or whole(shape), kind)
+        narrow = read_narrow(self._tensors[name], index or whole(shape), self._kinds.get(name))
+        if narrow is not None:
+            return narrow
         return self.read_part(name, shape, index) if index else self.read(name, shape)
 
     def names(self) -> Collection[str]:
         return self._tensors
+
+
+def read_narrow(tensor: Tensor, index: Index, kind: str | None) -> Quantized | None:
+    """None for a wide tensor. Integers that have as few bits as `kind` stay as they are."""
+    if kind is None or (tensor.coded and not tensor.merge and tensor.coded.kind in (kind, "int4")):
+        return tensor.read_codes(index)
+    return _quantized(tensor, index, kind)
 
 
 def _quantized(tensor: Tensor, index: Index, kind: str) -> Quantized:
@@ -57,6 +60,5 @@ def _quantized(tensor: Tensor, index: Index, kind: str) -> Quantized:
 
 def narrow_kinds(shapes: Mapping[str, Shape], kind: str | None, vocabulary: int) -> dict[str, str]:
     """An embedding and a head keep 8 bits: they are few of the weights, and lose most at 4."""
-    matrices = {name: shape for name, shape in shapes.items() if len(shape) > 1}
-    is_table = {name: ".layers." not in name and s[0] == vocabulary for name, s in matrices.items()}
-    return {name: "int8" if is_table[name] else kind for name in matrices} if kind else {}
+    is_table = {name: ".layers." not in name and s[0] == vocabulary for name, s in shapes.items()}
+    return {name: "int8" if is_table[name] else kind for name in shapes} if kind else {}

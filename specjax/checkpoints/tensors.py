@@ -11,18 +11,19 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from pallas_kernels import Quantized
-from specjax.checkpoints.quantization import Block, dequantize, enclosing, scale_shape
 from specjax.checkpoints.weights import Index, Shape
 from specjax.errors import SpecjaxError
 
 FLOATS = ("BF16", "F16", "F32", "F64")
-FP8, _EXPONENTS, SCALES = "F8_E4M3", "F8_E8M0", "_scale_inv"
+FP8 = "F8_E4M3"
+_BAND = 2**22  # values that are held in float32 at once while a tensor is widened
 # What DDP, torch.compile, FSDP, activation checkpointing and peft put around a module.
 _WRAPPERS = re.compile(
     r"^(_orig_mod\.|module\.)+"
     r"|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|base_layer)\."
 )
 _TYPES = {
+    "I8": np.int8,
     "I32": np.int32,
     "I64": np.int64,
     "F16": np.float16,
@@ -31,7 +32,7 @@ _TYPES = {
     "BOOL": np.bool_,
     "BF16": jnp.bfloat16,
     FP8: jnp.float8_e4m3fn,
-    _EXPONENTS: jnp.float8_e8m0fnu,
+    "F8_E8M0": jnp.float8_e8m0fnu,
 }
 
 
@@ -42,52 +43,67 @@ class Merge(Protocol):
     def read_part(self, index: Index, widened: str) -> np.ndarray: ...
 
 
+@runtime_checkable
+class Coded(Protocol):
+    """A released quantised matrix. Its `parts` are the stored tensors, with the codes first."""
+
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def parts(self) -> tuple["Tensor", ...]: ...
+
+    def read_rows(self, index: Index) -> Quantized:
+        """`index` leaves out the columns."""
+        ...
+
+
 class Tensor(NamedTuple):
+    """A quantised tensor has the `shape` of its values, and otherwise describes its codes."""
+
     path: Path
     name: str
     shape: Shape
     dtype: str
     offset: int
     size: int  # in bytes
-    scales: "Tensor | None" = None
-    block: Block | None = None
+    coded: Coded | None = None
+    fault: str | None = None  # why a quantised tensor cannot be read
     merge: Merge | None = None  # gives the values, in place of the file
 
     def read(self, widened: str = "float32") -> np.ndarray:
         """The values in their stored type, or as `widened` if they are quantised or merged."""
-        if self.merge:
-            return self.merge.read_part(whole(self.shape), widened)
+        if self.merge or self.coded or self.fault:
+            return self.read_part(whole(self.shape), widened)
         # A memory map would keep the whole file resident beside the loaded weights, and
         # safetensors would parse the file's header again for each of thousands of experts.
         count = math.prod(self.shape)
         values = np.fromfile(self.path, _TYPES[self.dtype], count, offset=self.offset)
         if len(values) != count:
             raise self._cut_short()
-        values = values.reshape(self.shape)
-        if self.scales and self.block:
-            return dequantize(values, self.scales.read(), self.block, widened)
-        return values
+        return values.reshape(self.shape)
 
     def read_part(self, index: Index, widened: str = "float32") -> np.ndarray:
         """`read()[index]`, from only the pages of the file that hold it."""
+        if self.fault:
+            raise SpecjaxError(f"{self.path}: {self.fault}. Use a complete checkpoint.")
         if self.merge:
             return self.merge.read_part(index, widened)
-        if self.scales and self.block:
-            outer, blocks, inner = enclosing(index, self.block)
-            scales = self.scales.read_part(blocks)
-            return dequantize(self._stored_part(outer), scales, self.block, widened)[inner]
-        return self._stored_part(index)
+        if not self.coded:
+            return self._stored_part(index)
+        first, *rows, columns = index
+        out = np.empty([span.stop - span.start for span in index], jnp.dtype(widened))
+        step = max(_BAND // math.prod(self.shape[1:]), 1)
+        for at in range(0, len(out), step):
+            band = slice(first.start + at, min(first.start + at + step, first.stop))
+            out[at : at + step] = self.coded.read_rows((band, *rows)).columns(columns).widen()
+        return out
 
     def read_codes(self, index: Index) -> Quantized | None:
         """A part of a quantised tensor, without widening it. None for any other tensor."""
-        if self.merge or not (self.scales and self.block):
+        if self.merge or not self.coded:
             return None
-        *leading, rows, columns = index
-        scales = self.scales.read_part((*leading, slice(None), slice(None)))
-        scales = scales[..., np.arange(rows.start, rows.stop) // self.block[0], :]
-        codes = self._stored_part((*leading, rows, slice(None))).view(np.uint8)
-        group_of = np.arange(self.shape[-1]) // self.block[1]
-        return Quantized.of("fp8", codes, scales, 0, group_of).columns(columns)
+        return self.coded.read_rows(index[:-1]).columns(index[-1])
 
     def equals(self, other: "Tensor") -> bool:
         return self.shape == other.shape and np.array_equal(self.read(), other.read())
@@ -101,20 +117,6 @@ class Tensor(NamedTuple):
 
     def _cut_short(self) -> SpecjaxError:
         return SpecjaxError(f"{self.path} was cut while it was being read. Download it again.")
-
-    def scale_fault(self) -> str | None:
-        """Why this FP8 tensor cannot be widened, if it cannot."""
-        if self.block is None:
-            return f"{self.name} is {self.dtype} and config.json has no quantization_config"
-        if len(self.shape) < 2:
-            return f"{self.name} is {self.dtype} and not a matrix"
-        if self.scales is None:
-            return f"{self.name}{SCALES} is missing"
-        if self.scales.shape != (shape := scale_shape(self.shape, self.block)):
-            return f"{self.scales.name} is {list(self.scales.shape)}, not {list(shape)}"
-        if self.scales.dtype not in (*FLOATS, _EXPONENTS):
-            return f"{self.scales.name} is {self.scales.dtype}, not floating-point"
-        return None
 
 
 def unwrapped(name: str) -> str:

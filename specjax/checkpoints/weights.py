@@ -122,12 +122,20 @@ class RandomWeights(Weights):
 
 
 class Inventory(Weights):
-    """Reads nothing, and notes in `shapes` what a module asks for, given the `stored` names."""
+    """Reads nothing, and notes in `shapes` what a module asks for, given the `stored` names.
+
+    `matrices` has those of them that the module can hold narrow.
+    """
 
     def __init__(self, stored: Collection[str] = ()) -> None:
         super().__init__(Backend("float32", "xla"))
         self._stored = stored
         self.shapes: dict[str, Shape] = {}
+        self.matrices: dict[str, Shape] = {}
+
+    def read_narrow(self, name: str, shape: Shape, index: Index | None = None) -> Stored:
+        self.matrices[name] = shape
+        return super().read_narrow(name, shape, index)
 
     def read(self, name: str, shape: Shape) -> np.ndarray:
         self.shapes[name] = shape

@@ -147,9 +147,9 @@ def read_routed(
 def _read_shared(weights: Weights, hidden: int, config: ExpertsConfig) -> tuple[_Stack, _Stack]:
     """Split the shared MLP by channel into MLPs that sum to it. The last is zero-padded."""
     shape, width = (config.shared_width, hidden), config.width
-    gate = weights.tensor("gate_proj.weight", shape)
-    up = weights.tensor("up_proj.weight", shape)
-    down = weights.tensor("down_proj.weight", shape[::-1])
+    shapes = {"gate": shape, "up": shape, "down": shape[::-1]}
+    stored = (weights.narrow(f"{name}_proj.weight", size) for name, size in shapes.items())
+    gate, up, down = (one.widen() if isinstance(one, Quantized) else one for one in stored)
     arrays = np if isinstance(gate, np.ndarray) else jnp
 
     def cut(channels: np.ndarray | Array) -> _Stack:

@@ -13,6 +13,7 @@ from safetensors.numpy import save_file
 
 from specjax.atomic import replacing
 from specjax.checkpoints.files import Checkpoint
+from specjax.checkpoints.quantization.fp8 import INVERSE
 from specjax.errors import SpecjaxError, check_format
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import CANDIDATES, PROBES, Trace
@@ -46,12 +47,15 @@ def digests(checkpoint: Checkpoint, *, whole: bool = True) -> dict[str, int]:
         return digests(checkpoint.base, whole=whole) | {_ADAPTER: checkpoint.adapter.checksum()}
     found = {"config.json": zlib.crc32(json.dumps(checkpoint.config.values).encode())}
     for name, tensor in checkpoint.tensors().items():
-        left = tensor.size if whole else min(_SAMPLED_BYTES, math.prod(tensor.shape))
         found[name] = zlib.crc32(repr(tensor.shape).encode())
-        with tensor.path.open("rb") as file:
-            file.seek(tensor.offset)
-            while piece := file.read(min(left, 2**24)):
-                found[name], left = zlib.crc32(piece, found[name]), left - len(piece)
+        parts = tensor.coded.parts if tensor.coded else (tensor,)
+        # Format 1 began with FP8's codes alone, and its files must still match.
+        for part in (parts[0], *(part for part in parts[1:] if not part.name.endswith(INVERSE))):
+            left = part.size if whole else min(_SAMPLED_BYTES, math.prod(part.shape))
+            with part.path.open("rb") as file:
+                file.seek(part.offset)
+                while piece := file.read(min(left, 2**24)):
+                    found[name], left = zlib.crc32(piece, found[name]), left - len(piece)
     return found
 
 

@@ -17,7 +17,6 @@ from pallas_kernels import CODINGS, Backend, Implementation, default_implementat
 from specjax.checkpoints.files import Checkpoint, Tensor, check_tensors
 from specjax.checkpoints.lora.merging import BiasSum
 from specjax.checkpoints.lora.tokenizer_files import tokenizer_folder
-from specjax.checkpoints.quantization import check_quantization
 from specjax.checkpoints.stored import StoredWeights, narrow_kinds
 from specjax.checkpoints.weights import DTYPES, Inventory
 from specjax.data.marks import turn_ends
@@ -44,6 +43,8 @@ from specjax.text.loading import FILES, OLDER_FILES
 
 logger = logging.getLogger(__name__)
 
+_HEADER_BYTES = 4 / 128  # for each released weight, at least
+
 
 class Model(NamedTuple):
     """What the engines of one target share."""
@@ -58,6 +59,14 @@ class Model(NamedTuple):
     quantize: str | None = None
 
 
+class Contents(NamedTuple):
+    """The checked tensors of a target, and the `kinds` of those that are to be rounded."""
+
+    config: DecoderConfig
+    tensors: dict[str, Tensor]
+    kinds: dict[str, str]
+
+
 class TargetFiles:
     """A target's checkpoint, of which so far only the settings have been read.
 
@@ -66,7 +75,7 @@ class TargetFiles:
 
     def __init__(self, name: Any, quantize: str | None = None) -> None:
         self.quantize = quantize
-        self.checkpoint = checkpoint = Checkpoint(name)
+        self.checkpoint = checkpoint = name if isinstance(name, Checkpoint) else Checkpoint(name)
         self.config = read_target_config(checkpoint.config)
         self._generation = checkpoint.settings("generation_config.json")
         self._stated = read_defaults(self._generation, checkpoint.config, self.config.vocab_size)
@@ -104,11 +113,13 @@ class TargetFiles:
     def check_memory(self, dtype: str, mesh: Mesh | None = None) -> None:
         """Refuse weights that cannot fit on the devices, before they are downloaded."""
         notice_unseen_card()
-        dtype, devices = self.stated_dtype(dtype), group_size(mesh) if mesh else 1
+        given, dtype, devices = dtype, self.stated_dtype(dtype), group_size(mesh) if mesh else 1
         needed = self.weight_bytes(dtype) // devices
         room = min(map(room_for_weights, mesh.local_devices)) if mesh else room_for_weights()
         if needed <= room:
             return
+        if self.checkpoint.scheme is None and self.checkpoint.find_scheme():
+            return self.check_memory(given, mesh)
         remedies = ["Choose a smaller model"]
         remedies += ["dtype bfloat16, which takes half"] * (dtype == "float32")
         for kind in CODINGS:
@@ -130,8 +141,8 @@ class TargetFiles:
         width = (2 - config.tied_head) * config.hidden_size
         tables = config.vocab_size * (width + len(config.layers) * config.layer_input_size)
         each = CODINGS[kind].bytes_per_weight if kind else wide
-        if check_quantization(self.checkpoint.config):
-            each = min(each, 1)
+        if (scheme := self.checkpoint.scheme) and scheme.bits <= 8:
+            each = min(each, scheme.bits / 8 + _HEADER_BYTES)
         each_in_table = CODINGS["int8"].bytes_per_weight if kind else wide
         return round(tables * each_in_table + (config.parameter_count() - tables) * each)
 
@@ -139,7 +150,18 @@ class TargetFiles:
         """What "auto" will probably be, from the settings alone."""
         config = self.checkpoint.config
         stated = config.get("dtype", config.get("torch_dtype", "bfloat16"))
-        return dtype if dtype != "auto" else "bfloat16" if stated == "bfloat16" else "float32"
+        is_short = stated == "bfloat16" or (stated == "float16" and self.checkpoint.scheme)
+        return dtype if dtype != "auto" else "bfloat16" if is_short else "float32"
+
+    def contents(self) -> Contents:
+        name, tensors = self.checkpoint.name, self._language_model(self.checkpoint)
+        config = _settle_head(self.config, tensors)
+        config = _settle_biases(name, config, tensors)
+        wanted = Inventory(tensors)
+        Decoder(wanted, config)
+        check_tensors(name, without_spares(name, tensors, wanted.shapes), wanted.shapes)
+        kinds = narrow_kinds(wanted.matrices, self.quantize, config.vocab_size)
+        return Contents(config, {key: tensors[key] for key in wanted.shapes}, kinds)
 
     def plan(
         self, dtype: str, mesh: Mesh | None = None, kernels: Implementation | None = None
@@ -149,13 +171,13 @@ class TargetFiles:
             blocks = self.config.layers
             parts = (part for block in blocks for part in (block.attention, block.mlp))
             check_divisions([*parts, *self.config.mixtures, self.config.vocab_size], mesh)
-        name, tensors = self.checkpoint.name, self._language_model(self.checkpoint)
-        config = _settle_head(self.config, tensors)
-        config = _settle_biases(name, config, tensors)
-        wanted = Inventory(tensors)
-        Decoder(wanted, config)
-        tensors = without_spares(name, tensors, wanted.shapes)
-        check_tensors(name, tensors, wanted.shapes)
+        config, tensors, kinds = self.contents()
+        if not self.quantize and any(one.coded and one.merge for one in tensors.values()):
+            logger.warning(
+                "The quantised matrices that the adapter %s changes are widened. To keep them "
+                "narrow, pass quantize, which rounds them again.",
+                self.checkpoint.name,
+            )
         dtype = self.resolve_dtype(dtype)
         self.check_memory(dtype, mesh)
 
@@ -167,7 +189,6 @@ class TargetFiles:
                 raise SpecjaxError(str(error)) from None
             narrow = f", with weights in {self.quantize}" * bool(self.quantize)
             logger.info("Loading %s in %s%s", self.checkpoint.name, dtype, narrow)
-            kinds = narrow_kinds(wanted.shapes, self.quantize, config.vocab_size)
             return place_modules(Decoder(StoredWeights(precision, tensors, kinds), config), mesh)
 
         return read
@@ -178,6 +199,8 @@ class TargetFiles:
         # An adapter may have saved its tables in a wider type than the model's.
         tensors = self._language_model(self.checkpoint.base or self.checkpoint)
         table = tensors.get(f"{self.config.embedding}.weight") or tensors[f"{HEAD}.weight"]
+        if self.checkpoint.scheme and (table.coded or table.dtype == "F16"):
+            return "bfloat16"  # It rounds far less than the release has, and is much faster.
         # float16 is not a type to compute in, and only float32 holds it exactly.
         return "bfloat16" if table.dtype == "BF16" else "float32"
 

@@ -128,8 +128,8 @@ def test_a_pass_is_run_only_on_a_path_that_is_likelier_than_its_cost(dense, monk
 
 def test_a_quantised_target_is_refused_by_its_format(dense, tmp_path):
     folder = shutil.copytree(dense[0], tmp_path / "copy")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "awq"})
-    with pytest.raises(SpecjaxError, match="awq"):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "hqq"})
+    with pytest.raises(SpecjaxError, match="hqq"):
         specjax.load(folder, "mtp")
 
 

@@ -81,7 +81,7 @@ def test_names_that_are_no_folder(refused, folder):
         ({"rope_scaling": {"rope_type": "yarn", "factor": 1e308}}, "factor must be .* to 1e30"),
         ({"rms_norm_eps": 10**400}, "rms_norm_eps must be"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"layer_types": ["linear_attention"] * 4}, "linear_attention"),
         ({"hidden_size": "48"}, "hidden_size must be a whole number"),
         ({"hidden_size": None}, "hidden_size is missing"),

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file
 import specjax
 from pallas_kernels import Backend, Norm, Routing, default_implementation
 from specjax.checkpoints.files import Checkpoint, check_tensors
-from specjax.checkpoints.quantization import check_quantization, dequantize
+from specjax.checkpoints.quantization import check_quantization
 from specjax.checkpoints.stored import StoredWeights
 from specjax.checkpoints.weights import GivenWeights, Inventory
 from specjax.errors import SpecjaxError
@@ -191,12 +191,17 @@ def test_fp8_experts(tmp_path, fused, scale_type):
 @settings(max_examples=30)
 @given(shape=st.tuples(*[st.integers(1, 40)] * 2), block=st.tuples(*[st.integers(1, 20)] * 2))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_every_code_is_scaled_by_its_own_block_and_rounded_once(dtype, shape, block):
-    random = np.random.default_rng(0)
+def test_every_code_is_scaled_by_its_own_block_and_rounded_once(
+    tmp_path_factory, dtype, shape, block
+):
+    random, folder = np.random.default_rng(0), tmp_path_factory.mktemp("blocks")
     weight = random.integers(0, 256, (2, *shape), np.uint8).view(FP8)
     scales = random.random((2, *-(-np.array(shape) // block)), "f4")
     expected = (weight.astype("f4") * spread(scales, shape, block)).astype(dtype)
-    found = dequantize(weight, scales, block, dtype)
+    save(folder, {"stack": weight, "stack_scale_inv": scales})
+    stated = QUANTIZATION | {"weight_block_size": block}
+    write_json(folder / "config.json", {"quantization_config": stated})
+    found = Checkpoint(folder).tensors()["stack"].read(dtype)
     assert found.dtype == expected.dtype
     np.testing.assert_array_equal(found.astype("f4"), expected.astype("f4"))
 
@@ -231,19 +236,12 @@ def test_fp8_tensors_that_the_settings_do_not_announce(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        *(({"quant_method": name}, f"with {name},") for name in ("gptq", "compressed-tensors")),
-        ({"quant_method": None}, "an unnamed method"),
-        ({"fmt": "e5m2"}, "fmt is 'e5m2'"),
-        ({"activation_scheme": "static"}, "activation_scheme is 'static'"),
-        ({"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
-        ({"routed_experts_quant_method": "mxfp4"}, "routed_experts_quant_method is 'mxfp4'"),
-        ({"weight_block_size": None}, "has no weight_block_size"),
         ({"weight_block_size": [128]}, "two positive numbers"),
         ({"weight_block_size": [128, 0]}, "two positive numbers"),
         ({"weight_block_size": 128}, "a list of int"),
     ],
 )
-def test_other_quantisations_are_refused_by_name(changes, cause):
+def test_a_block_is_two_positive_numbers(changes, cause):
     config = {"quantization_config": QUANTIZATION | changes}
     for values in (config, {"text_config": config}):
         with pytest.raises(SpecjaxError, match=cause):

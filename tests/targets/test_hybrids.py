@@ -186,7 +186,7 @@ def test_absent_settings_default_as_in_transformers(name):
         ("QWEN3_5_4B", {"linear_num_key_heads": 5}, "32 linear value heads cannot share 5"),
         ("QWEN3_5_4B", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim"),
         ("QWEN3_5_4B", {"partial_rotary_factor": 1.5}, "partial_rotary_factor = 1.5"),
-        ("QWEN3_5_4B", {"quantization_config": {"quant_method": "gptq"}}, "quantised with gptq"),
+        ("QWEN3_5_4B", {"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ("QWEN3_5_4B", {"model_type": "jamba"}, "architecture jamba"),
         ("QWEN3_5_35B", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("QWEN3_5_35B", {"num_experts_per_tok": 300}, "300 of 256"),
