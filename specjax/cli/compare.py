@@ -6,6 +6,7 @@ import json
 import logging
 import traceback
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from specjax.cli.flags import DECODING_FILES, Switch, flag, parse, spelled, take_reading
@@ -15,7 +16,7 @@ from specjax.errors import SpecjaxError, cause_of
 from specjax.evaluation.engines import open_engine
 from specjax.evaluation.rows import encode_rows, for_token_ids
 from specjax.parity import request, save_reference
-from specjax.parity.run import check_against
+from specjax.parity.run import check_against, check_saved_for
 from specjax.serving.model import TargetFiles
 from specjax.serving.options import DEFAULT_TARGET
 from specjax.settings import is_whole
@@ -25,7 +26,8 @@ logger = logging.getLogger(__name__)
 _DESCRIPTION = (
     "The exit status is 1 on a difference that rounding does not explain. Greedy "
     f"replies have at most {request.MAX_NEW_TOKENS} tokens by default. The temperature, the "
-    "filters and the penalties apply to the test of sampling."
+    "filters and the penalties apply to the test of sampling. With --quantize, transformers gets "
+    "the same rounded weights, and the divergence from the wide model is reported too."
 )
 _LIMIT = 20
 
@@ -66,6 +68,8 @@ def run(arguments: Sequence[str], summary: str) -> int:
 
 def _compare(flags: Flags, given: dict[str, Any], reading: Reading) -> int:
     against = check_against("transformers" if flags.against is None else flags.against)
+    if isinstance(against, Path):
+        check_saved_for(given.get("quantize"))
     rows = _rows(flags, reading)
     engine, options = open_engine(given)
     prompts = None if rows is None else list(encode_rows(engine, rows, options))
@@ -83,6 +87,7 @@ def _compare(flags: Flags, given: dict[str, Any], reading: Reading) -> int:
 
 def _save(flags: Flags, given: dict[str, Any], reading: Reading, path: str) -> int:
     target = given.pop("target", DEFAULT_TARGET)
+    check_saved_for(given.get("quantize"))
     own = [name for name in ("against", "samples", "batch_size") if vars(flags)[name] is not None]
     if unused := [*sorted(given.keys() - {"max_new_tokens", "chat_template_kwargs"}), *own]:
         raise SpecjaxError(

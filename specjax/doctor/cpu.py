@@ -1,7 +1,6 @@
 """Holds the C++ kernels to XLA: each shape of product, and then whole passes, layer by layer."""
 
 import logging
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,6 +12,7 @@ from specjax.drafters import Plain
 from specjax.engine import Engine
 from specjax.machine import free_bytes, shown
 from specjax.parity import passes
+from specjax.parity.quantized import matrices, rounds_inputs_coarsely
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.serving.model import TargetFiles
 from specjax.serving.programs import Programs
@@ -37,20 +37,15 @@ def check_cpu_kernels(engine: Engine, text: np.ndarray) -> list[Verdict]:
         return [Verdict(_PASS, "the target", unchecked=cause)]
     twin = TargetFiles(checkpoint.name, engine.model.quantize).plan(engine.dtype, kernels="xla")()
     logger.info("Checking the %s kernels against XLA", engine.kernels)
-    pairs = zip(_matrices(engine.target), _matrices(twin), strict=True)
+    pairs = zip(matrices(engine.target), matrices(twin), strict=True)
     by_shape = {
-        (ours.parts, ours.columns): (ours, xla)
+        (ours.parts, ours.columns, ours.coding): (ours, xla)
         for ours, xla in pairs
         if jax.tree.leaves(xla)[0].ndim == 2
     }
     verdicts = [_product(*pair, rows) for pair in by_shape.values() for rows in (1, _ROWS)]
     theirs = Programs(twin, Plain(), engine.max_length, fixed=False)
     return [*verdicts, _passes(engine.scheduler.programs, theirs, text)]
-
-
-def _matrices(module: Any) -> list[Matrix]:
-    leaves = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Matrix))
-    return [leaf for leaf in leaves if isinstance(leaf, Matrix)]
 
 
 def _product(ours: Matrix, theirs: Matrix, rows: int) -> Verdict:
@@ -73,7 +68,8 @@ def _passes(ours: Programs, theirs: Programs, text: np.ndarray) -> Verdict:
         [passes.trace(side, 0, text, text[:1], np.random.default_rng(0))] for side in (ours, theirs)
     )
     precision, has_experts = ours.target.precision, bool(ours.target.config.mixtures)
-    rounding = Rounding.usual(expected, has_experts=has_experts)
+    coarse = rounds_inputs_coarsely(ours.target)
+    rounding = Rounding.usual(expected, has_experts=has_experts, coarse=coarse)
     tolerance = Tolerance(rounding, len(text), exact=precision.dtype == "float32")
     stages = tolerance.judge(found, expected)[:-1]
     wrong = next((stage.name for stage in stages if not stage.share <= 1), None)

@@ -41,9 +41,10 @@ def as_html(comparison: Any) -> str:
 
 
 def _title(comparison: Any) -> str:
+    narrow = f" with {kind} weights" if (kind := comparison.setup.get("quantize")) else ""
     return (
-        "{target} in {dtype}, {drafter} with {nodes} nodes, {kernels} kernels on {device}"
-    ).format(**comparison.setup)
+        "{target} in {dtype}{narrow}, {drafter} with {nodes} nodes, {kernels} kernels on {device}"
+    ).format(**comparison.setup, narrow=narrow)
 
 
 def _verdict(check: Any) -> str:
@@ -68,13 +69,19 @@ def _details(check: Any) -> list[str]:
 
 
 def _notes(comparison: Any) -> list[str]:
+    notes = list(comparison.notes)
+    if found := comparison.divergence:
+        notes.append(
+            f"From the wide model: mean KL divergence {found.kl:.2g}, and the same likeliest token "
+            f"at {found.agreement:.1%} of {found.positions} positions."
+        )
     if not (comparison.tokens_per_round and comparison.speedup):
-        return comparison.notes
+        return notes
     speed = (
         f"{comparison.tokens_per_round:.2f} tokens per round, and {comparison.speedup:.2f} times "
         f"the speed of {comparison.setup['baseline']} on these few replies."
     )
-    return [*comparison.notes, speed]
+    return [*notes, speed]
 
 
 def _conclusion(comparison: Any) -> str:

@@ -16,6 +16,7 @@ from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.sources import ADAPTER_CONFIG
 from specjax.errors import SpecjaxError, first_line
 from specjax.parity.adapters import attach, require_peft
+from specjax.parity.quantized import Widened
 from specjax.parity.tolerance import Rounding
 from specjax.parity.trace import Trace, fed_text, make_trace, probes, wanted_logits
 
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _WITHOUT = "Comparing with plain decoding needs no transformers: --against plain."
 _SAFELY: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+_RUN = 32  # inputs that share a scale
 
 
 def versions() -> str:
@@ -35,14 +37,16 @@ def record(
     limits: Sequence[int],
     ends: Sequence[int],
     device: str,
+    quantize: str | None = None,
 ) -> tuple[list[Trace], Rounding]:
     """Greedy replies of at most `limits` tokens in float32, and what bfloat16 changes in them."""
-    if checkpoint.adapter:
+    if checkpoint.adapter and not quantize:
         require_peft()
     checkpoint.tensors()  # transformers may read only what has been checked and downloaded.
     _check_device(device)
+    widened = Widened(checkpoint, quantize) if Widened.is_needed(checkpoint, quantize) else None
     with _undisturbed(checkpoint):
-        model, exact, routing = _load(checkpoint, torch.float32, device), [], []
+        model, exact, routing = _load(checkpoint, torch.float32, device, widened), [], []
         for number, (prompt, limit) in enumerate(zip(prompts, limits, strict=True), 1):
             logger.info("transformers answers prompt %d of %d", number, len(prompts))
             trace, leads = _trace(model, np.array(prompt), _answer(model, prompt, limit, ends))
@@ -51,8 +55,10 @@ def record(
         del model
         gc.collect()
         # Converting the model would also round the rope's frequencies, which loading does not.
-        model = _load(checkpoint, torch.bfloat16, device)
-        rounded = [_trace(model, trace.prompt, trace.reply)[0] for trace in exact]
+        model = _load(checkpoint, torch.bfloat16, device, widened)
+        is_coarse, head = widened and widened.has_int4, model.get_output_embeddings().weight
+        with _CoarseInputs(head) if is_coarse else contextlib.nullcontext():
+            rounded = [_trace(model, trace.prompt, trace.reply)[0] for trace in exact]
     if not all(np.isfinite(trace.logits).all() for trace in exact + rounded):
         raise SpecjaxError(
             f"In transformers, {checkpoint.name} gives logits that are not numbers. Its weights "
@@ -94,7 +100,7 @@ def _undisturbed(checkpoint: Checkpoint) -> Iterator[None]:
             chatter.enable_progress_bar()
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
+def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str, widened: Widened | None) -> Any:
     family = checkpoint.config.get("model_type")
     if family not in transformers.CONFIG_MAPPING:
         raise _cannot_run(
@@ -109,22 +115,26 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str) -> Any:
         )
     logger.info("Loading %s in transformers, in %s", checkpoint.name, str(dtype).split(".")[-1])
     loader: Any = transformers.AutoModelForCausalLM
+    folder, given = base.folder, {"config": _config(base), "use_safetensors": True}
+    if widened:
+        folder, (loader, given) = None, _from_values(given["config"], widened, dtype)
     model, report = loader.from_pretrained(
-        base.folder,
-        config=_config(base),
+        folder,
         dtype=dtype,
-        use_safetensors=True,
         # Left open, these could be set by the checkpoint, to a kernel from the hub.
         attn_implementation="sdpa",
         experts_implementation="eager",
         output_loading_info=True,
+        **given,
         **_SAFELY,
     )
     parts = model.get_decoder(), model.get_output_embeddings()
     used = tuple(f"{name}." for name, module in model.named_modules() if module in parts)
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(used)):
         raise _cannot_run(checkpoint, f"it finds no {missing[0]}, and would make one up")
-    if checkpoint.adapter:
+    if widened and (lost := sorted(report["unexpected_keys"])):
+        raise _cannot_run(checkpoint, f"it has no place for {lost[0]}")
+    if checkpoint.adapter and not (widened and widened.is_merged):
         attach(model, checkpoint.adapter.path, checkpoint.config)
     model.generation_config = transformers.GenerationConfig()
     return model.to(device).eval()
@@ -140,6 +150,22 @@ def _config(checkpoint: Checkpoint) -> Any:
         # Beside a GPU, it would otherwise round activations too, with a kernel from the hub.
         config.quantization_config = text.quantization_config = {**fp8, "dequantize": True}
     return config
+
+
+def _from_values(config: Any, widened: Widened, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    """The class and the arguments that load a wide model, so that no format's library is needed."""
+    text = config.get_text_config()
+    text.vocab_size = widened.config.vocab_size
+    for level in (config, text):
+        vars(level).pop("quantization_config", None)
+        level.tie_word_embeddings = widened.config.tied_head
+    loader: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    tensors = {
+        name: torch.from_numpy(values).to(dtype if was_narrow else torch.float32)
+        for name, values, was_narrow in widened
+    }
+    is_text = loader.config_class is type(text)
+    return loader, {"config": text if is_text else config, "state_dict": tensors}
 
 
 def _answer(model: Any, prompt: list[int], limit: int, ends: Sequence[int]) -> np.ndarray:
@@ -198,6 +224,25 @@ class _Routers(torch.overrides.TorchFunctionMode):
         lead = (last - first_out) / np.maximum(np.maximum(np.abs(last), usual), 1e-20)
         column = self.leads[:, self._stage()]
         np.minimum(column, np.minimum(lead, 1), out=column)
+
+
+class _CoarseInputs(torch.overrides.TorchFunctionMode):
+    """Rounds the inputs of the layers' products to 8 bits, as the CPU kernels do against 4 bits.
+
+    The harm depends on a model's outliers, so it is measured along with that of bfloat16.
+    """
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        self._head = head
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.linear and len(args) > 1 and args[1] is not self._head:
+            x, width = args[0], args[0].shape[-1]
+            runs = torch.nn.functional.pad(x.float(), (0, -width % _RUN)).unflatten(-1, (-1, _RUN))
+            steps = runs.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+            args = (((runs / steps).round() * steps).flatten(-2)[..., :width].to(x), *args[1:])
+        return func(*args, **kwargs or {})
 
 
 def _cannot_run(checkpoint: Checkpoint, reason: str) -> SpecjaxError:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from specjax.parity import display
+from specjax.parity.divergence import Divergence
 
 
 class Stage(NamedTuple):
@@ -88,6 +89,8 @@ class Comparison:
     speedup: float | None
     """Of greedy decoding over the baseline engine's, from these few replies only."""
     notes: list[str]
+    divergence: Divergence | None = None
+    """From the wide model, if the engine was loaded with `quantize`. It decides nothing."""
 
     @property
     def passed(self) -> bool:
@@ -115,7 +118,7 @@ class Comparison:
 def _plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         value = vars(value)
-    if isinstance(value, Stage | Difference):
+    if isinstance(value, Stage | Difference | Divergence):
         value = value._asdict()
     if isinstance(value, dict):
         return {key: _plain(entry) for key, entry in value.items()}

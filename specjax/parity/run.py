@@ -15,7 +15,7 @@ from specjax.data import Template
 from specjax.drafters import Plain
 from specjax.errors import NotFiniteError, SpecjaxError, some_of
 from specjax.machine import device_name
-from specjax.parity import passes, reference, request
+from specjax.parity import passes, quantized, reference, request
 from specjax.parity.greedy import check_greedy
 from specjax.parity.reference import Reference
 from specjax.parity.result import Check, Comparison
@@ -53,6 +53,14 @@ def check_against(against: Any) -> Any:
     )
 
 
+def check_saved_for(quantize: str | None) -> None:
+    if quantize:
+        raise SpecjaxError(
+            f"A saved reference holds the outputs of the stored weights, which quantize {quantize} "
+            "changes. Leave that out, or compare against transformers or plain."
+        )
+
+
 def compare(
     model: Model,
     scheduler: Scheduler,
@@ -86,7 +94,10 @@ def compare(
             max_length=max_length,
         )
         if against == "transformers":
-            theirs = make_reference(_checkpoint(model), prompts, limits, ends, torch_device)
+            checkpoint, kind = _checkpoint(model), model.quantize
+            theirs = make_reference(checkpoint, prompts, limits, ends, torch_device, kind)
+    if theirs and quantized.Widened.is_needed(_checkpoint(model), model.quantize):
+        notes.append(quantized.WIDENED_NOTE)
 
     seed, requests = given.get("seed", 0), list(zip(prompts, limits, strict=True))
     random, longest = np.random.default_rng(seed), max(len(p) + n for p, n in requests)
@@ -103,7 +114,9 @@ def compare(
     chains = [chain(tuple(t.prompt), tuple(t.reply)) for t in theirs.traces] if theirs else plain
     trees = [passes.trace(ours, ours.nodes, t.prompt, t.reply, random) for t in chains]
     has_experts = bool(ours.target.config.mixtures)
-    rounding = theirs.rounding if theirs else Rounding.usual(chains, has_experts=has_experts)
+    coarse = any(quantized.rounds_inputs_coarsely(side.target) for side in (ours, baseline))
+    usual = functools.partial(Rounding.usual, has_experts=has_experts, coarse=coarse)
+    rounding = theirs.rounding if theirs else usual(chains)
     is_float32 = ours.target.precision.dtype == baseline.target.precision.dtype == "float32"
 
     def spell(token: int) -> str:
@@ -133,6 +146,7 @@ def compare(
     setup = {
         "target": model.checkpoint.name if model.checkpoint else "A target",
         "dtype": ours.target.precision.dtype,
+        "quantize": model.quantize,
         "drafter": type(ours.drafter).__name__,
         "nodes": ours.nodes,
         "kernels": ours.target.precision.implementation,
@@ -143,7 +157,8 @@ def compare(
         "seed": seed,
         "sampling": [request.as_arguments(way) for way in ways],
     }
-    return Comparison(setup, checks, *_speed(pairs), notes)
+    divergence = quantized.against_wide(model, ours, plain, notes)
+    return Comparison(setup, checks, *_speed(pairs), notes, divergence)
 
 
 def _baseline(model: Model, scheduler: Scheduler, against: Any) -> tuple[Scheduler, str]:
@@ -178,6 +193,7 @@ def _read(
     given: Mapping[str, Any],
     notes: list[str],
 ) -> Reference:
+    check_saved_for(model.quantize)
     fixed = given.keys() & {"max_new_tokens", "chat_template_kwargs"}
     if fixed or prompts is not None:
         raise SpecjaxError(

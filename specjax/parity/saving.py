@@ -50,9 +50,10 @@ def make_reference(
     limits: list[int],
     ends: Sequence[int],
     device: str | None,
+    quantize: str | None = None,
 ) -> Reference:
     pytorch, device = require_pytorch(), "cpu" if device is None else device
-    traces, rounding = pytorch.record(checkpoint, prompts, limits, ends, device)
+    traces, rounding = pytorch.record(checkpoint, prompts, limits, ends, device, quantize)
     origin = checkpoint.name, reference.digests(checkpoint), pytorch.versions()
     return Reference(traces, rounding, limits, list(ends), *origin)
 

@@ -25,6 +25,8 @@ _SHORT_TEXT = 1024
 # In float32, a router whose last pick leads by this share of its score picks the same everywhere.
 _CLEAR_ROUTING = 5e-5
 _REROUTED_SHARE = 0.02
+# Rounding a run of 32 normal values to 8 bits moves them this many times as far as bfloat16 does.
+_COARSE = 3.0
 
 
 class Rounding(NamedTuple):
@@ -53,11 +55,15 @@ class Rounding(NamedTuple):
         return Rounding(found, np.array(max(*moves, least)), np.concatenate(routing))
 
     @staticmethod
-    def usual(traces: Sequence[Trace], *, has_experts: bool) -> "Rounding":
-        """Without transformers: what is usual for a model of this depth with such logits."""
+    def usual(traces: Sequence[Trace], *, has_experts: bool, coarse: bool = False) -> "Rounding":
+        """Without transformers: what is usual for a model of this depth with such logits.
+
+        It is `coarse` if one side rounds the inputs of its products to 8 bits.
+        """
+        step = _BFLOAT16 * (_COARSE if coarse else 1)
         count, depth = sum(len(trace.streams) for trace in traces), traces[0].streams.shape[1]
-        logit = 8 * _BFLOAT16 * _largest_logit(traces)
-        row = [*(4 * _BFLOAT16 * np.sqrt(np.arange(depth))), logit, logit / 4]
+        logit = 8 * step * _largest_logit(traces)
+        row = [*(4 * step * np.sqrt(np.arange(depth))), logit, logit / 4]
         routing = np.full((count, len(row)), 0.0 if has_experts else np.inf)
         return Rounding(np.tile(row, (count, 1)), np.array(logit), routing)
 

@@ -10,6 +10,7 @@ from specjax.cli import doctor
 from specjax.doctor import cpu, examination, limits
 from specjax.doctor.report import Report, anonymous
 from specjax.doctor.rounds import RoundTime
+from tests.support.thorough import thorough
 
 TIMES = [RoundTime(0, 0.010, 8e9), RoundTime(63, 0.015, 9e9)]
 
@@ -28,6 +29,13 @@ def test_a_sound_machine_passes(tiny_folder, plain, capsys):
     assert re.search(r"^step .*%.*\nround .*%.* steps for \d+ drafts$", output, re.M)
     assert str(tiny_folder.parent) not in output
     assert ("all passed" in output) == uses_cpu_kernels(plain.kernels)
+
+
+@pytest.mark.parametrize("kind", ["int4", thorough("int8")])
+def test_a_quantised_target_passes(tiny_folder, plain, capsys, kind):
+    model = "--target", str(tiny_folder), "--quantize", kind, "--drafter", "none"
+    assert cli.main(["doctor", *model]) == 0
+    assert ("all passed" in capsys.readouterr().out) == uses_cpu_kernels(plain.kernels)
 
 
 def test_wrong_cpu_kernels_are_found(plain, monkeypatch):
