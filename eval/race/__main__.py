@@ -19,7 +19,7 @@ from eval.common.decoding import mixed_prompts
 from eval.common.limits import Limits, prefill_work
 from eval.common.report import run
 from eval.race import report
-from eval.race.entries import llama_entries, specjax_entries, transformers_entries
+from eval.race.entries import GGUF_TYPES, llama_entries, specjax_entries, transformers_entries
 from eval.race.heats import tuned
 from eval.race.runners import Request, Result, run_in_turns
 from pallas_kernels import thread_count
@@ -32,7 +32,7 @@ from specjax.evaluation.markup import markdown_table
 
 @dataclasses.dataclass
 class Race:
-    """Writes `race.md`, `race.svg` and `race.json`."""
+    """Writes a page and the laps of each width, and `race.svg` with all the widths in `out`."""
 
     prompts: list[str]
     heats: list[str]
@@ -63,19 +63,24 @@ class Race:
         if self.assistant and not (self.transformers or self.llama_cpp):
             raise SpecjaxError("--assistant is for transformers and llama.cpp; neither takes part.")
         title = f"{Path(self.target).name} on {thread_count()} cores: {processor()}"
-        races, pages, failed = {}, [f"# {title}\n"], []
+        failed = []
         for bits in self.bits:
-            races[name := f"{bits} bits"], page, unfinished = self._at(bits)
-            pages, failed = [*pages, f"## {name}\n", page], failed + unfinished
+            results, page, unfinished = self._at(bits)
             records = [
-                {"race": race, "name": entry.name, "settings": entry.settings}
+                {"name": entry.name, "settings": entry.settings, "speed": report.speed(laps)}
                 | {"laps": [lap._asdict() for lap in laps]}
-                for race, results in races.items()
                 for entry, laps, *_ in results
             ]
-            (self.out / "race.md").write_text("\n".join(pages))
-            (self.out / "race.json").write_text(json.dumps(records))
-            report.chart(races, title, self.out / "race.svg")
+            (self.out / f"race-{bits}.md").write_text(f"# {title}, {bits} bits\n\n{page}")
+            (self.out / f"race-{bits}.json").write_text(json.dumps(records))
+            failed += unfinished
+        paths = {f"{bits} bits": self.out / f"race-{bits}.json" for bits in GGUF_TYPES}
+        speeds = {
+            race: {record["name"]: record["speed"] for record in json.loads(path.read_text())}
+            for race, path in paths.items()
+            if path.exists()
+        }
+        report.chart(speeds, title, self.out / "race.svg")
         if failed:
             raise SystemExit(f"These did not finish: {'; '.join(failed)}.")
 

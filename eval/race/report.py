@@ -80,18 +80,14 @@ def choices(results: Sequence[Result]) -> str:
     return "\n".join(f"- {entry.name}: `{_spelled(entry.settings)}`" for entry, *_ in results)
 
 
-def chart(races: Mapping[str, Sequence[Result]], title: str, path: Path) -> None:
-    """A group of bars for each race, by its name."""
-    names = list(dict.fromkeys(result.entry.name for each in races.values() for result in each))
+def chart(races: Mapping[str, Mapping[str, float]], title: str, path: Path) -> None:
+    """A group of bars for each race, from its entries' speeds."""
+    names = list(dict.fromkeys(name for speeds in races.values() for name in speeds))
     libraries = list(dict.fromkeys(name.split(",")[0] for name in names))
     with figure(path, title=title, width=7.5) as (axes,):
         for number, name in enumerate(names):
-            found = {
-                place + (number - (len(names) - 1) / 2) * 0.85 / len(names): speed(result.laps)
-                for place, results in enumerate(races.values())
-                for result in results
-                if result.entry.name == name
-            }
+            shift = (number - (len(names) - 1) / 2) * 0.85 / len(names)
+            found = {at + shift: own[name] for at, own in enumerate(races.values()) if name in own}
             look = {"color": COLOURS[libraries.index(name.split(",")[0])], "label": name}
             look["alpha"] = 0.45 if name.endswith("plain") else 1
             bars = axes.bar(list(found), list(found.values()), 0.8 / len(names), **look)

@@ -111,7 +111,8 @@ def test_the_report_gives_each_entry_its_own_laps(server, tmp_path):
     assert [*peer[:3], peer[-1]] == ["peer", "250.0", "2.50 [2.50, 2.50]", "0 of 3"]
     choices = report.choices(results)
     assert "- peer: `program=server step=4 shift=1`" in choices
-    report.chart({"16 bits": results, "8 bits": results[:1]}, "A processor", tmp_path / "race.svg")
+    speeds = {"16 bits": {PLAIN: 100, "peer": 250}, "8 bits": {PLAIN: 170}}
+    report.chart(speeds, "A processor", tmp_path / "race.svg")
     assert all(text in (tmp_path / "race.svg").read_text() for text in (">250<", "A processor"))
 
 
