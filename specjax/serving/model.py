@@ -150,7 +150,7 @@ class TargetFiles:
         """What "auto" will probably be, from the settings alone."""
         config = self.checkpoint.config
         stated = config.get("dtype", config.get("torch_dtype", "bfloat16"))
-        is_short = stated == "bfloat16" or (stated == "float16" and self.checkpoint.scheme)
+        is_short = stated == "bfloat16" or (stated == "float16" and self._is_quantised)
         return dtype if dtype != "auto" else "bfloat16" if is_short else "float32"
 
     def contents(self) -> Contents:
@@ -199,10 +199,14 @@ class TargetFiles:
         # An adapter may have saved its tables in a wider type than the model's.
         tensors = self._language_model(self.checkpoint.base or self.checkpoint)
         table = tensors.get(f"{self.config.embedding}.weight") or tensors[f"{HEAD}.weight"]
-        if self.checkpoint.scheme and (table.coded or table.dtype == "F16"):
-            return "bfloat16"  # It rounds far less than the release has, and is much faster.
+        if self._is_quantised and (table.coded or table.dtype == "F16"):
+            return "bfloat16"  # It rounds far less than quantisation does, and is much faster.
         # float16 is not a type to compute in, and only float32 holds it exactly.
         return "bfloat16" if table.dtype == "BF16" else "float32"
+
+    @property
+    def _is_quantised(self) -> bool:
+        return bool(self.quantize or self.checkpoint.scheme)
 
     def _language_model(self, checkpoint: Checkpoint) -> dict[str, Tensor]:
         return own_names(checkpoint.name, checkpoint.tensors(), self.config)

@@ -4,10 +4,8 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import math
 import os
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from pallas_kernels import cache_folder, make_writable
+from pallas_kernels import cache_folder
 from specjax import cache
 from specjax.data import data_files
 from specjax.data.sources import check_apart
@@ -29,7 +27,6 @@ from specjax.serving.options import NOT_IMPLEMENTED
 from specjax.sharding.hosts import broadcast, check_same, fail_together, leads
 from specjax.sharding.mesh import DATA, make_mesh, replica_count
 from specjax.training import budget, estimate
-from specjax.training.dataset import magpie
 from specjax.training.dataset.corpus import Corpus, split
 from specjax.training.dataset.digests import checkpoint_digest, digest, target_digest
 from specjax.training.dataset.store import (
@@ -38,11 +35,10 @@ from specjax.training.dataset.store import (
     TokenRow,
     TokenTable,
     features_path,
-    folder_of,
 )
-from specjax.training.dataset.store_keys import READER, inputs_of, open_store
+from specjax.training.dataset.store_keys import READER
+from specjax.training.dataset.supply import Supply
 from specjax.training.files import read_versioned, size_of
-from specjax.training.hosts import check_shared
 from specjax.training.initial import choose_mask_token
 from specjax.training.outputs.folder import RESIZABLE, Record, RunFolder, identify
 from specjax.training.plan import Plan, draft_tokens, make_plan, round_up
@@ -52,13 +48,10 @@ from specjax.training.start import choose_start
 logger = logging.getLogger(__name__)
 
 _WRITTEN_LENGTH = 128  # the most tokens of a written prompt, about
-_WRITING_SHARE = 0.15  # of `minutes`, at most
-_SEEDS_APART = 2**20  # So a run that skips examples gets other prompts.
 
 
 class TrainingJob:
     def __init__(self, recipe: Recipe, *, states_needs: bool = True) -> None:
-        self.on_writing: Callable[[float], None] = lambda share: None
         self.recipe, self.mesh = recipe, (mesh := _training_mesh(recipe))
         out = Path(recipe.out or "").expanduser()
         self._root = Path(recipe.store).expanduser() if recipe.store else cache_folder("store")
@@ -119,80 +112,12 @@ class TrainingJob:
             defaults = files.stated_defaults
             given |= {"suppress_tokens": (), "begin_suppress_tokens": ()}
         self.options = defaults.resolve(given, files.config.vocab_size)
+        parts = recipe, self.record, self.options, self.tokenizer, self._sources, mesh
+        self.supply = Supply(self._root, *parts, lambda: self.engine)
 
-    @functools.cached_property
+    @property
     def store(self) -> Store:
-        """The data's store, or one that adds the target's own prompts, which may be written now.
-
-        Those lie between the data that is trained on and the data that is held out.
-        """
-        data, plan = self._data_store, self.record.plan
-        if data and not self.lacking:
-            return data
-        rows, written = list(data.examples.rows()) if data else [], []
-        began, seconds = time.monotonic(), _WRITING_SHARE * 60 * (plan.minutes or math.inf)
-
-        def goes_on(count: int) -> bool:
-            spent = (time.monotonic() - began) / seconds
-            self.on_writing(min(max(count / self.lacking, spent), 1))
-            return len(rows) + count < 3 * plan.held_out or broadcast(spent < 1, self.mesh)
-
-        if not broadcast((self._store_folder / "store.json").exists(), self.mesh):
-            written = magpie.write_prompts(
-                self.engine,
-                self.options.chat_template_kwargs,
-                self.lacking,
-                first_seed=_SEEDS_APART * (self.recipe.skip_examples or 0),
-                max_prompt_tokens=plan.max_prompt_tokens,
-                batch=plan.answer_batch,
-                goes_on=goes_on,
-            )
-            if not rows and len(written) < min(self.lacking, 3):
-                raise SpecjaxError("The target writes no usable prompts. Give some: --data FILE.")
-        cut = len(rows) - min(plan.held_out, len(rows) // 4)
-        with fail_together(self.mesh):
-            return Store(self._root, self._inputs, lambda: rows[:cut] + written + rows[cut:], list)
-
-    @functools.cached_property
-    def lacking(self) -> int:
-        """The prompts that the target is to write."""
-        given = len(self._data_store.examples) if self._data_store else 0
-        count = max(self.record.plan.least_examples - given, 0)
-        if count and not magpie.opening(self.tokenizer, self.options.chat_template_kwargs):
-            if not given or self.recipe.write_prompts:
-                raise SpecjaxError(
-                    "The target can write prompts only under a chat template that takes a user's "
-                    "message alone, and has none. Give all the prompts: --data FILE."
-                )
-            return 0
-        return count
-
-    @functools.cached_property
-    def _data_store(self) -> Store | None:
-        plan = self.record.plan
-        given = self.recipe, plan, self.options, self.tokenizer, self._sources, self.record.reader
-        if not self.recipe.store:
-            with fail_together(self.mesh):
-                _check_writable(self._root)
-        check_shared(self._root, "store", self.mesh)
-        if not self.recipe.data:
-            return None
-        with fail_together(self.mesh):
-            store = open_store(self._root, *given)
-        for line in store.report:
-            logger.info("%s", line)
-        return store
-
-    @property
-    def _inputs(self) -> dict[str, Any]:
-        """Those of the store with written prompts."""
-        plan = self.record.plan
-        own = {"reader": self.record.reader, WRITTEN: self.lacking, "held_out": plan.held_out}
-        return inputs_of(self.recipe, plan, self.options, self._sources) | own
-
-    @property
-    def _store_folder(self) -> Path:
-        return folder_of(self._root, self._inputs) if self.lacking else self.store.folder
+        return self.supply.store
 
     def result(self) -> dict[str, Any] | None:
         """`training.json`, once there is one."""
@@ -207,14 +132,14 @@ class TrainingJob:
     def prepare(self) -> None:
         """Read the data, say how much disk the run takes, and refuse it if that cannot fit."""
         plan, config = self.record.plan, self._files.config
-        drafter = plan.drafter(config)
+        drafter, supply = plan.drafter(config), self.supply
         unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
-        tokens, folder = self.lacking * (_WRITTEN_LENGTH + unwritten), self._store_folder
-        if data := self._data_store:
-            count = None if self.lacking else self.record.examples or split(data, plan)[0]
+        tokens, folder = supply.lacking * (_WRITTEN_LENGTH + unwritten), self.supply.folder
+        if data := self.supply.data:
+            count = None if supply.lacking else self.record.examples or split(data, plan)[0]
             tokens += int(np.sum(data.examples.entries(0, count)["length"] + unwritten))
-        if self.lacking:
-            logger.info("The target writes %d prompts of its own", self.lacking)
+        if supply.lacking:
+            logger.info("The target writes %d prompts of its own", supply.lacking)
         if self._is_new and plan.minutes:
             self._check_minutes(plan.minutes)
         held = size_of(features_path(folder, drafter.taps))
@@ -231,7 +156,7 @@ class TrainingJob:
         """Call `prepare` first. Evicts older features from the cache to make room."""
         is_cached = leads(self.mesh) and not self.recipe.store
         try:
-            with cache.in_use(self._store_folder):
+            with cache.in_use(self.supply.folder):
                 if is_cached:
                     cache.trim(self._new_features)
                 yield
@@ -264,7 +189,7 @@ class TrainingJob:
 
         The target answers it if the store has not yet.
         """
-        store = self._data_store or self.store
+        store = self.supply.data or self.store
         if not 0 <= number < len(store.examples):
             raise SpecjaxError(f"The examples are numbered 0 to {len(store.examples) - 1}.")
         if self.recipe.keep_answers:
@@ -276,7 +201,7 @@ class TrainingJob:
 
     def description(self) -> dict[str, Any]:
         """Facts for the model card. Others may see it, so a path is cut to its last part."""
-        recipe, given = self.recipe, len(self._data_store.examples) if self._data_store else 0
+        recipe, given = self.recipe, self.supply.given
         return {
             "target": _public(recipe.target or ""),
             "target_digest": self._sources["target"],
@@ -303,7 +228,7 @@ class TrainingJob:
             config,
             broadcast(speed, self.mesh),
             is_warm=is_warm,
-            answered=broadcast(TokenTable(self._store_folder / "answers").end(), self.mesh),
+            answered=broadcast(TokenTable(self.supply.folder / "answers").end(), self.mesh),
             columns=draft_tokens(plan.draft_vocabulary, self.init, config),
         )
         budget.check_minutes(minutes, needed, is_warm=is_warm)
@@ -350,16 +275,6 @@ def _check_source(source: Path, written: dict[str, Path]) -> None:
     if source.exists() and not source.is_file() and not source.is_dir():
         raise SpecjaxError(f"{source} is a pipe or a device. Save the data to a file first.")
     check_apart(source, written)
-
-
-def _check_writable(store: Path) -> None:
-    try:
-        make_writable(store)
-    except OSError as error:
-        raise SpecjaxError(
-            f"Answers cannot be kept in {store} ({error.strerror}). Name a folder for them with "
-            "--store, or set SPECJAX_CACHE."
-        ) from None
 
 
 def _data_names(source: str) -> list[str]:

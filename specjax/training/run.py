@@ -64,7 +64,7 @@ def run_job(settings: dict[str, Any], progress: Progress, began: float) -> dict[
                     f"{job.folder.path} holds finished weights, but lacks {missing[0]} and the "
                     "checkpoint to write it from. Restore either, or name a new folder as out."
                 )
-            job.on_writing = lambda share: progress("Writing prompts", share, "")
+            job.supply.report = lambda share: progress("Writing prompts", share, "")
             job.prepare()
             with job.folder.claimed(), job.using_store():
                 job.check_unchanged()

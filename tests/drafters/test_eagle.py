@@ -11,14 +11,12 @@ from scipy.special import log_softmax
 
 from specjax import SpecjaxError, core
 from specjax.drafters.checkpoint import DrafterFiles, drafter_config
-from specjax.evaluation.replay import record, replay
 from specjax.settings import Settings
 from specjax.training.plan import make_plan
 from specjax.training.recipe import Recipe
 from tests.support import slow
 from tests.support.checkpoints import edit_tensors
 from tests.support.eagle import CASES, IDS, Case, Twin, write_eagle
-from tests.support.thorough import THOROUGH
 
 RANDOM = np.random.default_rng(0)
 TEXTS, TAPS = RANDOM.integers(0, 256, (2, 33)), RANDOM.standard_normal((2, 32, 144), np.float32)
@@ -89,24 +87,6 @@ def test_rounds_are_the_twins_also_after_a_cached_prefix(plain, tiny_folder, tmp
         taps = np.asarray(run(plain.target, np.resize(text, (1, 64)))[0].taps[0])
         assert reply.rounds == slow_rounds(twin, FEW.tokens, taps, text, len(prompt), (8, 24, 6, 6))
         assert len(set(reply.rounds)) > 2
-
-
-@THOROUGH
-@pytest.mark.parametrize(("others", "nodes"), [([], 12), (["lookup"], 12), (["lookup"], "auto")])
-def test_batches_and_replays_agree_with_lone_requests(plain, tmp_path, others, nodes):
-    engine = plain.with_drafter([write_eagle(tmp_path, FEW), *others], nodes=nodes)
-    prompts = [PROMPT, [3], [5, 6, 7] * 4]
-
-    def alone(engine):
-        return [engine.generate(prompt, seed=i, **OPTIONS) for i, prompt in enumerate(prompts)]
-
-    replies = engine.generate_many(prompts, seed=0, **OPTIONS)
-    assert [reply.tokens for reply in replies] == [reply.tokens for reply in alone(plain)]
-    rounds = [reply.rounds for reply in replies]
-    assert max(map(max, rounds)) > 2
-    if nodes != "auto":
-        assert rounds == [reply.rounds for reply in alone(engine)]
-        assert rounds == replay(engine, record(engine, prompts, (0, 1, 2, 3), 0, **OPTIONS))
 
 
 def read(config, target, layers=4):

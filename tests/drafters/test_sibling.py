@@ -104,6 +104,7 @@ def test_auto_knows_a_fine_tune_by_its_shapes_and_tokenizer(folder, tmp_path, mo
     caplog.set_level(logging.INFO, "specjax")
     assert list(map(type, specjax.load(tuned).drafter.members)) == [sibling.Sibling, Lookup]
     assert f"is {small}, because the target has the shapes and the tokenizer of" in caplog.text
+    assert f"The drafter is {small}, because" in repr(specjax.load(tuned))
     path = tuned / "tokenizer.json"
     path.write_text(path.read_text().replace('"a": 97', '"a": 98').replace('"b": 98', '"b": 97'))
     assert isinstance(specjax.load(tuned).drafter, Lookup) and "is lookup, because" in caplog.text

@@ -115,3 +115,15 @@ def test_where_padding_costs_a_poor_drafter_gets_the_narrow_tree():
 def test_a_costly_drafter_that_is_accurate_is_used_from_the_first_request():
     world = World("gpu", 1, claim=0.9, drafting=2.5)
     assert world.speedup(0.9, 128) > 0.85 * world.best_fixed(0.9) > 1.5
+
+
+def test_a_sibling_that_is_sure_and_wrong_rests_for_its_passes_too():
+    """Its rounds were timed without them, and would seem to cost next to nothing."""
+
+    def share_of_drafting(*passes):
+        world = World("gpu", 1, claim=0.95, drafting=0.0)
+        world.policy = Policy(1, NODES, *passes)
+        world.speedup(0.3, 2000)
+        return np.mean(np.array(world.rooms) > 0)
+
+    assert share_of_drafting() > 0.9 and share_of_drafting(0.4, 0.1) < 0.05

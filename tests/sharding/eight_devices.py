@@ -153,6 +153,16 @@ def test_each_token_by_token_drafter_has_the_same_tree(family, engine, tmp_path)
     jax.tree.map(np.testing.assert_array_equal, *(tree(e.target, e.drafter) for e in pair))
 
 
+@pytest.mark.slow
+def test_a_quantised_sibling_drafts_on_a_mesh(engine, folder):
+    options = {"max_new_tokens": 21, "temperature": 0}
+    given = {"nodes": 4, "width": 1, "quantize_drafter": "int8"}
+    spread = engine("llama", "data=2,model=2").with_drafter(folder("llama"), **given)
+    reply = spread.generate([1, 2, 3], **options)
+    assert reply.tokens == engine("llama").generate([1, 2, 3], **options).tokens
+    assert reply.tokens_per_round > 3
+
+
 def test_automatic_budgets_are_measured_and_run_on_a_mesh(engine, real_costs, monkeypatch):
     monkeypatch.setattr(specjax.serving.auto.costs, "find", real_costs)
     monkeypatch.setattr(specjax.serving.auto.costs, "_STEADY", 0)  # so that nothing is kept
