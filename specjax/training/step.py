@@ -22,6 +22,7 @@ from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import Search
 from specjax.serving.state import FlatModules
 from specjax.training.dataset.batches import Pass
+from specjax.training.muon import muon
 
 Tensors = dict[str, Any]
 """Float32 arrays under their checkpoint names."""
@@ -42,22 +43,7 @@ class Optimizer:
     def build(self) -> optax.GradientTransformation:
         """The optimiser at the peak learning rate. The schedule scales its updates."""
         if self.optimizer == "muon":
-
-            def axes(tensor: Array) -> optax.contrib.MuonDimensionNumbers | None:
-                """Rows are outputs. Stacked experts are separate matrices."""
-                last = tensor.ndim - 1
-                return optax.contrib.MuonDimensionNumbers(last, last - 1) if last else None
-
-            rule = optax.contrib.muon(
-                self.learning_rate,
-                ns_steps=4,
-                preconditioning="aol",
-                beta=0.9,
-                weight_decay=self.weight_decay,
-                adam_learning_rate=_VECTOR_RATE * self.learning_rate,
-                adam_b2=0.95,
-                muon_weight_dimension_numbers=lambda tensors: jax.tree.map(axes, tensors),
-            )
+            rule = muon(self.learning_rate, _VECTOR_RATE * self.learning_rate, self.weight_decay)
         else:
             rule = optax.adamw(
                 self.learning_rate,
