@@ -28,6 +28,7 @@ from pallas_kernels.common.numerics import pick as pick
 from pallas_kernels.common.numerics import rms_norm as rms_norm
 from pallas_kernels.common.records import KeyValues as KeyValues
 from pallas_kernels.common.records import Norm as Norm
+from pallas_kernels.common.records import Packed as Packed
 from pallas_kernels.common.records import Visibility as Visibility
 from pallas_kernels.cpu.limits import Probes as Probes
 from pallas_kernels.cpu.threads import thread_count as thread_count

@@ -5,14 +5,14 @@ from typing import TypeVar
 import jax
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.attention import cpu, reference, xla
+from pallas_kernels.attention import cpu, packed, reference, xla
 from pallas_kernels.common.backend import (
     Implementation,
     branches_are_cheap,
     is_pallas,
     uses_cpu_kernels,
 )
-from pallas_kernels.common.records import KeyValues, Visibility
+from pallas_kernels.common.records import KeyValues, Packed, Visibility
 
 _Caches = TypeVar("_Caches", KeyValues, list[KeyValues])
 
@@ -25,7 +25,7 @@ def cache_rows(tokens: int, implementation: Implementation) -> int:
 def tree_attention(
     queries: Float[Array, "batch asked heads head_size"],
     new: KeyValues,
-    cache: KeyValues,
+    cache: KeyValues | Packed,
     visibility: Visibility,
     *,
     scale: float,
@@ -39,7 +39,11 @@ def tree_attention(
     With a `window`, a key is visible only if it stands fewer than `window` positions before the
     query, and the cache is a ring: position `p` is in row `p % rows`, until a later one takes its
     place. The cache is read, never written. Its rows past the length must be finite.
+
+    A `Packed` cache is no ring, and the batch is then its blocks, row by row.
     """
+    if isinstance(cache, Packed):
+        return packed.tree_attention(queries, new, cache, visibility, scale, window)
     if is_pallas(implementation):
         from pallas_kernels.attention.gpu.attention import attention
 

@@ -1,7 +1,9 @@
 """The groups of arrays that the operations pass around."""
 
+import dataclasses
 from typing import NamedTuple
 
+import jax
 from jaxtyping import Array, Bool, Float, Int
 
 
@@ -16,6 +18,20 @@ class KeyValues(NamedTuple):
 
     def with_values(self) -> "KeyValues":
         return self if self.values.shape[-1] else KeyValues(self.keys, self.keys)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A cache for training, each of whose rows serves several blocks and may hold several texts.
+
+    A block's own cache is its row from `start` on. Beyond `most_scores`, attention goes by tiles.
+    """
+
+    keys: Float[Array, "batch kv_heads rows head_size"]
+    values: Float[Array, "batch kv_heads rows head_size"]
+    start: Int[Array, "batch blocks"]
+    most_scores: int = dataclasses.field(metadata={"static": True})
 
 
 class Visibility(NamedTuple):

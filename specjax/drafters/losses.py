@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from pallas_kernels import Norm
+from pallas_kernels import KeyValues, Norm, Packed
 from specjax.core.interfaces import Features
 from specjax.core.tree import pick
 from specjax.drafters.chunks import chunked_sum
@@ -19,12 +20,14 @@ from specjax.drafters.head import DraftHead
 
 # D-PACE moves each probability this far towards 1, so that deep positions learn from the start.
 _SMOOTHING = 0.5
+MOST_SCORES = 2**22
 
 
 class Batch(NamedTuple):
-    """Sequences of `length` tokens, each with the positions of `anchor_count` anchors.
+    """Rows of `length` tokens, each with the places of `anchor_count` anchors, in rising order.
 
-    An anchor and all that follows it belong to the answer.
+    An anchor and the rest of its sequence belong to the answer. A row may hold several sequences,
+    and `positions` then counts each one's tokens from 0.
     """
 
     tokens: Int[Array, "batch capacity"]
@@ -32,6 +35,34 @@ class Batch(NamedTuple):
     features: Features
     anchors: Int[Array, "batch anchors"]
     anchor_count: Int[Array, " batch"]
+    positions: Int[Array, "batch capacity"] | None = None
+
+    @property
+    def steps(self) -> Int[Array, "batch capacity"]:
+        """Each token's position in its own sequence."""
+        if self.positions is None:
+            return jnp.indices(self.tokens.shape, jnp.int32)[1]
+        return self.positions
+
+    @property
+    def starts(self) -> Int[Array, "batch anchors"]:
+        """The place at which each anchor's sequence begins."""
+        return self.anchors - pick(self.steps, self.anchors)
+
+    def around(
+        self, array: Shaped[Array, "batch capacity *rest"], offsets: Int[np.ndarray, " count"]
+    ) -> Shaped[Array, "blocks count *rest"]:
+        """The entries at these distances from each anchor of each row."""
+        places = (self.anchors[..., None] + offsets).reshape(len(array), -1)
+        return pick(array, places).reshape(-1, len(offsets), *array.shape[2:])
+
+    def shared(self, context: Any, most_scores: int) -> Any:
+        """A tree of each token's `KeyValues`, as the caches of a block at every anchor."""
+        return jax.tree.map(
+            lambda rows: Packed(*rows, self.starts, most_scores),
+            context,
+            is_leaf=lambda node: isinstance(node, KeyValues),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +73,7 @@ class Objective:
     label_temperature: float
     position_weights: str
     gamma: float
-    chunk_logits: int  # the most logits that exist at once, if one anchor has no more
+    chunk_logits: int  # the most logits, or attention scores, at once, if one anchor has no more
     remat: bool
     support: int = 0
     selects: bool = False  # whether a selector, if there is one, takes part
@@ -70,11 +101,12 @@ class Labels(NamedTuple):
     """The true tokens after some anchors. A label is `known` if it is in the draft vocabulary.
 
     `teacher` computes the target's logits, at the labels' temperature, in products of `dtype`.
+    It applies the function that it is given, if any, to each position's.
     """
 
     columns: Int[Array, "anchors 1 depth"]
     known: Bool[Array, "anchors 1 depth"]
-    teacher: Callable[[], Array]
+    teacher: Callable[..., Array]
     dtype: Any
 
     def of(self, scores: Shaped[Array, "anchors modes depth columns"]) -> Array:
@@ -110,7 +142,7 @@ def cross_entropy(
     label = labels.of(logits)
     expected, counts = label, labels.known
     if objective.labels == "soft":
-        expected = jnp.sum(jax.nn.softmax(labels.teacher()) * logits, axis=-1)
+        expected = jnp.sum(labels.teacher(jax.nn.softmax) * logits, axis=-1)
         counts = jnp.ones_like(counts)
     chance = lax.stop_gradient(jnp.where(labels.known, jnp.exp(label - normaliser), 0))
     return Terms(normaliser - expected, counts, chance, labels.known & (label >= best))
@@ -147,19 +179,33 @@ def block_loss(
     rows, anchors, copies, depth, size = hidden.shape
     positions = batch.anchors[..., None] + jnp.arange(1, depth + 1, dtype=jnp.int32)
     valid = positions < batch.length[:, None, None]
-    valid &= (jnp.arange(anchors) < batch.anchor_count[:, None])[..., None]
+    is_anchor, starts = jnp.arange(anchors) < batch.anchor_count[:, None], batch.starts
+    own_starts = positions - pick(batch.steps, positions.reshape(rows, -1)).reshape(valid.shape)
+    valid &= is_anchor[..., None] & (own_starts == starts[..., None])
     columns = pick(head.column(batch.tokens), positions.reshape(rows, -1)).reshape(-1, depth)
     # The target's state one position earlier is what chose the label.
     sources = positions - 1 + jnp.arange(rows)[:, None, None] * batch.tokens.shape[1]
     target_states = batch.features.hidden.reshape(batch.tokens.size, -1)
 
+    @functools.cache
+    def taught() -> Array:
+        return head(target_states[None])[0] / objective.label_temperature
+
+    # Blocks overlap, so there may be fewer tokens than labels.
+    chunk = max(objective.chunk_logits // (copies * depth * head.size), 1)
+    is_tabulated = rows * anchors <= chunk and len(target_states) < valid.size
+
     def total_of(shared: Any, own: Any, given: tuple[Array, ...]) -> tuple[Array, Any]:
         columns, valid, sources = given
 
         @functools.cache
-        def teacher() -> Array:
-            logits = head(target_states.at[sources].get(mode="clip"))
-            return logits[:, None] / objective.label_temperature
+        def at_sources() -> Array:
+            return head(target_states.at[sources].get(mode="clip")) / objective.label_temperature
+
+        def teacher(then: Callable[[Array], Array] = lambda logits: logits) -> Array:
+            if is_tabulated:
+                return then(taught()).at[sources].get(mode="clip")[:, None]
+            return then(at_sources())[:, None]
 
         known = valid & (columns >= 0)
         labels = Labels(columns[:, None], known[:, None], teacher, head.weight.get_value().dtype)
@@ -181,9 +227,9 @@ def block_loss(
         {**criterion.shared, "norm": norm.weight},
         jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), {**criterion.rows, "hidden": hidden}),
         (columns, valid.reshape(-1, depth), sources.reshape(-1, depth)),
-        max(objective.chunk_logits // (copies * depth * head.size), 1),
+        chunk,
     )
-    sequences = jnp.sum(batch.anchor_count > 0, dtype=jnp.float32)
+    sequences = jnp.sum(is_anchor & (jnp.diff(starts, prepend=-1) != 0), dtype=jnp.float32)
     divisor = sequences if objective.position_weights == "dpace" else weight
     return Loss(total, divisor, weight, hits, valid.sum(axis=(0, 1), dtype=jnp.float32), wins)
 

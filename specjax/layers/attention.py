@@ -15,6 +15,7 @@ from pallas_kernels import (
     Heads,
     KeyValues,
     Norm,
+    Packed,
     Visibility,
     append_rows,
     cache_rows,
@@ -63,7 +64,7 @@ class AttentionConfig:
 class Borrowed(NamedTuple):
     """The cache of a layer that shares keys and values: its donor's cache and new rows."""
 
-    cache: KeyValues
+    cache: KeyValues | Packed
     new: KeyValues
 
 
@@ -96,7 +97,7 @@ class Attention(nnx.Module):
         self,
         x: Float[Array, "batch nodes hidden"],
         norm: Norm,
-        cache: KeyValues,
+        cache: KeyValues | Packed,
         visibility: Visibility,
         rotation: Rotation,
         earlier: KeyValues | None = None,
@@ -112,7 +113,7 @@ class Attention(nnx.Module):
         self,
         x: Float[Array, "batch nodes inputs"],
         norm: Norm | None,
-        cache: KeyValues | Borrowed,
+        cache: KeyValues | Packed | Borrowed,
         visibility: Visibility,
         rotation: Rotation,
         earlier: KeyValues | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import KeyValues, Mixture, Visibility, mix_experts
+from pallas_kernels import KeyValues, Mixture, Packed, Visibility, mix_experts
 from specjax.checkpoints.weights import Weights
 from specjax.layers.attention import AttentionConfig, Borrowed
 from specjax.layers.basic import Linear, MLPConfig, RMSNorm
@@ -49,7 +49,7 @@ class SandwichLayer(nnx.Module):
     def __call__(
         self,
         x: Float[Array, "batch nodes hidden"],
-        cache: KeyValues | Borrowed,
+        cache: KeyValues | Packed | Borrowed,
         visibility: Visibility,
         rotation: Rotation,
         own_input: Float[Array, "batch nodes input"] | None = None,
@@ -62,7 +62,7 @@ class SandwichLayer(nnx.Module):
 def _run_layer(
     layer: SandwichLayer,
     x: Float[Array, "batch nodes hidden"],
-    cache: KeyValues | Borrowed,
+    cache: KeyValues | Packed | Borrowed,
     visibility: Visibility,
     rotation: Rotation,
     own_input: Float[Array, "batch nodes input"] | None,

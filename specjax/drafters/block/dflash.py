@@ -15,7 +15,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from pallas_kernels import KeyValues, Norm, Visibility, uses_cpu_kernels
+from pallas_kernels import KeyValues, Norm, Packed, Visibility, uses_cpu_kernels
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Cache, Target
 from specjax.core.sampling import Sampler
@@ -24,7 +24,7 @@ from specjax.drafters.base import Trained
 from specjax.drafters.block.config import DFlashConfig, read_block_fields
 from specjax.drafters.block.layouts import read_block_layout, translate_settings
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
+from specjax.drafters.losses import MOST_SCORES, Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
 from specjax.layers.attention import commit_layers
@@ -132,19 +132,25 @@ class DFlash(Trained):
         return self._mix(found, states)
 
     def blocks(
-        self, target: Target, batch: Batch, *, remat: bool = False, has_modes: bool = True
+        self,
+        target: Target,
+        batch: Batch,
+        *,
+        remat: bool = False,
+        has_modes: bool = True,
+        most_scores: int = MOST_SCORES,
     ) -> Float[Array, "batch anchors modes slots hidden"]:
         """Run a block at every anchor at once. Each sees only the context before its anchor."""
-        steps = Tree.chain(batch.tokens).parents + 1
-        context = tuple(self._context(batch.features.taps, steps, batch.length))
+        rows = self._context(batch.features.taps, batch.steps, batch.length)
+        context = batch.shared(tuple(rows), most_scores)
+        length, anchor = (pick(x, batch.anchors).ravel() for x in (batch.steps, batch.tokens))
         modes = self._modes(None) if has_modes else None
-        run = functools.partial(self._block, context, target, modes=modes, remat=remat)
-        return jax.vmap(run, in_axes=1, out_axes=1)(
-            batch.anchors, pick(batch.tokens, batch.anchors)
-        )
+        states = self._block(context, target, length, anchor, modes, remat=remat)
+        return states.reshape(*batch.anchors.shape, *states.shape[1:])
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
-        states = self.blocks(target, batch, remat=objective.remat, has_modes=objective.has_modes)
+        remat, has_modes, most = objective.remat, objective.has_modes, objective.chunk_logits
+        states = self.blocks(target, batch, remat=remat, has_modes=has_modes, most_scores=most)
         criterion = self._criterion(target, batch, states, objective)
         hidden, eps = states[..., self.config.first_slot :, :], self.norm.eps
 
@@ -169,7 +175,7 @@ class DFlash(Trained):
         self,
         index: int,
         x: Float[Array, "batch nodes hidden"],
-        context: KeyValues,
+        context: KeyValues | Packed,
         visibility: Visibility,
         rotation: Rotation,
     ) -> Float[Array, "batch nodes hidden"]:
@@ -240,7 +246,7 @@ class DFlash(Trained):
 
     def _block(
         self,
-        state: Context,
+        state: Context | tuple[Packed, ...],
         target: Target,
         length: Int[Array, " batch"],
         anchor: Int[Array, " batch"],

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from pallas_kernels import KeyValues, Visibility
+from pallas_kernels import KeyValues, Packed, Visibility
 from specjax.checkpoints.weights import Weights
 from specjax.drafters.block.config import DFlashConfig, flattened
 from specjax.drafters.block.dflash import DFlash
@@ -102,7 +102,7 @@ class DFlash2(Paired):
         self,
         index: int,
         x: Float[Array, "batch nodes hidden"],
-        context: KeyValues,
+        context: KeyValues | Packed,
         visibility: Visibility,
         rotation: Rotation,
     ) -> Float[Array, "batch nodes hidden"]:
@@ -116,7 +116,7 @@ def _run_layer(
     attention_conv: Convolutions,
     mlp_conv: Convolutions,
     x: Float[Array, "batch slots hidden"],
-    context: KeyValues,
+    context: KeyValues | Packed,
     visibility: Visibility,
     rotation: Rotation,
 ) -> Float[Array, "batch slots hidden"]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import KeyValues, Matrix, Norm, Visibility, linear, rms_norm
+from pallas_kernels import KeyValues, Matrix, Norm, Packed, Visibility, linear, rms_norm
 from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Cache, Target
@@ -35,7 +35,7 @@ from specjax.targets import DecoderConfig
 MODEL_TYPE = "gemma4_assistant"
 _TABLE = "model.embed_tokens"  # It serves only as the head.
 
-Memory = dict[int, KeyValues]
+Memory = dict[int, KeyValues | Packed]
 """The target's keys and values, for each layer that the assistant reads."""
 
 
@@ -120,7 +120,7 @@ class Assistant(Stepwise):
     def _recall(self, target: Any, batch: Batch) -> Memory:
         taps = self.config.taps
         streams = dict(zip(taps, jnp.split(batch.features.taps, len(taps), axis=-1), strict=True))
-        positions = jnp.indices(batch.tokens.shape, jnp.int32)[1]
+        positions = batch.steps
 
         def rows(donor: int) -> KeyValues:
             layer = target.layers[donor]

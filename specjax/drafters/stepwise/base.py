@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -19,7 +20,7 @@ from specjax.core.sampling import Sampler
 from specjax.core.tree import pick
 from specjax.drafters.base import MAX_BLOCK_SIZE, DrafterConfig, Trained
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
+from specjax.drafters.losses import MOST_SCORES, Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import read_noise
 from specjax.drafters.search import Candidates, Search
 from specjax.drafters.stepwise.descent import Beam, Offer, Shape, descend
@@ -146,21 +147,28 @@ class Stepwise(Trained):
         return logits, hidden
 
     def unrolled(
-        self, target: Target, batch: Batch, steps: int, *, remat: bool = False
+        self,
+        target: Target,
+        batch: Batch,
+        steps: int,
+        *,
+        remat: bool = False,
+        most_scores: int = MOST_SCORES,
     ) -> tuple[Float[Array, "batch anchors steps own"], Float[Array, "batch anchors steps hidden"]]:
         """Run `steps` passes at every anchor at once, with the true tokens as the drafts."""
-        memory = self._recall(target, batch)
-
-        def at(anchor: Int[Array, " batch"]) -> tuple[Array, Array]:
-            hidden = pick(batch.features.hidden, anchor[:, None] - 1)[:, 0]
-            path = pick(batch.tokens, anchor[:, None] + jnp.arange(steps, dtype=jnp.int32))
-            return self._follow(target, memory, jnp.maximum(anchor, 1), hidden, path, remat=remat)
-
-        return jax.vmap(at, in_axes=1, out_axes=1)(batch.anchors)
+        memory = batch.shared(self._recall(target, batch), most_scores)
+        length = jnp.maximum(pick(batch.steps, batch.anchors).ravel(), 1)
+        hidden = batch.around(batch.features.hidden, np.array([-1]))[:, 0]
+        path = batch.around(batch.tokens, np.arange(steps))
+        x, states = self._follow(target, memory, length, hidden, path, remat=remat)
+        shape = (*batch.anchors.shape, steps, -1)
+        return x.reshape(shape), states.reshape(shape)
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
         steps = objective.unroll or self.config.depth
-        x, _ = self.unrolled(target, batch, steps, remat=objective.remat)
+        x, _ = self.unrolled(
+            target, batch, steps, remat=objective.remat, most_scores=objective.chunk_logits
+        )
         criterion = self._criterion(head)
         loss = block_loss(x[:, :, None], self.norm.operand, head, batch, objective, criterion)
         deeper = (0, self.config.depth - steps)
@@ -179,7 +187,7 @@ class Stepwise(Trained):
         return context
 
     def _recall(self, target: Target, batch: Batch) -> Any:
-        """Hook: `_memory` for training, with a row for every position of each sequence."""
+        """Hook: `_memory` for training, as `KeyValues` of every token of the batch."""
         raise NotImplementedError
 
     def _first_hidden(

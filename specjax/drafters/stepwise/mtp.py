@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import KeyValues
+from pallas_kernels import KeyValues, Packed
 from specjax.checkpoints.files import Checkpoint, Tensor
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Accepted, Target
@@ -137,13 +137,13 @@ class MTP(Stepwise):
 
     def _extend(self, context: KeyValues, target: Target, accepted: Accepted) -> KeyValues:
         _, successors, features, start, size = accepted
-        new = self._rows(target, successors, features.hidden, start, size)
         steps = Tree.chain(successors).parents + 1
+        new = self._rows(target, successors, features.hidden, start[:, None] + steps, size)
         return self.layer.self_attn.commit(context, new, start, Path(steps, size))
 
     def _recall(self, target: Target, batch: Batch) -> KeyValues:
-        successors, start = jnp.roll(batch.tokens, -1, axis=1), jnp.zeros_like(batch.length)
-        return self._rows(target, successors, batch.features.hidden, start, batch.length)
+        successors = jnp.roll(batch.tokens, -1, axis=1)
+        return self._rows(target, successors, batch.features.hidden, batch.steps, batch.length)
 
     def _init_trail(self, batch: int, beam: int, steps: int) -> Trail:
         return Trail.empty(self._init_context(batch, 1), beam, steps)
@@ -151,7 +151,7 @@ class MTP(Stepwise):
     def _pass(
         self,
         target: Target,
-        memory: KeyValues,
+        memory: KeyValues | Packed,
         length: Int[Array, " batch"],
         trail: Trail,
         beam: Beam,
@@ -178,13 +178,12 @@ class MTP(Stepwise):
         target: Target,
         successors: Int[Array, "batch nodes"],
         hidden: Float[Array, "batch nodes hidden"],
-        start: Int[Array, " batch"],
+        positions: Int[Array, "batch nodes"],
         size: Int[Array, " batch"],
     ) -> KeyValues:
         """The keys and values of committed tokens. `hidden` is before the target's final norm."""
         attention, norm = self.layer.self_attn, self.layer.input_layernorm.operand
         x = self._join(target, successors, self.target_norm(hidden), size)
-        positions = start[:, None] + jnp.arange(x.shape[1], dtype=jnp.int32)
         return attention.keys_and_values(x, norm, size, attention.config.rope(positions))
 
 
