@@ -11,7 +11,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax.experimental.mosaic.gpu import core, utils
+from jax.experimental.mosaic.gpu import constraints, core, utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from tests.gpu_compile.cards import Card, compile_only_device
@@ -89,6 +89,8 @@ def compile_for(card: Card, jitted, *arguments, shardings=None, inspect=False, *
         mock.patch.dict(os.environ, {"MOSAIC_GPU_DUMP_TO": f"{folder}/mosaic"} if inspect else {}),
         # Mosaic neither compiles nor dumps a kernel whose hash it has seen.
         mock.patch.object(core, "hashlib", _salted(folder) if inspect else hashlib),
+        # To print these takes longer than to compile, and no test reads them.
+        mock.patch.object(constraints.ConstraintSystem, "__str__", lambda _: ""),
     ):
         (dumped := Path(folder, "mosaic")).mkdir()
         options = {
