@@ -31,7 +31,7 @@ def mix_experts(
     local = dataclasses.replace(mixture, adds_input=False) if cut else mixture
     if uses_cpu_kernels(implementation):
         mixed = cpu.mix_experts(x, local, size, norm)
-    elif is_pallas(implementation) and mixture.gate_up.is_wide and mixture.down.is_wide:
+    elif is_pallas(implementation):
         from pallas_kernels.experts import gpu
 
         mixed = _differentiable(gpu.mix_experts, x, local, size, norm)

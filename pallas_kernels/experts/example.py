@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.experts.records import Picks, Rules
+from pallas_kernels.matmul.gpu_example import random_weight
+from pallas_kernels.matmul.narrow import Narrow
 
 
 def random_stack(key: Array, shape: tuple[int, int, int], dtype: Any) -> Float[Array, "_ _ _"]:
@@ -31,5 +33,8 @@ def arguments(
         jax.random.normal(keys[1], x.shape) / 10,  # A larger residual would hide errors.
         jax.random.uniform(keys[2], norm_weight.shape, minval=0.5, maxval=1.5),
         Picks(experts, jax.random.uniform(keys[3], experts.shape, minval=0.5)),
-        *(random_stack(keys[4 + i], stack.shape, stack.dtype) for i, stack in enumerate(stacks)),
+        *(
+            random_weight(key, x) if isinstance(x, Narrow) else random_stack(key, x.shape, x.dtype)
+            for key, x in zip(keys[4:], stacks, strict=True)
+        ),
     )

@@ -18,6 +18,8 @@ Ref = Any
 """A kernel's view of an operand. Its class is private to JAX."""
 
 Index = Int[Array, ""] | int
+Place = Callable[[Array], tuple[Index, ...]]
+LEAST_COPIED_BYTES = 512  # Before Hopper, each of 128 threads copies four bytes or more.
 _Carry = TypeVar("_Carry")
 
 
@@ -68,12 +70,14 @@ class Stream(NamedTuple):
     """Tiles of the last two axes of `ref`. `place` gives a step's leading indices and corner.
 
     A tile must lie inside the array, and start at a column that is a multiple of its width. Its
-    first row and the array's number of rows are multiples of 8.
+    first row and the array's number of rows are multiples of 8. If it is not `swizzled`, it may
+    start at any row, but consists of whole rows, and has a multiple of `LEAST_COPIED_BYTES`.
     """
 
     ref: Ref
     shape: tuple[int, int]
-    place: Callable[[Array], tuple[Index, ...]]
+    place: Place
+    swizzled: bool = True
 
 
 def stream(
@@ -91,10 +95,11 @@ def stream(
             *leading, row, column = (lax.convert_element_type(x, "int32") for x in one.place(index))
             return *leading, row, lax.div(column, one.shape[1])
 
+        row_bytes = min(one.shape[1] * one.ref.dtype.itemsize, 128)
         return plgpu.BlockSpec(
             (*[None] * (len(one.ref.shape) - 2), pl.Element(one.shape[0]), one.shape[1]),
             place,
-            transforms=swizzled(one.ref.dtype, min(one.shape[1] * one.ref.dtype.itemsize, 128)),
+            transforms=swizzled(one.ref.dtype, row_bytes) if one.swizzled else (),
             oob_fill_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS,
         )
 

@@ -9,9 +9,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array, Float, Shaped
+from jax.experimental.mosaic.gpu import utils
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+from jaxtyping import Array, Float, Shaped, UInt16
 
 from pallas_kernels.gpu.cards import Card
 from pallas_kernels.gpu.launch import Index, Ref, plgpu, swizzled
@@ -70,6 +74,29 @@ def per_row(values: Shaped[Array, " rows"], like: Array) -> Shaped[Array, "rows 
 
 def per_column(values: Shaped[Array, " columns"], like: Array) -> Shaped[Array, "rows columns"]:
     return lax.broadcast_in_dim(values, like.shape, [1])
+
+
+def shifted_pairs(
+    card: Card, x: UInt16[Array, "rows columns"], left: int, layout: Any
+) -> UInt16[Array, "rows columns"]:
+    """`x << left`, or `x >> -left`, except that the bits which enter are a neighbour's.
+
+    It shifts whole registers of two values, which LLVM would take apart to shift them one by one.
+    """
+    if card.interpret or not left:
+        return x if not left else x << left if left > 0 else x >> -left
+
+    def shift(_: Any, tile: Any) -> Any:
+        found, word = tile.copy(), ir.IntegerType.get_signless(32)
+        move, count = arith.shli if left > 0 else arith.shrui, arith.constant(word, abs(left))
+        for index, pair in np.ndenumerate(tile.registers):
+            found.registers[index] = utils.bitcast(
+                move(utils.bitcast(pair, word), count), pair.type
+            )
+        return found
+
+    result = plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout=layout)
+    return plgpu.inline_mgpu(arg_types=(layout,), return_type=result)(shift)(x)
 
 
 def load(ref: Ref, layout: Any) -> Array:

@@ -9,7 +9,7 @@ from pallas_kernels.common.backend import Implementation, is_pallas, uses_cpu_ke
 from pallas_kernels.common.records import KeyValues, Norm
 from pallas_kernels.heads import cpu, reference
 from pallas_kernels.heads.records import HeadLayout, HeadNorms, Heads
-from pallas_kernels.matmul.api import linear
+from pallas_kernels.matmul.api import in_stored_order, linear
 from pallas_kernels.matmul.matrix import Matrix
 
 
@@ -30,10 +30,11 @@ def project_heads(
     The matrix's first part holds the queries. It is left out if the layout has no query heads.
     """
     kernels, first_part = matrix.implementation, int(not layout.heads)
-    if is_pallas(kernels) and matrix.is_wide:
+    if is_pallas(kernels) and not isinstance(matrix.data, tuple):
         from pallas_kernels.heads.gpu import heads
         from pallas_kernels.matmul.gpu import Product
 
+        x, norm = in_stored_order(x, matrix, norm)
         product = Product(x, matrix.data, norm and norm.weight, bias)
         weights = tuple(one and one.weight for one in head_norms)
         eps = tuple(one.eps if one else 0.0 for one in (norm, *head_norms))

@@ -26,7 +26,8 @@ from pallas_kernels.gpu.registers import Layouts, per_column, per_row
 from pallas_kernels.heads import reference
 from pallas_kernels.heads.records import HeadLayout, Heads
 from pallas_kernels.matmul import gpu as matmul
-from pallas_kernels.matmul.gpu import Product, Tiles
+from pallas_kernels.matmul.gpu import Product
+from pallas_kernels.matmul.gpu_weights import Tiles, tiles_for
 
 _LARGEST_HEAD = 256  # A larger one's weights outgrow shared memory.
 
@@ -122,7 +123,7 @@ def _tiles(
     run = math.gcd(cos.shape[-1], layout.head_size, 128)
     if run % 32 or layout.head_size > _LARGEST_HEAD:
         return []
-    return matmul.tiles_for(product, [run], layout.head_size // run, card)
+    return tiles_for(product.x, product.weight, [run], layout.head_size // run, card)
 
 
 def _twin(

@@ -45,9 +45,8 @@ def linear(
         y = jnp.concatenate([linear(x, piece, size, norm=norm) for piece in matrix.data], axis=-1)
         bias = None if bias is None else bias[skipped:]
         return reference.finish(y[..., skipped:], bias, gated, residual, gelu)
-    if matrix.order is not None:
-        x, norm = x[..., matrix.order], norm and Norm(norm.weight[matrix.order], norm.eps)
-    if is_pallas(matrix.implementation) and not is_partitioned(x) and matrix.is_wide:
+    x, norm = in_stored_order(x, matrix, norm)
+    if is_pallas(matrix.implementation) and not is_partitioned(x):
         from pallas_kernels.matmul import gpu
 
         product = gpu.Product(x, matrix.data, norm and norm.weight, bias)
@@ -57,6 +56,15 @@ def linear(
     if uses_cpu_kernels(matrix.implementation):
         return cpu.linear(x, matrix, size, norm, bias, gated, residual, first_part, gelu)
     return reference.linear(x, matrix.data, norm, bias, gated, residual, skipped, gelu)
+
+
+def in_stored_order(
+    x: Float[Array, "batch nodes inputs"], matrix: Matrix, norm: Norm | None
+) -> tuple[Float[Array, "batch nodes inputs"], Norm | None]:
+    """The inputs and their norm, rearranged as the matrix's columns are."""
+    if matrix.order is None:
+        return x, norm
+    return x[..., matrix.order], norm and Norm(norm.weight[matrix.order], norm.eps)
 
 
 def take_rows(matrix: Matrix, ids: Int[Array, "*ids"]) -> Float[Array, "*ids columns"]:

@@ -20,26 +20,28 @@ from jaxtyping import Array, Float
 from pallas_kernels.common.records import Norm
 from pallas_kernels.gpu import registers
 from pallas_kernels.gpu.cards import Card
-from pallas_kernels.gpu.launch import Index, Ref, Stream, launch, plgpu, stream
+from pallas_kernels.gpu.launch import Index, launch, plgpu
 from pallas_kernels.gpu.operation import Operation, random_like
 from pallas_kernels.gpu.registers import Layouts, per_column, per_row
-from pallas_kernels.matmul import reference
-
-MOST_ROWS = 256
-
-
-class Tiles(NamedTuple):
-    """A program makes `rows` by `outputs` sums, from `inputs` columns at a time."""
-
-    rows: int
-    outputs: int
-    inputs: int
-    stages: int
-    early: bool
+from pallas_kernels.matmul import gpu_narrow, reference
+from pallas_kernels.matmul.gpu_example import checked_weight, random_weight
+from pallas_kernels.matmul.gpu_weights import (
+    Adder,
+    Tiles,
+    fold_weights,
+    layouts_for,
+    padded_to,
+    stored_shape,
+    tiles_for,
+)
+from pallas_kernels.matmul.narrow import BAND, Narrow
 
 
 class Product(NamedTuple):
-    """The operands of `norm(x) @ weight.T + bias`: arrays outside a kernel, references inside."""
+    """The operands of `norm(x) @ weight.T + bias`: arrays outside a kernel, references inside.
+
+    The weight may be a `Narrow` of either.
+    """
 
     x: Any
     weight: Any
@@ -50,16 +52,20 @@ class Product(NamedTuple):
         """Without a norm, the inputs are rounded first, which XLA leaves to their producer."""
         x = self.x.reshape(-1, self.x.shape[-1])
         x = x.astype(self.weight.dtype) if self.norm is None else x
-        return self._replace(x=registers.padded_rows(x, tiles.rows))
+        rows, columns = stored_shape(self.weight)
+        if isinstance(self.weight, Narrow) and len(x) > gpu_narrow.FEW_ROWS:
+            x = jnp.pad(x, ((0, -len(x) % tiles.rows), (0, 0)))
+        x = registers.padded_rows(padded_to(x, columns), tiles.rows)
+        return Product(x, self.weight, padded_to(self.norm, columns), padded_to(self.bias, rows))
 
 
 def sums_of(
     refs: Product, row: Index, starts: Sequence[Index], eps: float, card: Card, tiles: Tiles
 ) -> list[Float[Array, "rows outputs"]]:
     """In a kernel, a tile of the product for each of these first rows of the weights."""
-    layouts, width = Layouts.shared(card, tiles.rows, refs.weight.dtype), refs.weight.shape[1]
+    layouts, width = layouts_for(refs.weight, card, tiles), refs.weight.shape[1]
 
-    def step(index: Array, weights: Sequence[Ref], carry: Any) -> Any:
+    def step(index: Array, adders: Sequence[Adder], carry: Any) -> Any:
         (sums, squares), columns = carry, pl.ds(index * tiles.inputs, tiles.inputs)
         if tiles.early and not card.interpret:  # Nothing but weights may be read before this.
             plgpu.griddepcontrol_launch_dependents()
@@ -69,16 +75,13 @@ def sums_of(
             squares += jnp.sum(x * x, axis=1)
             x *= per_column(registers.load(refs.norm.at[columns], layouts.left.reduce(0)), x)
         x = x.astype(refs.weight.dtype)
-        multiply = functools.partial(registers.multiply_shared, card, transposed=True)
-        return [multiply(total, x, w) for total, w in zip(sums, weights, strict=True)], squares
+        return [add(total, x) for total, add in zip(sums, adders, strict=True)], squares
 
-    streams = [
-        Stream(refs.weight, (tiles.outputs, tiles.inputs), lambda i, at=at: (at, i * tiles.inputs))
-        for at in starts
-    ]
+    places = [lambda index, at=at: (at, index * tiles.inputs) for at in starts]
     zeros = [registers.full((tiles.rows, tiles.outputs), 0, layouts.sums) for _ in starts]
     carry = zeros, registers.full((tiles.rows,), 0, layouts.left.reduce(1))
-    sums, squares = stream(card, streams, width // tiles.inputs, tiles.stages, step, carry)
+    steps = stored_shape(refs.weight)[1] // tiles.inputs
+    sums, squares = fold_weights(refs.weight, places, card, tiles, steps, step, carry)
     if refs.norm is not None:
         scale = lax.rsqrt(squares / width + eps)
         scale = registers.relayout(scale, layouts.left.reduce(1), layouts.sums.reduce(1))
@@ -109,54 +112,56 @@ def _kernel(
 ) -> Float[Array, "batch nodes outputs"]:
     batch, nodes, _ = product.x.shape
     outputs, layout = (len(product.weight) - skipped) // (1 + gated), Layouts.of(tiles.rows).sums
-    product = product.in_tiles(tiles)
+    product, stored = product.in_tiles(tiles), _stored_outputs(product, gated, skipped)
 
     def body(refs: SimpleNamespace) -> None:
         row, column = refs.row * tiles.rows, refs.column * tiles.outputs
+        if stored % tiles.outputs:  # The last tile is moved back, and so overlaps its neighbour.
+            last = (stored - tiles.outputs) // BAND  # In bands, so that Mosaic sees the alignment.
+            column = jnp.minimum(refs.column * (tiles.outputs // BAND), last) * BAND
         starts = [skipped + column + part * outputs for part in range(1 + gated)]
         y, *up = sums_of(refs.product, row, starts, eps, card, tiles)
         y, own = gate_of(y, gelu) * up[0] if gated else y, pl.ds(column, tiles.outputs)
         if refs.residual is not None:
             y += registers.load_rows(refs.residual.at[:, own], row, tiles.rows, layout)
-        registers.store_rows(refs.out.at[:, own], row, y, layout)
+        if not stored % tiles.outputs:
+            return registers.store_rows(refs.out.at[:, own], row, y, layout)
+        y = lax.optimization_barrier(y)  # Or else the last steps sink into the branches, and spill.
+        for at in range(0, tiles.outputs, BAND):
+            band = refs.out.at[:, pl.ds(column + at, BAND)], row, y[:, at : at + BAND], layout
+            is_own = column + at >= refs.column * tiles.outputs
+            pl.when(is_own)(functools.partial(registers.store_rows, *band))
 
     # The next product would round a gate's result anyway, and XLA cancels the two casts.
     dtype = product.weight.dtype if gated and residual is None else jnp.float32
     if residual is not None:
-        residual = registers.padded_rows(residual.reshape(-1, outputs), tiles.rows)
+        padded = padded_to(residual.reshape(-1, outputs), stored)
+        residual = registers.padded_rows(padded, tiles.rows)
     # Rows vary fastest, so programs that read the same weights run together and share the L2.
-    grid = {"column": outputs // tiles.outputs, "row": pl.cdiv(batch * nodes, tiles.rows)}
-    out = {"out": jax.ShapeDtypeStruct((len(product.x), outputs), dtype)}
+    grid = {"column": pl.cdiv(stored, tiles.outputs), "row": pl.cdiv(batch * nodes, tiles.rows)}
+    out = {"out": jax.ShapeDtypeStruct((len(product.x), stored), dtype)}
     found = launch(body, "linear", card, grid, {"product": product, "residual": residual}, out)
-    return found["out"][: batch * nodes].reshape(batch, nodes, outputs).astype(jnp.float32)
+    return found["out"][: batch * nodes, :outputs].reshape(batch, nodes, -1).astype(jnp.float32)
 
 
-def tiles_for(product: Product, widths: Sequence[int], parts: int, card: Card) -> list[Tiles]:
-    """For programs that take `parts` tiles of the weights, each with one of these `widths`."""
-    rows, (outputs, inputs) = math.prod(product.x.shape[:-1]), product.weight.shape
-    if rows > MOST_ROWS or product.weight.dtype != jnp.bfloat16 or inputs % 64 or outputs % 8:
-        return []
-    found = []
-    for width in widths:
-        tile = min(64, max(16, pl.next_power_of_2(rows)), 8192 // (parts * width))  # for registers
-        # A step reads at most 32 KiB of weights, and no more inputs than the registers hold.
-        most = min(256 if rows == 1 else 128, 16384 // (parts * width))
-        is_crowded = tile == 64 and parts > 1 and not card.copies_in_bulk  # Copies take some too.
-        span = math.gcd(inputs, 64 if is_crowded else max(64, most))
-        # Half of the shared memory, so that the next launch can start beside this one.
-        stages = (card.shared_kib << 9) // (2 * parts * width * span)
-        found.append(Tiles(tile, width, span, min(max(stages, 2), 6), card.copies_in_bulk))
-    return found + [tiles._replace(early=False) for tiles in found[:1] if tiles.early]
+def _stored_outputs(product: Product, gated: bool, skipped: int) -> int:
+    rows = len(product.weight) if gated else stored_shape(product.weight)[0]
+    return (rows - skipped) // (1 + gated)
 
 
 def _tiles(
     product: Product, residual: Any, *, gated: bool, skipped: int, card: Card, **_: Any
 ) -> list[Tiles]:
     """Wider tiles read the inputs fewer times, as long as they leave no processor idle."""
-    outputs = (len(product.weight) - skipped) // (1 + gated)
-    widths = [width for width in (128, 64, 32) if outputs % width == 0 and width << gated <= 128]
+    outputs, widths = _stored_outputs(product, gated, skipped), (128, 64, 32)[gated:]
+    if isinstance(product.weight, Narrow) and outputs % BAND == skipped % BAND == 0:
+        widths = [width for width in widths if width <= outputs]
+    elif isinstance(product.weight, Narrow):
+        return []
+    else:
+        widths = [width for width in widths if outputs % width == 0]
     widths.sort(key=lambda width: max(card.processors - outputs // width, 0))
-    return tiles_for(product, widths[:2], 1 + gated, card)
+    return tiles_for(product.x, product.weight, widths[:2], 1 + gated, card)
 
 
 def _twin(
@@ -168,12 +173,20 @@ def _twin(
 
 
 def example_product(key: Array, product: Product) -> Product:
-    product = random_like(key, product)
-    return product._replace(weight=product.weight * product.weight.shape[1] ** -0.5)
+    weight = random_weight(jax.random.fold_in(key, 4), product.weight)
+    return random_like(key, product._replace(weight=None))._replace(weight=weight)
 
 
 def _example(key: Array, product: Product, residual: Any, **_: Any) -> tuple[Any, ...]:
     return example_product(key, product), random_like(key, residual)
 
 
-linear = Operation("linear", _twin, _kernel, _tiles, _example, lambda *_, **__: 2e-2)
+def _checked_at(product: Product, residual: Any) -> tuple[Any, ...]:
+    if product.bias is None and residual is None:
+        product = product._replace(weight=checked_weight(product.weight))
+    return product, residual
+
+
+linear = Operation(
+    "linear", _twin, _kernel, _tiles, _example, lambda *_, **__: 2e-2, checked_at=_checked_at
+)

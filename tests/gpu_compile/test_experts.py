@@ -5,7 +5,7 @@ import math
 import jax
 import pytest
 
-from pallas_kernels import Backend, Norm, Routing
+from pallas_kernels import CODINGS, Backend, Norm, Routing
 from pallas_kernels.experts.gpu import route, router, run_picks
 from pallas_kernels.experts.records import Picks, Rules
 from specjax.checkpoints.weights import RandomWeights
@@ -14,6 +14,7 @@ from tests.gpu_compile.cards import CARDS
 from tests.gpu_compile.checks import copies, host_waits, tf32_products
 from tests.gpu_compile.compiler import compile_for
 from tests.gpu_compile.kernels import each_tile
+from tests.kernels.gpu_cases import narrow_shape
 
 Shape = jax.ShapeDtypeStruct
 QWEN = {"shared": 1, "shared_gate": True}
@@ -42,6 +43,9 @@ PRODUCTS = [
     ("gemma-26b", 1, "bfloat16", "rtxpro6000"),
     ("gemma-26b", 17, "bfloat16", "rtxpro6000"),
     ("ling-flash", 64, "bfloat16", "a100"),
+    *(("qwen3.5-35b", rows, "int4", card) for rows in (1, 1024) for card in ("rtx4090", "h100")),
+    ("gemma-26b", 1, "int8", "a100"),
+    ("gemma-26b", 64, "int8", "rtxpro6000"),
 ]
 
 
@@ -51,16 +55,19 @@ def test_products(model, rows, dtype, card, report):
     is_gemma, limits = "gemma" in model, (4.0 if routing.sigmoid else math.inf, math.inf)
     rules = Rules(routing, held, limits, gelu=is_gemma, adds_input=not is_gemma, eps=1e-6)
     picks = Picks(*(Shape((rows, routing.picks), kind) for kind in ("i4", "f4")))
-    stacks = [Shape((rules.absent, *x), dtype) for x in [(2 * width, hidden), (hidden, width)]]
+    shapes = [(rules.absent, 2 * width, hidden), (rules.absent, hidden, width)]
+    coding = CODINGS.get(dtype)
+    stacks = [narrow_shape(coding, *x) if coding else Shape(x, dtype) for x in shapes]
     arguments = Shape((1, rows, hidden), "f4"), Shape((hidden,), "f4"), picks, *stacks
     kernels = ["experts_up", "experts_down"] + ["experts_group", "experts_sum"] * (rows > 1)
     for tiles, program in each_tile(
         run_picks, card, report, *arguments, kernels=kernels, rules=rules
     ):
-        assert program.launches() == len(kernels)
+        assert program.launches() == len(kernels) + bool(coding and width % 128)  # XLA pads.
         for kernel in kernels:
             assert ("griddepcontrol.wait" in program.dump(kernel, "ptx")) == tiles.early
-        assert ("wgmma" in program.dump("experts_up", "ptx")) == (card == "h100" and rows >= 512)
+        uses_wgmma = card == "h100" and rows >= 512 and not coding
+        assert ("wgmma" in program.dump("experts_up", "ptx")) == uses_wgmma
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -6,13 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import HeadLayout, KeyValues, Visibility
+from pallas_kernels import CODINGS, HeadLayout, KeyValues, Visibility
 from pallas_kernels.attention.gpu.append import append
 from pallas_kernels.attention.gpu.attention import attention
 from pallas_kernels.heads.gpu import heads
 from pallas_kernels.matmul.gpu import Product
 from tests.gpu_compile.checks import copies
 from tests.gpu_compile.kernels import each_tile, on_each_card
+from tests.kernels.gpu_cases import narrow_shape
 
 Shape = jax.ShapeDtypeStruct
 
@@ -72,13 +73,16 @@ PROJECTIONS = {
     "gated_node": (1, 1, HeadLayout(16, 4, 256, gated=True), 32),
     "batch": (3, 5, HeadLayout(9, 3, 64), 32),
     "context": (1, 256, HeadLayout(0, 2, 256, keys_as_values=True), 128),
+    "int4_gated": (1, 64, HeadLayout(24, 4, 256, gated=True), 32, CODINGS["int4"]),
+    "int8_node": (1, 1, HeadLayout(32, 8, 128), 64, CODINGS["int8"]),
 }
 
 
 @on_each_card(PROJECTIONS, quick={"h100": "one_node", "rtx4090": "tree"})
 def test_heads(case, card, report):
-    batch, nodes, layout, pairs = PROJECTIONS[case]
+    batch, nodes, layout, pairs, *coding = PROJECTIONS[case]
     weight = Shape((sum(layout.slots) * layout.head_size, 2560), "bfloat16")
+    weight = narrow_shape(*coding, *weight.shape) if coding else weight
     product = Product(Shape((batch, nodes, 2560), "f4"), weight, Shape((2560,), "f4"))
     angles, norms = Shape((batch, nodes, pairs), "f4"), (Shape((layout.head_size,), "f4"),) * 3
     arguments, settings = (product, angles, angles, norms), {"layout": layout, "eps": (1e-6,) * 4}

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import KeyValues, Visibility
+from pallas_kernels import KeyValues, Quantized, Visibility
+from pallas_kernels.matmul.narrow import Narrow
 
 
 def ancestry(parents):
@@ -53,6 +54,17 @@ def attention_inputs(
         KeyValues(normal(kv_heads, capacity), normal(kv_heads, capacity)),
         Visibility(jnp.asarray(masks), *counts),
     )
+
+
+def quantized_zeros(coding, *shape):
+    """For `jax.eval_shape`."""
+    group_of = np.arange(shape[-1]) // coding.group
+    scales = jnp.zeros((*shape[:-1], group_of[-1] + 1))
+    return Quantized(jnp.zeros(shape, "u1"), scales, scales.astype("u1"), group_of, coding)
+
+
+def narrow_shape(coding, *shape):
+    return jax.eval_shape(lambda: Narrow.of(quantized_zeros(coding, *shape), jnp.dtype("bfloat16")))
 
 
 def equations(jaxpr):

@@ -23,9 +23,19 @@ from pallas_kernels.experts.gpu.vectors import THREADS, await_inputs
 from pallas_kernels.experts.records import Picks, Rules
 from pallas_kernels.gpu import registers
 from pallas_kernels.gpu.cards import Card
-from pallas_kernels.gpu.launch import Ref, Stream, launch, stream
+from pallas_kernels.gpu.launch import launch
 from pallas_kernels.gpu.operation import Operation
-from pallas_kernels.matmul.gpu import Product, Tiles, gate_of, sums_of
+from pallas_kernels.matmul import gpu_narrow
+from pallas_kernels.matmul.gpu import Product, gate_of, sums_of
+from pallas_kernels.matmul.gpu_weights import (
+    Adder,
+    Tiles,
+    fold_weights,
+    layouts_for,
+    padded_to,
+    stored_shape,
+)
+from pallas_kernels.matmul.narrow import Narrow
 
 
 class Tiling(NamedTuple):
@@ -40,8 +50,8 @@ def _kernel(
     x: Float[Array, "batch nodes hidden"],
     norm_weight: Float[Array, " hidden"],
     picks: Picks,
-    gate_up: Float[Array, "stacked both hidden"],
-    down: Float[Array, "stacked hidden width"],
+    gate_up: Float[Array, "stacked both hidden"] | Narrow,
+    down: Float[Array, "stacked hidden width"] | Narrow,
     *,
     rules: Rules,
     card: Card,
@@ -72,7 +82,8 @@ def _multiply(
 ) -> Float[Array, "tiles places outputs"]:
     """Each tile of `product.x`, or else its only one, times its expert's matrix in the stack."""
     outputs, stack = product.weight.shape[1] // (1 + gated), product.weight
-    layout = registers.Layouts.shared(card, tiles.rows, stack.dtype).sums
+    layout = layouts_for(stack, card, tiles).sums
+    product = product._replace(x=padded_to(product.x, stored_shape(stack)[1]))
 
     def body(refs: SimpleNamespace) -> None:
         await_inputs(card, early)
@@ -81,7 +92,8 @@ def _multiply(
         @pl.when(expert < rules.absent)
         def _() -> None:
             x = refs.product.x.at[refs.tile if len(product.x) > 1 else 0]
-            own = refs.product._replace(x=x, weight=refs.product.weight.at[expert])
+            matrix = jax.tree.map(lambda ref: ref.at[expert], refs.product.weight)
+            own = refs.product._replace(x=x, weight=matrix)
             starts = [column + part * outputs for part in range(1 + gated)]
             y, *up = sums_of(own, 0, starts, rules.eps, card, tiles)
             if gated and min(rules.limits) < math.inf:
@@ -105,14 +117,15 @@ def _down_and_sum(
     inner: Float[Array, "picks 1 width"],
     experts: Int[Array, " picks"],
     weights: Float[Array, " picks"],
-    down: Float[Array, "stacked hidden width"],
+    down: Float[Array, "stacked hidden width"] | Narrow,
     tiles: Tiles,
     rules: Rules,
     card: Card,
     early: bool,
 ) -> Float[Array, "1 hidden"]:
     """One stream runs through all the picks. An early start fetches beside the first product."""
-    layouts, steps = registers.Layouts.of(tiles.rows), down.shape[2] // tiles.inputs
+    layouts, inner = registers.Layouts.of(tiles.rows), padded_to(inner, stored_shape(down)[1])
+    steps = inner.shape[2] // tiles.inputs
 
     def body(refs: SimpleNamespace) -> None:
         column, experts = refs.column * tiles.outputs, refs.experts
@@ -128,17 +141,15 @@ def _down_and_sum(
             rank, first = locate(step)
             return experts[rank], column, first
 
-        def add(step: Array, matrices: Sequence[Ref], total: Array) -> Array:
+        def add(step: Array, adders: Sequence[Adder], total: Array) -> Array:
             await_inputs(card, early)
             rank, first = locate(step)
             row = refs.inner.at[rank, :, pl.ds(first, tiles.inputs)]
             row = registers.load_rows(row, 0, tiles.rows, layouts.left)
-            result = registers.multiply_shared(card, zeros(), row, matrices[0], transposed=True)
-            return total + refs.weights[rank] * result
+            return total + refs.weights[rank] * adders[0](zeros(), row)
 
         zeros = functools.partial(registers.full, (tiles.rows, tiles.outputs), 0, layouts.sums)
-        matrices = Stream(refs.down, (tiles.outputs, tiles.inputs), place)
-        total = stream(card, [matrices], ends[-1] * steps, tiles.stages, add, zeros())
+        total = fold_weights(refs.down, [place], card, tiles, ends[-1] * steps, add, zeros())
         await_inputs(card, early)  # The stream of a padding node has no steps.
         own = pl.ds(column, tiles.outputs)
         if rules.adds_input:
@@ -156,23 +167,29 @@ def _tiles(
     rows, (_, hidden, width), itemsize = len(picks.experts), down.shape, down.dtype.itemsize
     if hidden % THREADS or width % 32 or down.dtype not in ("bfloat16", "float32"):
         return []
+    narrow = [stack for stack in (gate_up, down) if isinstance(stack, Narrow)]
+    if not all(map(gpu_narrow.suits, narrow)):
+        return []
 
-    def fitted(places: int, outputs: int, inputs: int, parts: int) -> Tiles:
+    def fitted(stack: Any, places: int, outputs: int, parts: int) -> Tiles:
+        if isinstance(stack, Narrow):
+            span, stages = gpu_narrow.steps_for(stack, rows, parts * outputs, card)
+            return Tiles(places, outputs, span, stages, early=False)
         # A step reads at most 32 KiB of weights, and no more inputs than the registers hold.
         most = 64 if itemsize == 4 else min(256 if rows == 1 else 128, 16384 // (parts * outputs))
-        span = math.gcd(inputs, most)
+        span = math.gcd(stack.shape[2], most)
         # Half of the shared memory, so that two programs run on each processor.
         stages = ((card.shared_kib - 6) << 9) // (parts * outputs * span * itemsize)
         return Tiles(places, outputs, span, min(max(stages, 2), 6), early=False)
 
     def tiling(places: int, wide: bool) -> Tiling:
         up, second = (math.gcd(width, 64), 128) if wide else (32, 32 if rows == 1 else 64)
-        products = fitted(places, up, hidden, 2), fitted(places, second, width, 1)
+        products = fitted(gate_up, places, up, 2), fitted(down, places, second, 1)
         return Tiling(*products, early=card.copies_in_bulk)
 
     # A tile has room for twice an expert's mean load, so that most experts need only one.
     load = pl.cdiv(2 * rows * rules.routing.active, rules.routing.experts)
-    places = min(max(pl.next_power_of_2(load), 16), 64)
+    places = min(max(pl.next_power_of_2(load), 16), gpu_narrow.most_rows(128) if narrow else 64)
     if rows == 1 or itemsize == 4:
         found = [tiling(16, wide=False)]
     else:
