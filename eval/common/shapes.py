@@ -26,6 +26,14 @@ QWEN3_5_4B = QWEN3_5 | {
     "intermediate_size": 9216,
     "tie_word_embeddings": True,
 }
+QWEN3_5_27B = QWEN3_5 | {
+    "num_hidden_layers": 64,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+}
 QWEN3_5_35B = QWEN3_5 | {
     "model_type": "qwen3_5_moe_text",
     "num_hidden_layers": 40,

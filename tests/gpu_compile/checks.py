@@ -13,6 +13,7 @@ import jax
 from tests.gpu_compile.compiler import Program
 
 _HLO_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
+_HLO_TYPES |= {"uint16": "u16", "uint32": "u32"}  # narrow weights and their headers
 # These name or pass on buffers and write none themselves.
 FREE = {"parameter", "get-tuple-element", "tuple", "bitcast", "while", "conditional", "call"}
 _CONTROL = {"while", "conditional", "call", "async-start"}
