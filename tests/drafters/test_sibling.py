@@ -46,7 +46,9 @@ def test_its_own_twin_is_accepted_whole_and_a_later_turn_resumes(target, folder)
 
 
 @pytest.mark.parametrize("kind", ["padded", pytest.param("sliding", marks=THOROUGH), "hybrid"])
-def test_each_draft_has_the_siblings_own_probability_even_after_a_rest(kind, target, tmp_path):
+def test_each_draft_has_the_siblings_own_probability_even_after_a_rest(
+    kind, target, tmp_path, monkeypatch
+):
     if kind == "hybrid":
         from tests.support.hybrids import write_hybrid
 
@@ -54,6 +56,7 @@ def test_each_draft_has_the_siblings_own_probability_even_after_a_rest(kind, tar
     else:
         own = {"vocab_size": 288} if kind == "padded" else SLIDING
         write_target(tmp_path, num_hidden_layers=1, hidden_size=32, **own)
+    monkeypatch.setattr(sibling, "_SHARPNESS", 2.0)  # Random weights then give deep trees.
     engine = target.with_drafter(tmp_path, nodes=7)
     alone, programs = specjax.load(tmp_path, None, dtype="float32"), engine.scheduler.programs
     request = engine.request(PROMPT, {"max_new_tokens": 99}).options.for_loop([0], 264)
