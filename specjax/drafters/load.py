@@ -33,10 +33,10 @@ _NODE_WORTH = 2.0
 # The default `confidence`, chosen on prompts that SmolLM2-135M-Instruct's MTP head had not seen.
 # A node is pruned if it is less likely than `_PRUNED_SHARE` of the confidence.
 _CONFIDENCE, _PRUNED_SHARE = 0.06, 0.01
-_MOST_CONFIDENCE, _MOST_FOR_SIBLING = 0.5, 0.65
-# A sibling makes rounds long, so the time of its pass is worth more tokens. Beside narrow weights,
-# the target's row for its node also costs more. Its small matrices are read more slowly.
-_SIBLING_WORTH, _NARROW_ROW, _SIBLING_OVERHEAD = 4.0, 1.5, 1.3
+_MOST_CONFIDENCE, _MOST_FOR_SIBLING = 0.5, 0.8
+# A sibling makes rounds long, so the time of its pass is worth more tokens, and so is that of the
+# target's row for its node, most of all with narrow weights. Its small matrices are read slowly.
+_SIBLING_WORTH, _WIDE_ROW, _NARROW_ROW, _SIBLING_OVERHEAD = 4.0, 1.5, 2.2, 1.3
 
 AnyDrafter = Trained | Sibling | Lookup | Plain | Union
 Files = DrafterFiles | SiblingFiles
@@ -205,7 +205,8 @@ def _confidence(model: Decoder, files: Files, floor: float) -> float:
     """A pass cannot repay its cost on a path that is less likely than that cost."""
     if isinstance(files, DrafterFiles):
         return min(max(files.pass_cost(model), _CONFIDENCE), _MOST_CONFIDENCE)
-    cost = _SIBLING_WORTH * files.pass_cost(model) + floor * (_NARROW_ROW if model.is_narrow else 1)
+    row = floor * (_NARROW_ROW if model.is_narrow else _WIDE_ROW)
+    cost = _SIBLING_WORTH * files.pass_cost(model) + row
     return min(max(cost, _CONFIDENCE), _MOST_FOR_SIBLING)
 
 
