@@ -82,6 +82,7 @@ class Plan:
     measured_prompts: int | None = None  # of the held-out ones, for tokens per round; None for all
     vocabulary_growth: float = 0.0  # the share by which new tokens may extend that of `init`
     keeps_start: bool = False  # whether the first weights stay, if the last accept less
+    prefill_tokens: int = 0  # that a device prefills at once, if a pass has no more
 
     @property
     def sequences(self) -> int:
@@ -218,6 +219,7 @@ def make_plan(
         nodes=15 if small_machine else 63,
         chunk_logits=2**22 if on_cpu else 2**28,
         unroll=unroll,
+        prefill_tokens=0 if on_cpu else 2**15,
     )
     held_out = recipe.held_out or max(defaults.held_out, _VERDICT_PROMPTS if on_cpu else 20)
     defaults = dataclasses.replace(
