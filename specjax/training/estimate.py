@@ -17,6 +17,8 @@ from specjax.errors import SpecjaxError
 from specjax.machine import shown
 from specjax.sharding.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
+from specjax.training.dataset.packing import row_room
+from specjax.training.dataset.prefills import SORTED_PREFILLS, prefill_depth
 from specjax.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -40,9 +42,11 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None
     block, length = drafter.layers[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
     slots = batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
-    # Attention scores and the MLP, each with its gradient and a copy in passing.
+    room, depth = row_room(plan.anchors, length).tokens, prefill_depth(plan, devices)
+    # The MLP and any attention scores that exist whole, each with its gradient and a copy.
     width = block.mlp.width * getattr(block.mlp, "count", 1)  # Every expert sees every row.
-    layer = 12 * slots * (block.attention.heads * length + 2 * width + target.hidden_size)
+    scores = min(slots * block.attention.heads * room, plan.chunk_logits)
+    layer = 12 * (scores + slots * (2 * width + target.hidden_size))
     cached = target.cache_bytes(length, dtype)
     features = feature_bytes(plan, target, dtype)
     # A selector's table for every draft token: itself, a pass's gradient, and their sum.
@@ -56,7 +60,8 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None
         + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
         "a training pass": layer * (1 if plan.remat else len(drafter.layers))
         + 12 * min(plan.chunk_logits, slots * vocabulary)
-        + batch * ((2 + group) * length * features + cached),
+        + batch * (2 + SORTED_PREFILLS * depth * group) * room * features
+        + batch * depth * (group * length * features + cached),
         "writing answers": math.ceil(plan.answer_batch / replicas)
         * (
             cached

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import signal
@@ -18,7 +19,7 @@ from specjax.errors import SpecjaxError
 from specjax.serving.state import FlatModules
 from specjax.sharding.hosts import broadcast, gathered
 from specjax.training import parallel
-from specjax.training.dataset.batches import Batches
+from specjax.training.dataset.batches import Batches, Pass, Tally
 from specjax.training.outputs.checkpoints import Position
 from specjax.training.plan import Plan
 from specjax.training.schedule import Phase, phase_at
@@ -54,6 +55,9 @@ class Trainer:
     batches: Batches
     mesh: Mesh | None = None
     first_batches: Batches | None = None  # for the first of two stages, if they differ
+    _ahead: dict[tuple[Batches, int], tuple[Iterator[Pass], Tally]] = dataclasses.field(
+        default_factory=dict, init=False
+    )
 
     @property
     def steps(self) -> int | None:
@@ -69,18 +73,14 @@ class Trainer:
         """Step `number`, counted from 0, and its figures. The old state is used up."""
         begin, add, update = parallel.programs(self.mesh)
         drafter, sums = begin(self.setup, self.frozen, state.parameters, state.scales)
-        anchors = context = positions = 0
-        visits = range(number * self.plan.sequences, (number + 1) * self.plan.sequences)
-        batch = self.plan.at_once(self.mesh.size if self.mesh else 1)
         batches = self.batches if phase.objective.has_modes else self.first_batches or self.batches
-        for first in range(0, len(visits), batch):
-            given = batches.take(visits[first : first + batch], batch)
-            anchors += int(given.anchor_count.sum())
-            context += int(given.length[given.anchor_count > 0].sum())
-            positions += int(given.anchors.sum())
+        passes, tally = self._ahead.pop((batches, number), None) or self._take(batches, number)
+        for given in passes:
             jax.block_until_ready(sums.skipped)  # One pass is made ready ahead, and no more.
-            sums = add(phase.objective, self.frozen, drafter, sums, parallel.deal(given, self.mesh))
+            sums = add(phase.objective, self.frozen, drafter, sums, given)
         state, norm = update(self.setup, self.frozen, state, sums, np.array(phase.rates, "f4"))
+        # The devices are still busy, and would otherwise wait for the next step's first pass.
+        self._ahead = {(batches, number + 1): self._take(batches, number + 1)}
         loss, skipped = parallel.totals((sums.loss, sums.skipped), self.mesh)
         accuracy = loss.hits / np.maximum(loss.labels, 1)
         return state, {
@@ -88,9 +88,9 @@ class Trainer:
             "accuracy_by_position": [round(float(share), 4) for share in accuracy],
             "learning_rate": phase.rates[phase.objective.selects] * self.plan.learning_rate,
             "gradient_norm": float(norm),
-            "anchors": anchors,
-            "context_tokens": context,
-            "mean_anchor_position": round(positions / anchors, 1),
+            "anchors": tally.anchors,
+            "context_tokens": tally.tokens,
+            "mean_anchor_position": round(tally.positions / tally.anchors, 1),
             "skipped": int(skipped),
             **({"mode_wins": loss.wins.tolist()} if len(loss.wins) > 1 else {}),
         }
@@ -150,6 +150,13 @@ class Trainer:
             logger.info("Saved at step %d. The same command resumes.", position.step)
             raise KeyboardInterrupt
         return state
+
+    def _take(self, batches: Batches, number: int) -> tuple[Iterator[Pass], Tally]:
+        """Step `number`'s passes, on their devices. The first is made at once."""
+        visits = range(number * self.plan.sequences, (number + 1) * self.plan.sequences)
+        passes, tally = batches.take(visits, self.plan.at_once(self.mesh.size if self.mesh else 1))
+        dealt = (parallel.deal(given, self.mesh) for given in passes)
+        return itertools.chain([next(dealt)], dealt), tally
 
     def _advance(self, position: Position, duration: float, reserve: float) -> float:
         """The progress after the next step. The clock spreads the rest over the time left."""

@@ -48,7 +48,9 @@ def place_state(state: TrainState, mesh: Mesh | None) -> TrainState:
 
 def deal(given: Pass, mesh: Mesh | None) -> Pass:
     """Each device gets an equal run of the rows."""
-    return Pass(*(distribute(array, mesh, _DEALT) for array in given)) if mesh else given
+    if mesh is None:
+        return jax.device_put(given)
+    return jax.tree.map(lambda array: distribute(array, mesh, _DEALT), given)
 
 
 def own_rows(count: int, mesh: Mesh | None) -> list[int]:

@@ -87,10 +87,10 @@ def scaled(parameters: Tensors, scales: Tensors) -> Tensors:
 
 
 def as_batch(given: Pass, dtype: str, hidden_size: int) -> Batch:
-    tokens, length, bits, anchors, anchor_count = map(jnp.asarray, given)
+    tokens, length, bits, *anchors = jax.tree.map(jnp.asarray, given)
     vectors = lax.bitcast_convert_type(bits, dtype).astype(jnp.float32)
     features = Features(vectors[..., -hidden_size:], vectors[..., :-hidden_size])
-    return Batch(tokens, length, features, anchors, anchor_count)
+    return Batch(tokens, length, features, *anchors)
 
 
 def _assemble(

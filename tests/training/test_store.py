@@ -92,17 +92,18 @@ def test_a_sweep_spreads_anchors_over_the_answers(sizes, anchors, seed):
     with tempfile.TemporaryDirectory() as name:
         table = TokenTable(Path(name) / "t")
         table.append(rows_of(sizes))
-        batches, again = (
-            Batches(table, len(sizes), anchors, seed, lambda numbers, *_: numbers) for _ in "ab"
-        )
+        batches, again = (Batches(table, len(sizes), anchors, seed, iter) for _ in "ab")
         seen = collections.defaultdict(list)
         for number in range(batches.per_sweep, 2 * batches.per_sweep):
-            given = batches.take(range(number, number + 1), 1)
+            (given,), _ = batches.take(range(number, number + 1), 1)
+            row = given.features.rows[0][0].number
             chosen = given.anchors[0, : given.anchor_count[0]].tolist()
             assert len(set(chosen)) == len(chosen)
-            assert given.tokens[0, 0] == 1000 * given.features[0]
-            seen[given.features[0]] += chosen
-        assert np.array_equal(again.take(range(number, number + 1), 1).anchors, given.anchors)
+            assert given.tokens[0, 0] == 1000 * row
+            seen[row] += chosen
+        assert np.array_equal(
+            next(again.take(range(number, number + 1), 1)[0]).anchors, given.anchors
+        )
     for row, (prompt, answer) in enumerate(sizes):
         assert set(seen[row]) <= set(range(prompt, prompt + answer - 1))
         assert len(set(seen[row])) >= answer - 1 - anchors / 2

@@ -17,6 +17,7 @@ from specjax.serving.programs import padded, prefill_program
 from specjax.serving.recorder import Recorder, batch_chunk, record, recording_scheduler
 from specjax.serving.request import Request
 from specjax.serving.state import FlatModules
+from specjax.sharding.mesh import replica_count
 from specjax.targets import Decoder
 from specjax.training.dataset.store import TokenRow
 
@@ -52,6 +53,7 @@ class Rollout:
     ) -> UInt[Array, "batch capacity width"]:
         tokens, lengths = padded([row.tokens[:-1] for row in rows], batch, capacity)
         sampler, stop = Sampler.create([0] * batch), Stop.create(self._vocabulary, 1, batch=batch)
-        chunk = batch_chunk(self._target, batch, capacity)
-        inputs = place_rows((sampler, stop, tokens, lengths), self._target.precision.mesh)
+        mesh = self._target.precision.mesh
+        chunk = batch_chunk(self._target, batch // replica_count(mesh), capacity)
+        inputs = place_rows((sampler, stop, tokens, lengths), mesh)
         return prefill_program(self._models, *inputs, chunk).draft

@@ -1,7 +1,8 @@
-"""Which rows and anchors each pass trains on: a pure function of the seed and the pass's number."""
+"""Which rows and anchors each step trains on: a pure function of the seed and the step's number."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,12 +10,29 @@ from jaxtyping import Array, Int, UInt
 
 from specjax.errors import SpecjaxError
 from specjax.serving.programs import padded
+from specjax.training.dataset.packing import Size, pack, row_room
 from specjax.training.dataset.store import TokenRow, TokenTable
 
 _SHORTEST_BUCKET = 128
 
-FeatureSource = Callable[[list[int], list[TokenRow], int], np.ndarray | Array]
-"""From rows, by number and content, to their features, padded to a capacity."""
+
+class Placed(NamedTuple):
+    """Example `number`, from place `start` of a pass's row on."""
+
+    number: int
+    text: TokenRow
+    start: int = 0
+
+
+class Layout(NamedTuple):
+    """The sequences in each row of a pass."""
+
+    rows: list[list[Placed]]
+    capacity: int
+
+
+FeatureSource = Callable[[Sequence[Layout]], Iterator[np.ndarray | Array]]
+"""The features of each of these passes, made no sooner than need be."""
 
 
 class Pass(NamedTuple):
@@ -25,6 +43,15 @@ class Pass(NamedTuple):
     features: UInt[np.ndarray | Array, "batch capacity width"]
     anchors: Int[np.ndarray | Array, "batch anchors"]
     anchor_count: Int[np.ndarray | Array, " batch"]
+    positions: Int[np.ndarray | Array, "batch capacity"] | None = None
+
+
+class Tally(NamedTuple):
+    """A step's anchors, the sum of their positions, and the tokens of their sequences."""
+
+    anchors: int
+    positions: int
+    tokens: int
 
 
 class Batches:
@@ -57,16 +84,37 @@ class Batches:
             lambda sweep: np.random.RandomState([seed, sweep]).permutation(self.per_sweep)
         )
 
-    def take(self, visits: range, batch: int) -> Pass:
-        """These visits, counted from the run's first. Rows without anchors fill up the batch."""
-        numbers, rows, anchors = map(list, zip(*map(self._visit, visits), strict=True))
-        numbers, rows = (some + some[:1] * (batch - len(visits)) for some in (numbers, rows))
-        capacity = bucket(max(len(row.tokens) for row in rows), self._longest)
-        return Pass(
-            *padded([row.tokens for row in rows], batch, capacity),
-            self._source(numbers, rows, capacity),
-            *padded(anchors, batch, self._anchors),
-        )
+    def take(self, visits: range, batch: int) -> tuple[Iterator[Pass], Tally]:
+        """Passes of `batch` rows that hold these visits, counted from the run's first."""
+        numbers, texts, anchors = zip(*map(self._visit, visits), strict=True)
+        sizes = [Size(len(x), len(text.tokens)) for x, text in zip(anchors, texts, strict=True)]
+        room = row_room(self._anchors, self._longest)
+        passes, starts = pack(sizes, room, batch), [0] * len(sizes)
+
+        def layout(rows: list[list[int]]) -> Layout:
+            for row in rows:
+                for before, visit in itertools.pairwise(row):
+                    starts[visit] = starts[before] + sizes[before].tokens
+            length = max(sum(sizes[visit].tokens for visit in row) for row in rows)
+            capacity = bucket(length, self._longest if length <= self._longest else room.tokens)
+            placed = [[Placed(numbers[i], texts[i], starts[i]) for i in row] for row in rows]
+            return Layout(placed, capacity)
+
+        def filled(rows: list[list[int]], features: np.ndarray | Array, capacity: int) -> Pass:
+            def joined(part: Callable[[int], np.ndarray], width: int) -> tuple[np.ndarray, ...]:
+                whole = [np.concatenate([*map(part, row)]) if row else [] for row in rows]
+                return padded(whole, batch, width)
+
+            places, counts = joined(lambda i: starts[i] + anchors[i], self._anchors)
+            # Padding repeats the last anchor, so that it attends to no other part of the row.
+            places = np.maximum.accumulate(places, axis=1)
+            positions = joined(lambda i: np.arange(sizes[i].tokens), capacity)[0]
+            tokens, length = joined(lambda i: texts[i].tokens, capacity)
+            return Pass(tokens, length, features, places, counts, positions)
+
+        layouts, every = list(map(layout, passes)), np.concatenate(anchors)
+        given = map(filled, passes, self._source(layouts), (each.capacity for each in layouts))
+        return given, Tally(len(every), int(every.sum()), sum(size.tokens for size in sizes))
 
     def _visit(self, count: int) -> tuple[int, TokenRow, Int[np.ndarray, " anchors"]]:
         sweep, place = divmod(count, self.per_sweep)

@@ -19,7 +19,8 @@ from specjax.sharding.hosts import broadcast, fail_together, leads, once
 from specjax.sharding.mesh import to_host
 from specjax.targets import Decoder
 from specjax.training.dataset.answers import Rollout
-from specjax.training.dataset.batches import Batches, bucket
+from specjax.training.dataset.batches import Batches, Layout, Placed, bucket
+from specjax.training.dataset.prefills import prefill_depth, prefilled
 from specjax.training.dataset.store import FeatureFile, Store, TokenRow, TokenTable
 from specjax.training.initial import SAMPLE
 from specjax.training.parallel import own_rows
@@ -158,12 +159,11 @@ class Corpus:
     def _first_features(self, count: int) -> Iterator[tuple[TokenRow, np.ndarray]]:
         """In the shapes of training's passes, so that the target is compiled for no others."""
         batch = self._plan.at_once(self._mesh.size if self._mesh else 1)
-        for first in range(0, count, batch):
-            numbers = [number % count for number in range(first, first + batch)]
-            rows = [self._store.answers[number] for number in numbers]
-            capacity = bucket(max(len(row.tokens) for row in rows), self._capacity)
-            bits = to_host(self._features(numbers, rows, capacity))
-            yield from zip(rows[: count - first], bits, strict=False)
+        texts = [self._store.answers[number] for number in range(count)]
+        rows = [[Placed(*each)] for each in enumerate(texts)] + [[]] * (-count % batch)
+        layouts = [Layout(rows[i : i + batch], self._capacity) for i in range(0, count, batch)]
+        bits = itertools.chain.from_iterable(map(to_host, self._features(layouts)))
+        return zip(texts, bits, strict=False)
 
     def _extend(self, first: int, wanted: int, is_late: Callable[[], bool]) -> Iterator[None]:
         """Make examples from `first` on ready, and yield whenever a batch of them is stored."""
@@ -202,13 +202,17 @@ class Corpus:
             self._append(self._cache, [bits[i, : len(row.tokens)] for i, row in enumerate(rows)])
 
     def _features(
-        self, numbers: list[int], rows: list[TokenRow], capacity: int, *, dealt: bool = False
-    ) -> np.ndarray | Array:
+        self, layouts: Sequence[Layout], *, dealt: bool = False
+    ) -> Iterator[np.ndarray | Array]:
         """If they are to be `dealt` to the devices, those of other processes are not read."""
         if not self._plan.feature_cache:
-            return self._rollout.features(rows, len(rows), capacity)
+            depth = prefill_depth(self._plan, self._mesh.size if self._mesh else 1)
+            yield from prefilled(self._rollout, layouts, depth, self._capacity, self._mesh)
+            return
         recorder = self._rollout.recorder
-        bits = np.zeros((len(rows), capacity, recorder.width), recorder.word)
-        for place in own_rows(len(rows), self._mesh if dealt else None):
-            bits[place, : len(rows[place].tokens)] = self._cache[numbers[place]]
-        return bits
+        for rows, capacity in layouts:
+            bits = np.zeros((len(rows), capacity, recorder.width), recorder.word)
+            for row in own_rows(len(rows), self._mesh if dealt else None):
+                for number, text, start in rows[row]:
+                    bits[row, start : start + len(text.tokens)] = self._cache[number]
+            yield bits
