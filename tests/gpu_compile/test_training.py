@@ -22,6 +22,7 @@ from specjax.targets import build_target, read_target_config
 from specjax.training import estimate
 from specjax.training.dataset import answers
 from specjax.training.dataset.batches import Pass
+from specjax.training.dataset.prefills import SORTED_PREFILLS, prefill_depth
 from specjax.training.plan import make_plan
 from specjax.training.recipe import check_recipe
 from specjax.training.schedule import phase_at
@@ -78,7 +79,7 @@ def test_a_step_fits(name, layers, report):
         state = TrainState(parameters, {}, setup.optimizer.build().init(parameters), tokens)
         rows, counts = jnp.zeros((plan.batch, length), int), jnp.zeros(plan.batch, int)
         features = recorder.init_state(plan.batch, length)
-        given = Pass(rows, counts, features, rows[:, : plan.anchors], counts)
+        given = Pass(rows, counts, features, rows[:, : plan.anchors], counts, rows)
         models = (
             FlatModules.of((target, recorder)),
             FlatModules.of((target, answers.Recorder((), 0, "bfloat16"))),
@@ -101,14 +102,17 @@ def test_a_step_fits(name, layers, report):
     updating = compiled(lambda *x: update(setup, *x), frozen, state, sums, jnp.ones(2), donate=1)
     assert updating.aliased_bytes >= size(state.parameters) * 3
     scratch = max(passing.temporary_bytes, updating.temporary_bytes)
+    assert scratch < (6 * 2**30 if model == "3-4b" else USABLE)
     if layers == 2:
-        assert scratch < USABLE
         return
 
-    # The next pass's features are made while this one runs.
-    program = prefill(plan.batch)[0]
-    featuring = compiled(program, recording, given.tokens, given.length)
-    ahead = featuring.temporary_bytes + size(jax.eval_shape(program, recording, *given[:2]))
+    # The next passes' features are made while this one runs.
+    depth = prefill_depth(plan, 1)
+    program, texts = prefill(depth)[0], (jnp.zeros((depth, length), int), jnp.zeros(depth, int))
+    ahead = compiled(program, recording, *texts).temporary_bytes
+    ahead += size(jax.eval_shape(program, recording, *texts)) + SORTED_PREFILLS * depth * size(
+        given
+    )
     training = size((frozen, state, drafter, sums, given)) + scratch + ahead
 
     program, common = prefill(plan.answer_batch)
