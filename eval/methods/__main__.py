@@ -77,7 +77,7 @@ def compare(flags: Flags) -> dict[str, Any]:
         comparison.time()
     setup = dataclasses.asdict(grid) | {
         "target": study.common["target"],
-        "dtype": plain.dtype,
+        "dtype": " with ".join(filter(None, (plain.dtype, plain.model.quantize))),
         "kernels": plain.kernels,
         "device": device_name(),
         "prompts": len(prompts),

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from specjax.parity.divergence import divergence
 
 import specjax
 from eval.common.decoding import mixed_prompts
@@ -22,6 +21,7 @@ from eval.common.report import Row, print_table, run
 from eval.race.entries import GGUF_TYPES, gguf, llama_program
 from pallas_kernels import thread_count
 from specjax.cli.flags import DEFAULT_TARGET
+from specjax.parity.divergence import divergence
 
 _WIDTHS = (8, 4)
 

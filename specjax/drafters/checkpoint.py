@@ -1,6 +1,7 @@
 """A drafter's checkpoint: checked against its target, and then read."""
 
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Backend
+from pallas_kernels import Backend, quantize
 from specjax.checkpoints.files import Checkpoint, check_tensors
 from specjax.checkpoints.stored import StoredWeights
 from specjax.drafters.base import EMBEDDING, HEAD, Trained
@@ -29,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 BUILT_IN = "mtp"  # the name of the MTP head inside the target's checkpoint
 _COMPARED_ROWS = 4096  # at once
+_ROUNDING = 0.01  # The share of a row's largest weight by which 8 bits may miss the others.
 
 
 class DrafterFiles:
@@ -70,7 +72,7 @@ class DrafterFiles:
         own = sum(math.prod(tensor.shape) for tensor in self.tensors.values())
         columns = target.config.vocab_size if self.vocabulary is None else len(self.vocabulary)
         read = self.kind.weights_per_pass(self.config, own, columns)
-        return read / target.config.active_parameter_count()
+        return read / target.config.active_parameter_count() * max(2 / target.bytes_per_weight, 1)
 
     def check_warm_start(self) -> None:
         """Training a block drafter predicts from masks, with the target's embedding and head."""
@@ -89,10 +91,11 @@ class DrafterFiles:
 
     def read(self, target: Decoder, search: Search) -> Trained:
         config, every = self.config, np.arange(target.config.vocab_size, dtype=np.int32)
-        if self._differs(EMBEDDING, every, lambda ids: target.embed(ids[None], scaled=False)[0]):
+        differs = functools.partial(self._differs, slack=_ROUNDING * target.is_narrow)
+        if differs(EMBEDDING, every, lambda ids: target.embed(ids[None], scaled=False)[0]):
             config = dataclasses.replace(config, own_embedding=True)
         head, tokens = None, every if self.vocabulary is None else self.vocabulary
-        if self._differs(HEAD, tokens, target.head_rows):
+        if differs(HEAD, tokens, target.head_rows):
             head = draft_head(target, tokens, target.precision, self._tables[HEAD].read())
         elif self.vocabulary is not None:
             head = draft_head(target, tokens, target.precision)
@@ -102,7 +105,11 @@ class DrafterFiles:
         return jax.block_until_ready(drafter)
 
     def _differs(
-        self, name: str, tokens: Int[np.ndarray, " draft"], target_rows: Callable[[Array], Array]
+        self,
+        name: str,
+        tokens: Int[np.ndarray, " draft"],
+        target_rows: Callable[[Array], Array],
+        slack: float,
     ) -> bool:
         """Whether this table is stored and unlike the target's. Most are large, frozen copies."""
         if name not in self._tables:
@@ -110,7 +117,11 @@ class DrafterFiles:
         table = self._tables[name].read()
         for start in range(0, len(tokens), _COMPARED_ROWS):
             part = slice(start, start + _COMPARED_ROWS)
-            if not np.array_equal(table[part].astype("f4"), target_rows(jnp.asarray(tokens[part]))):
+            own, theirs = (
+                table[part].astype("f4"),
+                np.asarray(target_rows(jnp.asarray(tokens[part]))),
+            )
+            if not np.all(np.abs(own - theirs) <= slack * np.abs(own).max(axis=1, keepdims=True)):
                 logger.info("%s drafts with its own %s", self.checkpoint.name, name)
                 return True
         return False
@@ -141,10 +152,15 @@ def draft_head(
     tokens: Int[np.ndarray, " draft"],
     precision: Backend,
     rows: Float[np.ndarray, "draft hidden"] | None = None,
+    kind: str | None = None,
 ) -> DraftHead:
-    """A head for these tokens, from the rows of the target's head unless `rows` are given."""
+    """A head for these tokens, from the rows of the target's head unless `rows` are given.
+
+    With a `kind`, they are quantised.
+    """
     ids = jnp.asarray(tokens, jnp.int32)
     table = target.head_rows(ids) if rows is None else jnp.asarray(rows)
     if spans_processes(target.precision.mesh):
         table = table.addressable_data(0)  # Every device has all of it.
-    return DraftHead(ids, table, target.norm, precision, target.config.logit_cap)
+    stored = quantize(np.asarray(table), kind) if kind else table
+    return DraftHead(ids, stored, target.norm, precision, target.config.logit_cap)

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Backend, Norm, linear, prepare_matrix
+from pallas_kernels import Backend, Norm, Quantized, linear, prepare_matrix
 from specjax.layers.basic import RMSNorm, soft_cap
 
 
@@ -17,7 +17,7 @@ class DraftHead(nnx.Module):
     def __init__(
         self,
         tokens: Int[Array, " draft"],
-        rows: Float[Array, "draft hidden"],
+        rows: Float[Array, "draft hidden"] | Quantized,
         target_norm: RMSNorm,
         precision: Backend,
         cap: float | None = None,

@@ -172,7 +172,18 @@ def _build(
 
     search = _plan_search(model, members, drafting, is_sparse)
     lookup = search.nodes, search.width, search.min_probability
-    drafters = [Lookup(*lookup) if isinstance(m, str) else m.read(model, search) for m in members]
+    drafters = []
+    for member in members:
+        try:
+            drafters += [Lookup(*lookup) if isinstance(member, str) else member.read(model, search)]
+        except SpecjaxError as error:
+            if not (choice and member is choice.files and isinstance(member, SiblingFiles)):
+                raise
+            name = member.checkpoint.name
+            logger.warning("Going on without the drafter %s, and so more slowly. %s", name, error)
+            others = [other for other in members if other is not member]
+            instead = Choice(None, f"The drafter is lookup, because {name} cannot be loaded.")
+            return _build(model, others, drafting, own, instead)
     origin = next((files.origin for files in _trained(members) if files.origin), None)
     if said := choice and choice.sentence:
         logger.info("%s", said)

@@ -36,7 +36,7 @@ class Drafting:
     confidence: Annotated[float | None, real(0, 1)] = None
     """A token-by-token drafter stops drafting once no path is this likely; 0 is off."""
     quantize_drafter: Annotated[str | None, one_of("int8", "int4", "none")] = None
-    """The weights of a smaller model that drafts (default: int8 where that is faster)."""
+    """The weights of a smaller model that drafts (default: quantised where that is faster)."""
 
     def __post_init__(self) -> None:
         for name, allowed in ranges(Drafting).items():

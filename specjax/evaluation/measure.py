@@ -150,6 +150,7 @@ def _setup(plan: EvalPlan, plain: Engine, options: Mapping[str, Any]) -> dict[st
         "format": FORMAT,
         "target": plan.shared.get("target", DEFAULT_TARGET),
         "dtype": plain.dtype,
+        **({"quantize": plain.model.quantize} if plain.model.quantize else {}),
         "kernels": plain.kernels,
         "device": device_name(),
         **({"mesh": mesh} if mesh else {}),

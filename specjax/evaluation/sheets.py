@@ -35,6 +35,7 @@ _DIFFERENCES = (
 )
 _POSITIONS_SHOWN = 16
 _SETTINGS = ("method", "drafter", "budget", "nodes", "temperature", "batch_size")
+_OF_RUN = ("target", "dtype", "quantize", "device", "thinking")
 _PARTS = {"categories": "category", "turns": "turn"}
 _LENGTHS = {"prompt_lengths": "prompt tokens", "reply_lengths": "reply tokens"}
 
@@ -90,7 +91,7 @@ def as_csv(report: Report) -> bytes:
     """A row for each group of each cell. An interval is the columns `_low` and `_high`."""
     rows, depth = [], max(len(cell["acceptance_by_position"]) for cell in report["cells"])
     for cell in report["cells"]:
-        setup = {name: report[name] for name in ("target", "dtype", "device", "thinking")}
+        setup = {name: report[name] for name in _OF_RUN if name in report}
         setup |= {name: _plainly(cell[name]) for name in _SETTINGS}
         mean = Group("mean", "", "", cell["mean_of_files"])
         for *labels, figures in (*_groups(report, cell), mean):
@@ -144,7 +145,9 @@ def _setup(report: Report) -> dict[str, Any]:
         setup |= {"drafter": _plainly(cell["drafter"]), "nodes": nodes_of(cell), **cell["drafting"]}
     setup |= {} if others else {"batch_size": cell["batch_size"]}
     setup |= {
-        name: report[name] for name in ("dtype", "kernels", "device", "mesh") if name in report
+        name: report[name]
+        for name in ("dtype", "quantize", "kernels", "device", "mesh")
+        if name in report
     }
     setup["thinking"] = {True: "on", False: "off", None: "not in the template"}[report["thinking"]]
     return setup | report["options"] | ({"shuffle": True} if report["shuffle"] else {})

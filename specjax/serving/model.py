@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import os
 import re
 from collections.abc import Callable
@@ -110,18 +111,24 @@ class TargetFiles:
         name, folder, config = self.checkpoint.name, self.tokenizer_folder, self.config
         return Tokenizer(name, folder, config.vocab_size, config.tokenizer_class)
 
-    def check_memory(self, dtype: str, mesh: Mesh | None = None) -> None:
-        """Refuse weights that cannot fit on the devices, before they are downloaded."""
+    def check_memory(self, dtype: str, mesh: Mesh | None = None, widened: int = 0) -> None:
+        """Refuse weights that cannot fit on the devices, before they are downloaded.
+
+        So many of a release's narrow weights are `widened`.
+        """
         notice_unseen_card()
         given, dtype, devices = dtype, self.stated_dtype(dtype), group_size(mesh) if mesh else 1
-        needed = self.weight_bytes(dtype) // devices
+        added = widened * (jnp.dtype(dtype).itemsize - 0.5)
+        needed = round(self.weight_bytes(dtype) + added) // devices
         room = min(map(room_for_weights, mesh.local_devices)) if mesh else room_for_weights()
         if needed <= room:
             return
         if self.checkpoint.scheme is None and self.checkpoint.find_scheme():
             return self.check_memory(given, mesh)
         remedies = ["Choose a smaller model"]
-        remedies += ["dtype bfloat16, which takes half"] * (dtype == "float32")
+        remedies += ["dtype bfloat16, which takes half"] * (
+            dtype == "float32" and not self._is_quantised
+        )
         for kind in CODINGS:
             if (size := self.weight_bytes(dtype, kind) // devices) <= room:
                 remedies += [f"quantize {kind}, which takes {shown(size)}"]
@@ -172,14 +179,15 @@ class TargetFiles:
             parts = (part for block in blocks for part in (block.attention, block.mlp))
             check_divisions([*parts, *self.config.mixtures, self.config.vocab_size], mesh)
         config, tensors, kinds = self.contents()
-        if not self.quantize and any(one.coded and one.merge for one in tensors.values()):
+        merged = [math.prod(one.shape) for one in tensors.values() if one.coded and one.merge]
+        if widened := sum(merged) * (not self.quantize):
             logger.warning(
                 "The quantised matrices that the adapter %s changes are widened. To keep them "
                 "narrow, pass quantize, which rounds them again.",
                 self.checkpoint.name,
             )
         dtype = self.resolve_dtype(dtype)
-        self.check_memory(dtype, mesh)
+        self.check_memory(dtype, mesh, widened)
 
         def read() -> Decoder:
             try:

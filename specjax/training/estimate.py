@@ -33,7 +33,9 @@ def feature_bytes(plan: Plan, target: DecoderConfig, dtype: str) -> int:
     return (len(plan.drafter(target).taps) + 1) * target.hidden_size * jnp.dtype(dtype).itemsize
 
 
-def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None) -> dict[str, int]:
+def memory_needs(
+    plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None, weights: int = 0
+) -> dict[str, int]:
     """Bytes on a device, for the longest sequences. Answers are written before training."""
     axes = read_sizes(mesh or {DATA: 1})
     devices, replicas = math.prod(axes.values()), axes[DATA]
@@ -52,7 +54,7 @@ def memory_needs(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None
     # A selector's table for every draft token: itself, a pass's gradient, and their sum.
     tables = 12 * vocabulary * getattr(drafter, "rank", 0)
     return {
-        "target": target.parameter_count() * word // group,
+        "target": (weights or target.parameter_count() * word) // group,
         # The summed gradient, a pass's, the working copy; and a slice of the checkpoint's arrays.
         "drafter and optimiser": 12 * drafter_size(plan, target)
         + _state_bytes(plan, target) // devices
@@ -76,8 +78,9 @@ def memory_total(needs: dict[str, int]) -> int:
     return target + max(drafter + training, answering)
 
 
-def check_memory(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None) -> None:
-    needs = memory_needs(plan, target, dtype, mesh)
+def check_memory(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any, weights: int) -> None:
+    """`weights` are the target's bytes, which are fewer if it is quantised."""
+    needs = memory_needs(plan, target, dtype, mesh, weights)
     total = memory_total(needs)
     statistics = jax.local_devices()[0].memory_stats() or {}
     limit = statistics.get("bytes_limit") or psutil.virtual_memory().total

@@ -253,7 +253,7 @@ class TrainingJob:
             logger.warning("Tools built on transformers read the last layer's tap after the norm.")
         tokens = draft_tokens(plan.draft_vocabulary, self.init, config)
         plan = dataclasses.replace(plan, draft_vocabulary=tokens)
-        estimate.check_memory(plan, config, dtype, self.mesh)
+        estimate.check_memory(plan, config, dtype, self.mesh, self._files.weight_bytes(dtype))
 
 
 def _training_mesh(recipe: Recipe) -> Mesh | None:

@@ -21,7 +21,7 @@ from specjax.layers.placement import place_modules
 from specjax.machine import device_name
 from specjax.serving.compilation.store import keeping_programs
 from specjax.serving.state import FlatModules
-from specjax.sharding.hosts import broadcast, leads, once
+from specjax.sharding.hosts import broadcast, leads, once, spans_processes
 from specjax.training import Progress, acceptance, verdict
 from specjax.training.dataset.corpus import Corpus, split
 from specjax.training.estimate import drafter_size
@@ -246,15 +246,23 @@ class _Run:
                 self.outcome["kept_start"] = True
                 found, prompts = self._export(initializer.state(), position)
         if self.job.recipe.verdict is not False:
-            self.progress("Timing", 0, "against auto and plain decoding")
-            recipe = self.job.recipe.given()
-            options = {name: recipe[name] for name in SAMPLING if name in recipe}
-            options["ignore_settings"] = self.job.options.ignore_settings
-            given = self.engine, self.out, self.held_out, self.plan.max_new_tokens
-            speeds = broadcast(verdict.measure(*given, **options), self.mesh)
-            name = self.out.absolute().name
-            self.outcome |= {"speeds": speeds, "verdict": verdict.sentence(speeds, name)}
+            try:
+                self._judge()
+            except (SpecjaxError, jax.errors.JaxRuntimeError) as error:
+                if spans_processes(self.mesh):  # The others may be waiting for this one.
+                    raise
+                logger.warning("The drafter is finished, but could not be timed. %s", error)
         once(lambda: self._report(state, position, found, prompts), self.mesh)
+
+    def _judge(self) -> None:
+        self.progress("Timing", 0, "against auto and plain decoding")
+        recipe = self.job.recipe.given()
+        options = {name: recipe[name] for name in SAMPLING if name in recipe}
+        options["ignore_settings"] = self.job.options.ignore_settings
+        given = self.engine, self.out, self.held_out, self.plan.max_new_tokens
+        speeds = broadcast(verdict.measure(*given, **options), self.mesh)
+        name = self.out.absolute().name
+        self.outcome |= {"speeds": speeds, "verdict": verdict.sentence(speeds, name)}
 
     def _first_acceptance(self) -> float:
         return next(iter(self.metrics.recent("tokens_per_round", 2**20)), 0.0)

@@ -112,6 +112,8 @@ def test_copies_of_the_targets_tables_are_not_kept(plain, tiny_folder, tmp_path)
     }
     drafter = plain.with_drafter(write(tmp_path, DRAFTER, copies)).drafter
     assert drafter.embed_tokens is None and drafter.head is None
+    narrow = specjax.load(tiny_folder, tmp_path, quantize="int4")
+    assert narrow.drafter.embed_tokens is None and narrow.drafter.head is None
     for table in copies.values():
         table[-1, -1] += 1
     drafter = plain.with_drafter(write(tmp_path, DRAFTER, copies)).drafter

@@ -112,3 +112,16 @@ def test_auto_knows_a_fine_tune_by_its_shapes_and_tokenizer(folder, tmp_path, mo
     path.write_text(path.read_text().replace('"a": 97', '"a": 98').replace('"b": 98', '"b": 97'))
     assert isinstance(specjax.load(tuned).drafter, Lookup) and "is lookup, because" in caplog.text
     assert np.isin(list(auto.SHAPES.values()), [*auto.PUBLISHED, *auto._SHIPPED_FOR]).all()
+
+
+@pytest.mark.parametrize("fault", ["files", "memory"])
+def test_auto_goes_on_without_a_sibling_that_does_not_load(folder, tmp_path, monkeypatch, fault):
+    small = write_target(tmp_path, num_hidden_layers=1, hidden_size=32)
+    monkeypatch.setitem(auto.PUBLISHED, str(folder), str(small))
+    if fault == "files":
+        (small / "model.safetensors").unlink()
+    else:  # The target leaves no room.
+        rooms = iter([10**9, 10**9, 0])
+        monkeypatch.setattr("specjax.serving.model.room_for_weights", lambda: next(rooms))
+    engine = specjax.load(folder)
+    assert isinstance(engine.drafter, Lookup) and "is lookup, because" in engine.choice

@@ -26,7 +26,7 @@ class _Limits(NamedTuple):
 
 
 class SiblingFiles:
-    """Its weights stay on the hub or on disk until `read`."""
+    """Its weights stay on disk until `read`."""
 
     origin, load_options, config = None, ("confidence", "quantize_drafter"), _Limits()
 
@@ -47,6 +47,7 @@ class SiblingFiles:
         if not is_same:
             sizes = self.checkpoint.config.with_values({"vocab_size": files.config.vocab_size})
             check_vocabulary(sizes, target.vocab_size)
+        files.contents()  # Weights that cannot be fetched are found before the target is read.
         self._vocab_size = min(target.vocab_size, files.config.vocab_size)
         self._vocabulary = read_vocabulary(self.checkpoint, self._vocab_size)
 
@@ -68,7 +69,9 @@ class SiblingFiles:
     def read(self, target: Decoder, search: Search) -> Sibling:
         precision, self._files.quantize = target.precision, self._kind(target)
         model = self._files.plan(precision.dtype, precision.mesh, precision.implementation)()
-        head = None if self._vocabulary is None else draft_head(model, self._vocabulary, precision)
+        head, kind = None, "int8" if self._files.quantize else None
+        if self._vocabulary is not None:
+            head = draft_head(model, self._vocabulary, precision, kind=kind)
         return Sibling(model, head, self._vocab_size, search)
 
 

@@ -21,7 +21,8 @@ def model_card(record: Mapping[str, Any], *, hub_keys: bool = True) -> str:
     prompts = "held-out prompts" if record["held_out"] else "training prompts, for want of others"
     positions = record["acceptance_by_position"]
     facts = {
-        "Target": code_span(record["target"]),
+        "Target": code_span(record["target"])
+        + (f", quantised to {code_span(record['quantize'])}" if record.get("quantize") else ""),
         "Data": _data(record),
         "Answers": f"{record['examples']:,}, {answers}, with {record['answer_tokens']:,} tokens",
         "Template mode": code_span(json.dumps(mode)) if mode else "the template's default",
