@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import specjax
 from specjax import core
 from specjax.core.interfaces import Accepted, Cache, Features
 from specjax.core.tree import select_tree
