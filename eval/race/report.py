@@ -88,9 +88,11 @@ def chart(races: Mapping[str, Mapping[str, float]], title: str, path: Path) -> N
         for number, name in enumerate(names):
             shift = (number - (len(names) - 1) / 2) * 0.85 / len(names)
             found = {at + shift: own[name] for at, own in enumerate(races.values()) if name in own}
-            look = {"color": COLOURS[libraries.index(name.split(",")[0])], "label": name}
-            look["alpha"] = 0.45 if name.endswith("plain") else 1
-            bars = axes.bar(list(found), list(found.values()), 0.8 / len(names), **look)
+            colour = COLOURS[libraries.index(name.split(",")[0])]
+            width, alpha = 0.8 / len(names), 0.45 if name.endswith("plain") else 1
+            bars = axes.bar(
+                [*found], [*found.values()], width, color=colour, alpha=alpha, label=name
+            )
             axes.bar_label(bars, fmt="%.0f", padding=2)
         axes.set(ylabel="Tokens a second", xticks=range(len(races)), xticklabels=list(races))
         axes.margins(y=0.12)

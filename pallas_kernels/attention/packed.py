@@ -5,7 +5,7 @@ Tiles that no block of a group sees are skipped, so blocks should be in the orde
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def _on(context: Packed, asking: _Asking, scale: float) -> _Softmax:
 
     # A tile may begin at any position.
     rows = KeyValues(*(jnp.pad(x, ((0, 0), (0, 0), (0, width), (0, 0))) for x in rows))
-    found = _tiled(_Asking(*map(split, asking)), rows, scale, width)
+    found: Any = _tiled(_Asking(*map(split, asking)), rows, scale, width)
     joined = (jnp.moveaxis(x, 0, 2).reshape(batch, heads, -1, x.shape[-1]) for x in found)
     return _Softmax(*(x[:, :, :count] for x in joined))
 
@@ -176,7 +176,7 @@ def _tiled(groups: _Asking, rows: KeyValues, scale: float, width: int) -> _Softm
 def _tiled_forward(
     groups: _Asking, rows: KeyValues, scale: float, width: int
 ) -> tuple[_Softmax, tuple]:
-    found = _tiled(groups, rows, scale, width)
+    found: Any = _tiled(groups, rows, scale, width)
     return found, (groups, rows, found.peak)
 
 

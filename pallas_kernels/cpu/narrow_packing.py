@@ -45,10 +45,10 @@ def take_rows(
 ) -> Float[Array, "*ids columns"]:
     words = packed.at[ids // PANEL, :, ids % PANEL].get(mode="clip")
     words = words.reshape(*ids.shape, -(-columns // _block(coding)), -1, 1)
-    places = np.uint32([0, 8, 16, 24] + [4, 12, 20, 28] * (coding.bits == 4))
+    places = np.array([0, 8, 16, 24] + [4, 12, 20, 28] * (coding.bits == 4), np.uint32)
     codes, headers = words[..., 1:, :] >> places & 2**coding.bits - 1, words[..., 0, :]
     if coding.compact:
-        headers = headers >> np.uint32([0, 16]) & 0xFFFF
+        headers = headers >> np.array([0, 16], np.uint32) & 0xFFFF
     rows = (*ids.shape, -1)
     return weights_of(codes.reshape(rows), headers.reshape(rows), coding)[..., :columns]
 

@@ -91,7 +91,9 @@ def prepare_stack(
     if uses_cpu_kernels(implementation):
         kept = kept if coding else [np.asarray(run) for run in kept]
         spans = [slice(end - rows, end) for rows, end in zip(parts, np.cumsum(parts), strict=True)]
-        pieces = [run[index, span] for run in kept for index in range(len(run)) for span in spans]
+        pieces: list[Any] = [
+            run[index, span] for run in kept for index in range(len(run)) for span in spans
+        ]
         data = narrow_packing.pack(pieces) if coding else packing.pack(pieces, dtype)
         data = data.reshape(len(pieces) // len(parts), -1, *data.shape[1:])
     elif coding:

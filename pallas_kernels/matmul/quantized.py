@@ -76,8 +76,8 @@ class Quantized:
 
     def __getitem__(self, index: Any) -> "Quantized":
         """Indexes the axes before the columns."""
-        arrays = (array[index] for array in (self.codes, self.scales, self.zeros))
-        return Quantized(*arrays, self.group_of, self.coding)
+        codes, scales, zeros = (array[index] for array in (self.codes, self.scales, self.zeros))
+        return Quantized(codes, scales, zeros, self.group_of, self.coding)
 
     def columns(self, span: slice) -> "Quantized":
         """One of several equal shards. All of them get the same `coding`."""
@@ -113,7 +113,8 @@ def join(parts: Sequence[Any], axis: int = 0) -> Any:
         return first
     if isinstance(first, Quantized) and all(map(first.is_like, parts)):
         fields = zip(*((part.codes, part.scales, part.zeros) for part in parts), strict=True)
-        return Quantized(*(join(field, axis) for field in fields), first.group_of, first.coding)
+        codes, scales, zeros = (join(field, axis) for field in fields)
+        return Quantized(codes, scales, zeros, first.group_of, first.coding)
     parts = [widened(part) for part in parts]
     return (np if isinstance(parts[0], np.ndarray) else jnp).concatenate(parts, axis=axis)
 

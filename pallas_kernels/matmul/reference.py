@@ -27,8 +27,10 @@ def linear(
     if isinstance(weight, Narrow):
         # Tied to the inputs, the widening cannot be moved out of a loop and kept.
         x, narrow = lax.optimization_barrier((x, weight))
-        weight = narrow.widen()
-    y = _without_first_rows(x.astype(weight.dtype), weight, skipped)
+        wide = narrow.widen()
+    else:
+        wide = weight
+    y = _without_first_rows(x.astype(wide.dtype), wide, skipped)
     return finish(y, bias, gated, residual, gelu)
 
 

@@ -59,7 +59,7 @@ class Batch(NamedTuple):
     def shared(self, context: Any, most_scores: int) -> Any:
         """A tree of each token's `KeyValues`, as the caches of a block at every anchor."""
         return jax.tree.map(
-            lambda rows: Packed(*rows, self.starts, most_scores),
+            lambda rows: Packed(rows.keys, rows.values, self.starts, most_scores),
             context,
             is_leaf=lambda node: isinstance(node, KeyValues),
         )

@@ -24,13 +24,16 @@ def muon(rate: float, vector_rate: float, weight_decay: float) -> optax.Gradient
         ns_steps=0, beta=BETA, preconditioning="aol", weight_dimension_numbers=_axes
     )
 
-    def direction(gradient: Any, state: Any, parameters: Any = None) -> tuple[Any, Any]:
-        moved, state = momentum.update(gradient, state, parameters)
+    def by_shape(x: Any, _: Any) -> Array:
+        return x * max(1, x.shape[-2] / x.shape[-1]) ** 0.5
+
+    def direction(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        moved, state = momentum.update(updates, state, params)
         return jax.tree.map(jnp.vectorize(orthogonal, signature="(m,n)->(m,n)"), moved), state
 
     matrices = optax.chain(
         optax.GradientTransformation(momentum.init, direction),
-        optax.stateless_with_tree_map(lambda x, _: x * max(1, x.shape[-2] / x.shape[-1]) ** 0.5),
+        optax.stateless_with_tree_map(by_shape),
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(rate),
     )

@@ -250,7 +250,7 @@ def make_plan(
     given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}
     if "temperature" not in kind.defaults or recipe.keep_answers:
         given["temperature"] = None
-    inherited = _temperatures(init) if defaults.keeps_start else {}
+    inherited = _temperatures(init) if init and defaults.keeps_start else {}
     return dataclasses.replace(defaults, **{**kind.defaults, **inherited, **given})
 
 

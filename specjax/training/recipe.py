@@ -268,10 +268,9 @@ def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     kind = KINDS.get(str(values.get("kind")), None if is_warm else DFlash)
     # A selector learns the target's distribution, whatever the proposer's labels are.
     is_all_joint = values.get("proposer_share", 0 if is_warm else None) == 0
+    has_labels = kind and "support" not in kind.own_settings
     is_hard = kind and {**kind.defaults, **values}.get("labels") == "hard"
-    is_hard = (
-        is_hard and "support" not in kind.own_settings and (is_all_joint or "labels" in values)
-    )
+    is_hard = is_hard and has_labels and (is_all_joint or "labels" in values)
     weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
         (SHAPE, is_warm, "the drafter of init decides it"),

@@ -21,7 +21,8 @@ def phase_at(progress: float, plan: Plan, objective: Objective) -> Phase:
     In the first it trains as DFlash does.
     """
     if plan.proposer_share is None:
-        return Phase(objective, (rate_at(progress, plan.warmup),) * 2)
+        rate = rate_at(progress, plan.warmup)
+        return Phase(objective, (rate, rate))
     if progress < plan.proposer_share:
         labels = plan.proposer_labels or plan.labels
         alone = dataclasses.replace(objective, has_modes=False, labels=labels)

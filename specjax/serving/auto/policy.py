@@ -73,7 +73,7 @@ class Policy:
         self.balance = min(self.balance + stats.rounds * float(gains.mean()), self._savings)
 
     def _passes(self, scores: Float[np.ndarray, "rounds drafts"]) -> Float[np.ndarray, " rounds"]:
-        return self._pass_cost * np.sum(scores >= self._expanded, axis=1, dtype=np.float32)
+        return np.asarray(self._pass_cost * (scores >= self._expanded).sum(axis=1), np.float32)
 
     def _tokens(self, scores: Float[np.ndarray, "rounds drafts"]) -> Float[np.ndarray, "rounds _"]:
         """The tokens that each round is expected to emit, by the number of drafts verified."""
