@@ -100,7 +100,9 @@ def _undisturbed(checkpoint: Checkpoint) -> Iterator[None]:
             chatter.enable_progress_bar()
 
 
-def _load(checkpoint: Checkpoint, dtype: torch.dtype, device: str, widened: Widened | None) -> Any:
+def _load(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: str, widened: Widened | None = None
+) -> Any:
     family = checkpoint.config.get("model_type")
     if family not in transformers.CONFIG_MAPPING:
         raise _cannot_run(
