@@ -121,7 +121,8 @@ class DrafterFiles:
                 table[part].astype("f4"),
                 np.asarray(target_rows(jnp.asarray(tokens[part]))),
             )
-            if not np.all(np.abs(own - theirs) <= slack * np.abs(own).max(axis=1, keepdims=True)):
+            limit = slack * np.abs(own).max(axis=1, keepdims=True)
+            if own.shape != theirs.shape or not np.all(np.abs(own - theirs) <= limit):
                 logger.info("%s drafts with its own %s", self.checkpoint.name, name)
                 return True
         return False

@@ -96,7 +96,7 @@ def test_the_text_is_the_targets(dense):
         ),
         (
             lambda t: t.update({"mtp.fc.weight": t["mtp.fc.weight"].astype("i1")}),
-            r"Quantised tensors: mtp\.fc\.weight is I8",
+            r"quantised tensors: mtp\.fc\.weight is I8",
         ),
     ],
     ids=["removed", "renamed", "quantised"],

@@ -120,8 +120,8 @@ def test_every_answer_is_written_before_the_clock_starts(tmp_path, monkeypatch):
     study.train(train)
     study.train(train)
     hot = (1.0, str(tmp_path / "start"))
-    timed = [(None, 2, None, None), (None, 2, None, None), (None, 2, *hot)]
-    assert calls == [(1, None, None, None), (1, None, *hot), *timed, *timed]
+    timed = [(None, 2, None, "none"), (None, 2, None, "none"), (None, 2, *hot)]
+    assert calls == [(1, None, None, "none"), (1, None, *hot), *timed, *timed]
 
 
 @pytest.mark.parametrize(
