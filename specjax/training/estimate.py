@@ -78,7 +78,9 @@ def memory_total(needs: dict[str, int]) -> int:
     return target + max(drafter + training, answering)
 
 
-def check_memory(plan: Plan, target: DecoderConfig, dtype: str, mesh: Any, weights: int) -> None:
+def check_memory(
+    plan: Plan, target: DecoderConfig, dtype: str, mesh: Any = None, weights: int = 0
+) -> None:
     """`weights` are the target's bytes, which are fewer if it is quantised."""
     needs = memory_needs(plan, target, dtype, mesh, weights)
     total = memory_total(needs)
