@@ -7,31 +7,22 @@ held against its own wide model, on the second half of each chunk, as llama-perp
 import gc
 import multiprocessing
 import re
-import resource
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-import jax
 import numpy as np
 
 import specjax
 from eval.common.decoding import mixed_prompts
 from eval.common.report import Row, print_table, run
+from eval.quantization.peak import peak_memory
 from eval.race.entries import GGUF_TYPES, gguf, llama_program
 from pallas_kernels import thread_count
 from specjax.cli.flags import DEFAULT_TARGET
 from specjax.parity.divergence import divergence
 
 _WIDTHS = (8, 4)
-
-
-def peak_memory(target: str, quantize: str) -> tuple[int, int]:
-    """This process's peak after a plain reply, and the bytes of the weights. On Linux."""
-    engine = specjax.load(target, None, dtype="bfloat16", quantize=quantize, prefix_cache_gb=0)
-    engine.generate("Why is the sky blue?", max_new_tokens=16)
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(engine.target))
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, size
 
 
 def memory(target: str = DEFAULT_TARGET, small: str = DEFAULT_TARGET) -> None:
