@@ -127,6 +127,8 @@ def add_pass(
     # Otherwise a bfloat16 product's gradients would be float32 products. Those of float32 stay so.
     with jax.default_matmul_precision("BF16_BF16_F32"):
         gradient, loss = jax.grad(total, has_aux=True)(drafter)
+    # Fused with the check below, every product would wait for the last, and keep its inputs.
+    gradient = jax.tree.map(lax.optimization_barrier, gradient)
     # Whatever is not finite spreads to some norm's gradient, so the matrices need no check.
     probes = [loss.total, *(x.sum() for x in gradient.leaves if x.ndim == 1)]
     finite = jnp.isfinite(jnp.stack(probes)).all()

@@ -102,7 +102,7 @@ def test_a_step_fits(name, layers, report):
     updating = compiled(lambda *x: update(setup, *x), frozen, state, sums, jnp.ones(2), donate=1)
     assert updating.aliased_bytes >= size(state.parameters) * 3
     scratch = max(passing.temporary_bytes, updating.temporary_bytes)
-    assert scratch < (6 * 2**30 if model == "3-4b" else USABLE)
+    assert scratch < (6 * 2**30 if name == "3-4b" else USABLE)
     if layers == 2:
         return
 

@@ -81,7 +81,7 @@ def test_attention_to_a_packed_cache_is_attention_to_each_blocks_own(window, mos
     ids=lambda changes: changes["kind"],
 )
 @pytest.mark.cases(1)
-def test_packing_and_tiles_change_neither_loss_nor_gradient(plain, tmp_path, changes):
+def test_packing_tiles_and_remat_change_neither_loss_nor_gradient(plain, tmp_path, changes):
     target, random = plain.target, np.random.default_rng(1)
     values = {"target": "x", "data": "x", "out": "x", "steps": 1, "block_size": 4, **changes}
     plan = make_plan(check_recipe(values), target.config, None)
@@ -117,6 +117,6 @@ def test_packing_and_tiles_change_neither_loss_nor_gradient(plain, tmp_path, cha
     assert len(packed) == 2
     single = Batches(table, 7, 12, 0, alone)
     apart = [next(single.take(range(i, i + 1), 1)[0])._replace(positions=None) for i in range(7)]
-    tiled = dataclasses.replace(whole, chunk_logits=2000)
+    tiled = dataclasses.replace(whole, chunk_logits=2000, remat=True)
     for a, b in zip(summed(packed, tiled), summed(apart, whole), strict=True):
         np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max() + 1e-7)
