@@ -12,8 +12,8 @@ from specjax import SpecjaxError
 from specjax.sharding.mesh import make_mesh
 from specjax.training import acceptance, train
 from specjax.training.outputs.checkpoints import Checkpoints
+from tests.formats.test_checkpoints import STORED, after_one_step
 from tests.sharding.models import write_family, write_step_drafter
-from tests.training.test_formats import STORED, after_one_step
 from tests.training.test_run import SHAPES, at_step, losses, write_prompts
 
 
