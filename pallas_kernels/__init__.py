@@ -49,6 +49,7 @@ from pallas_kernels.matmul.api import linear as linear
 from pallas_kernels.matmul.api import picked_products as picked_products
 from pallas_kernels.matmul.api import take_rows as take_rows
 from pallas_kernels.matmul.matrix import Matrix as Matrix
+from pallas_kernels.matmul.matrix import matrices as matrices
 from pallas_kernels.matmul.matrix import prepare_matrix as prepare_matrix
 from pallas_kernels.matmul.matrix import prepare_stack as prepare_stack
 from pallas_kernels.matmul.quantized import Quantized as Quantized

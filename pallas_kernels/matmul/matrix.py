@@ -47,6 +47,13 @@ class Matrix:
         return self.coding is None and not isinstance(self.data, tuple)
 
 
+def matrices(module: Any) -> list[Matrix]:
+    """One whose parts are coded differently is followed by those parts."""
+    leaves = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Matrix))
+    found = [leaf for leaf in leaves if isinstance(leaf, Matrix)]
+    return [each for matrix in found for each in (matrix, *matrices(matrix.data))]
+
+
 def prepare_matrix(
     parts: Sequence[Float[np.ndarray, "_ columns"] | Float[Array, "_ columns"] | Quantized],
     dtype: DTypeLike,

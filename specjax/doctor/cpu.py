@@ -5,14 +5,14 @@ import logging
 import jax
 import numpy as np
 
-from pallas_kernels import Matrix, Trial, Verdict, linear
+from pallas_kernels import Matrix, Trial, Verdict, linear, matrices
 from specjax.doctor import limits
 from specjax.doctor.timing import seconds_per_call
 from specjax.drafters import Plain
 from specjax.engine import Engine
 from specjax.machine import free_bytes, shown
 from specjax.parity import passes
-from specjax.parity.quantized import matrices, rounds_inputs_coarsely
+from specjax.parity.quantized import rounds_inputs_coarsely
 from specjax.parity.tolerance import Rounding, Tolerance
 from specjax.serving.model import TargetFiles
 from specjax.serving.programs import Programs

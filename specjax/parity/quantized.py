@@ -3,13 +3,11 @@
 import itertools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Float
 
-from pallas_kernels import Matrix, uses_cpu_kernels
+from pallas_kernels import matrices, uses_cpu_kernels
 from specjax.checkpoints.files import Checkpoint
 from specjax.checkpoints.quantization.fp8 import INVERSE
 from specjax.checkpoints.stored import read_narrow
@@ -71,13 +69,6 @@ def rounds_inputs_coarsely(target: Decoder) -> bool:
     precision = target.precision
     is_integer = precision.dtype == "bfloat16" and uses_cpu_kernels(precision.implementation)
     return is_integer and any(m.coding and m.coding.bits == 4 for m in matrices(target))
-
-
-def matrices(module: Any) -> list[Matrix]:
-    """One whose parts are coded differently is followed by those parts."""
-    leaves = jax.tree.leaves(module, is_leaf=lambda node: isinstance(node, Matrix))
-    found = [leaf for leaf in leaves if isinstance(leaf, Matrix)]
-    return [each for matrix in found for each in (matrix, *matrices(matrix.data))]
 
 
 def against_wide(

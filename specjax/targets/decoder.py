@@ -193,7 +193,7 @@ class Decoder(nnx.Module):
 
     def fingerprint(self) -> str:
         """A hash of the final norm. Adapters leave it unchanged, and can share a drafter."""
-        return hashlib.sha256(np.asarray(self.norm.operand.weight, "<f4").tobytes()).hexdigest()
+        return norm_fingerprint(self.norm)
 
     def head_rows(self, tokens: Int[Array, " draft"]) -> Float[Array, "draft hidden"]:
         return (self.lm_head or self.embed_tokens).rows(tokens)
@@ -210,6 +210,10 @@ class Decoder(nnx.Module):
             head = self.lm_head or self.embed_tokens
             logits = head(hidden, size, norm=norm or self.norm.operand)
             return soft_cap(logits, self.config.logit_cap if capped else None)
+
+
+def norm_fingerprint(norm: RMSNorm) -> str:
+    return hashlib.sha256(np.asarray(norm.operand.weight, "<f4").tobytes()).hexdigest()
 
 
 def _build_layer(weights: Weights, config: AnyLayerConfig) -> Any:

@@ -134,8 +134,8 @@ class TrainingJob:
         plan, config = self.record.plan, self._files.config
         drafter, supply = plan.drafter(config), self.supply
         unwritten = 0 if self.recipe.keep_answers else plan.max_new_tokens
-        tokens, folder = supply.lacking * (_WRITTEN_LENGTH + unwritten), self.supply.folder
-        if data := self.supply.data:
+        tokens, folder = supply.lacking * (_WRITTEN_LENGTH + unwritten), supply.folder
+        if data := supply.data:
             count = None if supply.lacking else self.record.examples or split(data, plan)[0]
             tokens += int(np.sum(data.examples.entries(0, count)["length"] + unwritten))
         if supply.lacking:

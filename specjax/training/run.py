@@ -212,7 +212,8 @@ class _Run:
             backend = Backend(plan.precision, "xla")
             head = draft_head(self.target, np.asarray(state.vocabulary), backend)
             frozen = FlatModules.of((self.target, place_modules(head, self.mesh)))
-            first = self.corpus.batches(self.examples, plan.proposer_anchors)
+            anchors = plan.proposer_anchors
+            first = self.corpus.batches(self.examples, anchors) if anchors else None
             trainer = Trainer(plan, self.setup, frozen, batches, self.mesh, first)
             recipe, reserve = self.job.recipe, min(2 * (plan.minutes or 0), 60)
             hooks = Hooks(

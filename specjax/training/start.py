@@ -1,19 +1,18 @@
 """The drafter that a run starts from: the one that is named, or else the best that is known."""
 
-import contextlib
-import hashlib
 import logging
 from collections.abc import Iterator
 
-import numpy as np
-
+from pallas_kernels import Backend
 from specjax.checkpoints.files import Checkpoint
+from specjax.checkpoints.stored import StoredWeights
 from specjax.drafters.auto import announce_download, choices, shipped_drafter
 from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles, open_drafter
 from specjax.drafters.sibling.files import is_language_model
 from specjax.errors import SpecjaxError
+from specjax.layers.basic import RMSNorm
 from specjax.serving.model import TargetFiles
-from specjax.targets.decoder import ROOT
+from specjax.targets.decoder import ROOT, norm_fingerprint
 from specjax.targets.tensor_names import own_names
 from specjax.training.plan import make_plan
 from specjax.training.recipe import AUTO, SCRATCH, SHAPE, Recipe
@@ -63,9 +62,10 @@ def _known(target: TargetFiles) -> Iterator[tuple[DrafterFiles, str, str]]:
 
 def _fingerprint(target: TargetFiles) -> str:
     """`Decoder.fingerprint`, before the other weights are read. Loading reports a missing norm."""
-    tensors = own_names(target.checkpoint.name, target.checkpoint.tensors(), target.config)
-    with contextlib.suppress(KeyError):
-        norm = tensors[f"{ROOT}.norm.weight"].read().astype(np.float32)
-        norm += target.config.layers[-1].norms_from_one
-        return hashlib.sha256(norm.astype("<f4").tobytes()).hexdigest()
-    return ""
+    config, last = target.config, target.config.layers[-1]
+    tensors = own_names(target.checkpoint.name, target.checkpoint.tensors(), config)
+    if f"{ROOT}.norm.weight" not in tensors:
+        return ""
+    weights = StoredWeights(Backend("float32", "xla"), tensors).at(f"{ROOT}.norm")
+    norm = RMSNorm(weights, config.hidden_size, last.eps, from_one=last.norms_from_one)
+    return norm_fingerprint(norm)

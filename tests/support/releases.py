@@ -176,7 +176,7 @@ def write_release(wide, form, pattern=PROJECTIONS):
 
 def narrow_share(module):
     """Of its matrices."""
-    from specjax.parity.quantized import matrices
+    from pallas_kernels import matrices
 
     found = [matrix for matrix in matrices(module) if not isinstance(matrix.data, tuple)]
     return sum(not matrix.is_wide for matrix in found) / len(found)

@@ -12,11 +12,11 @@ from jaxtyping import Float
 
 from pallas_kernels import (
     Implementation,
-    Matrix,
     branches_are_cheap,
     cache_folder,
     kernel_choices,
     make_writable,
+    matrices,
     row_cost,
     thread_count,
     uses_cpu_kernels,
@@ -216,17 +216,13 @@ def _path(programs: Programs, work: tuple[int, ...], grid: CostGrid) -> Path:
         *(target.precision.dtype, target.precision.implementation, target.config),
         programs.mesh and dict(programs.mesh.shape),
         [(x.shape, x.dtype.name) for x in programs.models.leaves],
-        [x.coding for x in jax.tree.leaves(target, is_leaf=_is_matrix) if _is_matrix(x)],
+        [matrix.coding for matrix in matrices(target)],
         [
             (type(d).__name__, *(getattr(d, n, None) for n in ("config", "search", "noise_aware")))
             for d in (programs.drafter, *drafters)
         ],
     ]
     return cache_folder("costs") / f"{cache.digest(facts)}.json"
-
-
-def _is_matrix(node: Any) -> bool:
-    return isinstance(node, Matrix)
 
 
 def _read(path: Path, grid: CostGrid) -> tuple[list[list[float]] | None, bool]:
