@@ -43,6 +43,10 @@ def rotary_heads(
     head_size: int,
     dtype: DTypeLike,
 ) -> tuple[Float[Array, "batch nodes heads head_size"], KeyValues]:
+    # XLA takes a sine for cheap and would compute it again for each head, but never a quotient.
+    one = cos * 0 + 1
+    cos, sin = cos / one, sin / one
+
     def rotate(x: Array, norm: Norm | None) -> Array:
         if norm is not None:
             x = rms_norm(x, norm)

@@ -10,7 +10,7 @@ from typing import Any
 
 from specjax.machine import FRACTION_VARIABLES
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _ALLOCATOR_VARIABLES = ("XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR")
 
 
@@ -42,4 +42,5 @@ def _keep_freed_memory() -> None:
     with contextlib.suppress(AttributeError, OSError, TypeError):
         library = ctypes.CDLL(None)
         library.mallopt(_M_MMAP_MAX, 0)
+        library.mallopt(_M_ARENA_MAX, 1)  # A thread's own arena is unmapped whatever the threshold.
         library.mallopt(_M_TRIM_THRESHOLD, 2**30)

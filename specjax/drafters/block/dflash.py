@@ -270,7 +270,7 @@ class DFlash(Trained):
         x = self._embed(target, block)
         for index, (entry, causal) in enumerate(zip(state, self.config.causal, strict=True)):
             if modes is not None and index == self.config.mode_layer:
-                x = (x[:, None] + modes[:, None]).reshape(batch, -1, x.shape[-1])
+                x = (x[:, None] + modes[..., None, :]).reshape(batch, -1, x.shape[-1])
             rows = x.shape[1]
             copy = jnp.arange(rows) // slots
             mask = jnp.broadcast_to(copy[:, None] == copy, (batch, rows, rows))
