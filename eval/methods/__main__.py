@@ -12,6 +12,7 @@ from typing import Any, Literal
 import tyro
 
 import specjax
+from eval.methods.gains import plot_gains
 from eval.methods.mfd_ubtree import MFDUBTree
 from specjax.cli.process import prepare_for_training
 from specjax.cli.progress import progress_bar, progress_on_stderr
@@ -31,7 +32,7 @@ class Flags:
     recipe: tyro.conf.Positional[Path]
     """A TOML file with [train], [drafters.NAME] and [[rows]]."""
     out: Path
-    """The folder for drafters, recordings, results and table.json."""
+    """The folder for drafters, recordings, results, table.json and gains.svg."""
     grid: tyro.conf.OmitArgPrefixes[Grid]
     data: tuple[str, ...] = ()
     """The prompts to train on."""
@@ -92,6 +93,7 @@ def main(arguments: list[str]) -> int:
         with progress_on_stderr():
             table = compare(flags)
         write_table(flags.out, table)
+        plot_gains(table["cells"], flags.out / "gains.svg")
     except specjax.SpecjaxError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -56,6 +56,16 @@ class Batch(NamedTuple):
         places = (self.anchors[..., None] + offsets).reshape(len(array), -1)
         return pick(array, places).reshape(-1, len(offsets), *array.shape[2:])
 
+    def labelled(self, depth: int) -> Bool[Array, "batch anchors depth"]:
+        """Which positions after each anchor hold a token of its own sequence."""
+        places = self.anchors[..., None] + jnp.arange(1, depth + 1, dtype=jnp.int32)
+        own_starts = places - pick(self.steps, places.reshape(len(places), -1)).reshape(
+            places.shape
+        )
+        is_anchor = jnp.arange(places.shape[1]) < self.anchor_count[:, None]
+        is_inside = (places < self.length[:, None, None]) & (own_starts == self.starts[..., None])
+        return is_anchor[..., None] & is_inside
+
     def shared(self, context: Any, most_scores: int) -> Any:
         """A tree of each token's `KeyValues`, as the caches of a block at every anchor."""
         return jax.tree.map(
@@ -79,13 +89,14 @@ class Objective:
     selects: bool = False  # whether a selector, if there is one, takes part
     unroll: int | None = None
     has_modes: bool = True  # the same for modes
+    election_slots: int | None = None  # of the shorter block on which modes compete, if any
 
 
 class Loss(NamedTuple):
     """Sums, so that micro-batches add up. The loss is `total / divisor`.
 
     `total / weight` is the mean over positions, with any gate's loss spread over them. Of the
-    `labels` at each depth, the winning mode's first choice matched `hits`. `wins` counts the blocks
+    `labels` at each depth, the drafter's first choice matched `hits`. `wins` counts the blocks
     that each mode won.
     """
 
@@ -122,14 +133,6 @@ class Terms(NamedTuple):
     hit: Bool[Array, "anchors modes depth"]
 
 
-class Shares(NamedTuple):
-    """The weight of each copy of a block, the mode that won it, and any extra loss term."""
-
-    shares: Float[Array, "anchors copies"]
-    wins: Float[Array, "anchors modes"]
-    loss: Float[Array, ""]
-
-
 def cross_entropy(
     shared: Mapping[str, Array],
     rows: Mapping[str, Array],
@@ -148,10 +151,6 @@ def cross_entropy(
     return Terms(normaliser - expected, counts, chance, labels.known & (label >= best))
 
 
-def _one_mode(rows: Mapping[str, Array], chance: Array, valid: Array) -> Shares:
-    return Shares(jnp.ones_like(chance[..., 0]), valid[:, :1].astype(jnp.float32), jnp.float32(0))
-
-
 class Criterion(NamedTuple):
     """What a kind of drafter puts into `block_loss`. The defaults are DFlash's.
 
@@ -163,7 +162,6 @@ class Criterion(NamedTuple):
     shared: Mapping[str, Any] = {}
     rows: Mapping[str, Any] = {}
     terms: Callable[..., Terms] = cross_entropy
-    shares: Callable[..., Shares] = _one_mode
     logits: Callable[[Mapping[str, Array], Array], Array] | None = None
 
 
@@ -178,10 +176,7 @@ def block_loss(
     """The weighted loss of states that predict the tokens after each anchor."""
     rows, anchors, copies, depth, size = hidden.shape
     positions = batch.anchors[..., None] + jnp.arange(1, depth + 1, dtype=jnp.int32)
-    valid = positions < batch.length[:, None, None]
-    is_anchor, starts = jnp.arange(anchors) < batch.anchor_count[:, None], batch.starts
-    own_starts = positions - pick(batch.steps, positions.reshape(rows, -1)).reshape(valid.shape)
-    valid &= is_anchor[..., None] & (own_starts == starts[..., None])
+    valid = batch.labelled(depth)
     columns = pick(head.column(batch.tokens), positions.reshape(rows, -1)).reshape(-1, depth)
     # The target's state one position earlier is what chose the label.
     sources = positions - 1 + jnp.arange(rows)[:, None, None] * batch.tokens.shape[1]
@@ -216,22 +211,22 @@ def block_loss(
             logits = head(states, Norm(shared["norm"], norm.eps))
         logits = logits.reshape(-1, copies, depth, head.size)
         terms = criterion.terms(shared, own, logits, labels, objective)
-        shares, wins, other = criterion.shares(own, terms.chance, valid)
-        weights = position_weights(terms.chance, valid[:, None], objective)
-        weights *= terms.counts * shares[..., None]
-        hits = jnp.sum(terms.hit[:, : wins.shape[1]] * wins[..., None], axis=(0, 1))
-        return jnp.sum(weights * terms.loss) + other, (weights.sum(), hits, wins.sum(axis=0))
+        weights = position_weights(terms.chance, valid[:, None], objective) * terms.counts
+        hits = terms.hit[:, 0].sum(axis=0, dtype=jnp.float32)
+        return jnp.sum(weights * terms.loss), (weights.sum(), hits)
 
-    total, (weight, hits, wins) = chunked_sum(
+    total, (weight, hits) = chunked_sum(
         total_of,
         {**criterion.shared, "norm": norm.weight},
         jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), {**criterion.rows, "hidden": hidden}),
         (columns, valid.reshape(-1, depth), sources.reshape(-1, depth)),
         chunk,
     )
-    sequences = jnp.sum(is_anchor & (jnp.diff(starts, prepend=-1) != 0), dtype=jnp.float32)
+    is_anchor = jnp.arange(anchors) < batch.anchor_count[:, None]
+    sequences = jnp.sum(is_anchor & (jnp.diff(batch.starts, prepend=-1) != 0), dtype=jnp.float32)
     divisor = sequences if objective.position_weights == "dpace" else weight
-    return Loss(total, divisor, weight, hits, valid.sum(axis=(0, 1), dtype=jnp.float32), wins)
+    labels = valid.sum(axis=(0, 1), dtype=jnp.float32)
+    return Loss(total, divisor, weight, hits, labels, labels[:1])
 
 
 def position_weights(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from specjax.checkpoints.weights import Shape
 from specjax.drafters.base import DrafterConfig
@@ -24,7 +24,8 @@ SAMPLE = 4096
 _FIRST_OFFSETS, _LATER_OFFSETS = (1, 2, 3), (1, 2, None)
 _SLOWEST_PAIR = 0.04  # radians a position; slower pairs cannot tell neighbours apart
 _POSITION_GAIN, _HEAD_NORM, _FINAL_NORM, _WRITE_SIZE = 1.5, 1.5, 0.7, 2.5
-_HEAD_WRITE_SIZE = 0.3  # An MTP head learns faster if its steps soon outweigh its first noise.
+_HEAD_WRITE_SIZE, _HEAD_STATE_SIZE, _HEAD_SHARPNESS = 0.1, 2.0, 0.65
+_HEAD_PENALTY, _LEAST_PENALTY = 0.01, 100.0
 _WRITERS = ("o_proj.weight", "down_proj.weight")
 
 
@@ -33,6 +34,14 @@ class Start(NamedTuple):
 
     parameters: dict[str, np.ndarray]
     scales: dict[str, np.ndarray]
+
+
+class Steps(NamedTuple):
+    """Some tokens of answers, with the target's last hidden state before and after each."""
+
+    tokens: Int[np.ndarray, " sample"]
+    before: Float[np.ndarray, "sample hidden"]
+    after: Float[np.ndarray, "sample hidden"]
 
 
 def choose_mask_token(target: Decoder) -> int:
@@ -90,25 +99,30 @@ def fresh_start(
 
 
 def fresh_head(
-    config: DrafterConfig,
-    shapes: Mapping[str, Shape],
-    target: Decoder,
-    vocabulary: np.ndarray,
-    hidden: Float[np.ndarray, "sample hidden"],
-    seed: int,
+    shapes: Mapping[str, Shape], target: Decoder, vocabulary: np.ndarray, steps: Steps, seed: int
 ) -> Start:
-    """An MTP head, whose norms store their difference from 1. `hidden` is of answers."""
+    """An MTP head whose `fc` is the least-squares fit of the target's next state.
+
+    That alone accepts more than minutes of training from random weights do. The head's norms store
+    their difference from 1.
+    """
     parameters = {
         name: _draw(name, shape, seed) - (len(shape) == 1) for name, shape in shapes.items()
     }
     final = np.asarray(target.norm.operand.weight)
-    normed = _unit_rms(_unit_rms(hidden) * final)
-    parameters["mtp.pre_fc_norm_hidden.weight"] += np.minimum(1 / _size(normed), 8) - 1
-    parameters["mtp.norm.weight"] += _FINAL_NORM - 1
-    damping = _damping(target, vocabulary)
-    for name in (name for name in shapes if name.endswith((*_WRITERS, "fc.weight"))):
+    normed = _unit_rms(_unit_rms(steps.before) * final)
+    evening = np.minimum(1 / _size(normed), 8)
+    inputs = np.concatenate([_unit_rms(_embed(target, steps.tokens)), normed * evening], axis=1)
+    penalty = max(_HEAD_PENALTY * len(inputs), _LEAST_PENALTY)
+    gram = inputs.T @ inputs + penalty * np.eye(inputs.shape[1], dtype=np.float32)
+    fit = np.linalg.solve(gram, inputs.T @ _unit_rms(steps.after))
+    parameters["mtp.fc.weight"] = _HEAD_STATE_SIZE * fit.T
+    parameters["mtp.pre_fc_norm_hidden.weight"] = evening - 1
+    parameters["mtp.norm.weight"] = _HEAD_SHARPNESS * final - 1
+    damping, writers = _damping(target, vocabulary), [n for n in shapes if n.endswith(_WRITERS)]
+    for name in writers:
         parameters[name] = _HEAD_WRITE_SIZE * damping @ parameters[name]
-    return _in_float32(parameters, {name: 1 for name in shapes if name.endswith(_WRITERS)})
+    return _in_float32(parameters, dict.fromkeys(writers, 1))
 
 
 def warm_start(

@@ -17,7 +17,7 @@ from pallas_kernels import cache_folder
 from specjax import cache
 from specjax.data import data_files
 from specjax.data.sources import check_apart
-from specjax.drafters import Plain, sidecars
+from specjax.drafters import DFlash, Plain, sidecars
 from specjax.drafters.block.config import with_target_scales
 from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles
 from specjax.engine import Engine, Model
@@ -62,8 +62,11 @@ class TrainingJob:
             self._files = files = TargetFiles(recipe.target, recipe.quantize)
             if states_needs:  # Before the weights, which may have to be downloaded.
                 files.check_memory(recipe.dtype or "auto", mesh)
-            self.init = choose_start(recipe, files, self.folder.began_bare())
-            plan = make_plan(recipe, files.config, self.init)
+            began = self.folder.bare_kind()
+            self.init = choose_start(recipe, files, bool(began))
+            # A run that began as DFlash stays so, even if its minutes now count as short.
+            kind = recipe.kind or (DFlash.kind if began == DFlash.kind else None)
+            plan = make_plan(dataclasses.replace(recipe, kind=kind), files.config, self.init)
             if states_needs:
                 self._state_memory(plan)
             data = [path for source in recipe.data or () for path in data_files(source)]
@@ -243,9 +246,9 @@ class TrainingJob:
         config, dtype = self._files.config, self._files.stated_dtype(self.recipe.dtype or "auto")
         drafter = plan.drafter(config)
         logger.info(
-            "Drafter: %.1fM parameters, %d layers, blocks of %d, taps %s. "
+            "Drafter: %s, %.1fM parameters, %d layers, blocks of %d, taps %s. "
             "A step: %d passes of %d by %d anchors",
-            estimate.drafter_size(plan, config) / 1e6,
+            *(drafter.kind, estimate.drafter_size(plan, config) / 1e6),
             *(len(drafter.layers), drafter.block_size, list(drafter.taps)),
             *(plan.accumulate, plan.batch, plan.anchors),
         )

@@ -21,16 +21,18 @@ from specjax.errors import SpecjaxError
 from specjax.settings import Settings
 from specjax.sharding.mesh import DATA, read_sizes
 from specjax.targets import DecoderConfig
+from specjax.training import short_run
 from specjax.training.design import choose_kind, new_config, new_head_config, resized
 from specjax.training.recipe import AUTO, Recipe
 from specjax.training.step import Optimizer, Setup
 
-ANSWER_SHARE = 0.4  # of `minutes`, at most
+_ANSWER_SHARE = 0.4
 _DEFAULT_MINUTES = 30.0
 _CORE_SPEED, _ACCELERATOR_SPEED = 5e10, 2e14  # operations a second
 _TINY_TARGET = 20_000_000  # parameters; even a CPU then verifies a deep tree for nothing
 _PROPOSER_SHARE, _MODELESS_SHARE = 0.25, 0.3
 _UNROLL = 3
+_CPU_MODES, _LEAST_ELECTION = 4, 6
 _VERDICT_PROMPTS = 12
 _AHEAD = 1.5  # the prompts that are written, over those that the nominal speed answers
 _LONG_RUN = 2e6  # anchors
@@ -76,13 +78,14 @@ class Plan:
     proposer_share: float | None = None  # None for a kind with one stage
     proposer_learning_rate: float | None = None
     unroll: int | None = None  # None for a block drafter
-    proposer_labels: str | None = None  # of the first stage, if they differ
-    proposer_anchors: int | None = None  # the same
+    proposer_anchors: int | None = None  # of the first stage, if they differ
+    election_slots: int | None = None  # see `Objective`
     least_examples: int = 0  # The target writes the prompts that the data lacks of these.
     measured_prompts: int | None = None  # of the held-out ones, for tokens per round; None for all
     vocabulary_growth: float = 0.0  # the share by which new tokens may extend that of `init`
     keeps_start: bool = False  # whether the first weights stay, if the last accept less
     prefill_tokens: int = 0  # that a device prefills at once, if a pass has no more
+    answer_share: float = _ANSWER_SHARE  # of `minutes`, at most
 
     @property
     def sequences(self) -> int:
@@ -119,7 +122,7 @@ def make_plan(
     recipe: Recipe, target: DecoderConfig, init: DrafterFiles | None, platform: str | None = None
 ) -> Plan:
     on_cpu = (platform or jax.default_backend()) == "cpu"
-    size, kind = target.parameter_count(), choose_kind(recipe, init)
+    size = target.parameter_count()
     tiny, small_machine = size < _TINY_TARGET, on_cpu and size >= _TINY_TARGET
     minutes = recipe.minutes or (None if recipe.steps or recipe.epochs else _DEFAULT_MINUTES)
     # Only a budget of time is sized for the mesh, so that steps give one result on any.
@@ -127,6 +130,10 @@ def make_plan(
     devices = math.prod(axes.values())
     speed = _CORE_SPEED * (os.cpu_count() or 1) if on_cpu else _ACCELERATOR_SPEED * devices
     operations = 60 * minutes * speed if minutes else math.inf
+    answer_share = _ANSWER_SHARE
+    if small_machine and not init and short_run.is_short(recipe, target, operations):
+        recipe, answer_share = short_run.with_small_head(recipe, target), short_run.ANSWER_SHARE
+    kind = choose_kind(recipe, init)
 
     max_prompt, max_new = _lengths(recipe, target, (512, 192) if on_cpu else (2048, 1024))
     layers = (recipe.layers,) if recipe.layers else (2,) if on_cpu else (5, 3, 2)
@@ -137,7 +144,8 @@ def make_plan(
         designs = [new_head_config(recipe, target, length, on_cpu, small_machine)]
     else:
         designs = [new_config(recipe, target, n, length, on_cpu, small_machine) for n in layers]
-    choices = [kind.configure(config, recipe.given()) for config in designs]
+    new_modes = {"modes": _CPU_MODES} if on_cpu and not (init and init.config.modes > 1) else {}
+    choices = [kind.configure(config, new_modes | recipe.given()) for config in designs]
     shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
     unroll = (recipe.unroll or min(_UNROLL, shape.depth)) if is_stepwise else None
     if unroll and unroll > shape.depth:
@@ -148,7 +156,7 @@ def make_plan(
     slots = unroll or shape.block_size
     # As in the MFD paper, a pass has as many blocks whatever the modes, but not too few anchors.
     blocks = 16 if tiny else 64 if on_cpu else 512
-    anchors = recipe.anchors or min(max(blocks // shape.modes, 2 if tiny else 32), max_new - 1)
+    anchors = recipe.anchors or min(max(blocks // shape.modes, 8 if tiny else 32), max_new - 1)
     batch = recipe.batch or (8 if tiny else 1)
     vocabulary = recipe.draft_vocabulary
     if vocabulary is None and not init:
@@ -157,13 +165,15 @@ def make_plan(
         raise SpecjaxError(f"draft_vocabulary must be 0 for all, or 2 to {target.vocab_size}.")
     head = draft_tokens(vocabulary, init, target) * target.hidden_size
 
+    copies = 1 + shape.modes / 3 if shape.modes > 1 else 1  # Modes compete without a gradient.
+
     def blocks_in_budget(config: dict[str, Any]) -> tuple[float, int]:
         """The anchors that the run can train, and the drafter's parameters."""
         drafter = drafter_config(Settings(config, "The drafter's settings"), target)
         count = sum(map(math.prod, tensor_shapes(drafter).values()))
         if recipe.steps:
             return recipe.steps * anchors * batch * (recipe.accumulate or 8), count
-        return (1 - ANSWER_SHARE) * operations / (6 * (count + head) * slots * shape.modes), count
+        return (1 - answer_share) * operations / (6 * (count + head) * slots * copies), count
 
     def is_affordable(config: dict[str, Any]) -> bool:
         """Whether the budget has a training position for each parameter."""
@@ -176,7 +186,7 @@ def make_plan(
     accumulate = 1 if tiny else 8 if recipe.steps else _clamp(passes, 6, 12 if on_cpu else 32)
 
     sequence_cost = 2 * target.active_parameter_count() * (max_new + max_prompt / 4)
-    examples = ANSWER_SHARE * operations / sequence_cost
+    examples = answer_share * operations / sequence_cost
     accumulate = recipe.accumulate or round_up(accumulate, devices // math.gcd(devices, batch))
     if recipe.steps:  # Enough that each token is an anchor once or twice, if answers are long.
         visits = recipe.steps * accumulate * batch
@@ -220,6 +230,7 @@ def make_plan(
         chunk_logits=2**22 if on_cpu else 2**28,
         unroll=unroll,
         prefill_tokens=0 if on_cpu else 2**15,
+        answer_share=answer_share,
     )
     held_out = recipe.held_out or max(defaults.held_out, _VERDICT_PROMPTS if on_cpu else 20)
     defaults = dataclasses.replace(
@@ -243,8 +254,10 @@ def make_plan(
         defaults = dataclasses.replace(
             defaults,
             proposer_share=0.0 if init else _MODELESS_SHARE,
+            learning_rate=(defaults.proposer_learning_rate if init and kind is MFD else None)
+            or defaults.learning_rate,
             proposer_learning_rate=defaults.proposer_learning_rate if kind is not MFD else None,
-            proposer_labels=recipe.labels or "soft",
+            election_slots=min(max(slots // 2, _LEAST_ELECTION), slots) if on_cpu else None,
             proposer_anchors=recipe.anchors or min(blocks, max_new - 1),
         )
     given = {name: value for name, value in recipe.given().items() if hasattr(defaults, name)}

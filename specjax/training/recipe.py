@@ -44,7 +44,7 @@ class MainOptions:
     out: Annotated[str | None, named("DIR")] = None
     """The drafter's folder. The same command resumes a run in it."""
     kind: Annotated[str | None, _KIND] = None
-    """The kind of drafter (default: that of init, else dflash)."""
+    """The kind of drafter (default: that of init; else mtp for a short run on a CPU, or dflash)."""
     init: Annotated[str | None, named("DRAFTER")] = None
     """A drafter to start from, which also gives the shape; mtp for the target's own head; auto for
     the one that decoding takes; or none (default: auto, if it has one that suits the settings)."""
@@ -126,7 +126,7 @@ class LearningOptions:
     """The loss, the optimiser and the batches."""
 
     labels: Annotated[str | None, one_of("soft", "hard")] = None
-    """soft for the target's distribution, or hard for its token (default: hard for mfd)."""
+    """soft for the target's distribution, or hard for its token (default: soft)."""
     label_temperature: Annotated[float | None, _POSITIVE] = None
     """The temperature of soft labels (default: 0.6, or 1 with a selector)."""
     position_weights: Annotated[str | None, _WEIGHTS] = None
@@ -146,9 +146,9 @@ class LearningOptions:
     anchors: Annotated[int | None, whole(1, 2**14)] = None
     """Blocks trained in each sequence of a pass."""
     batch: Annotated[int | None, BATCH_SIZE] = None
-    """Sequences in a pass."""
+    """Rows in a pass. Short sequences share one."""
     accumulate: Annotated[int | None, whole(1, 2**14)] = None
-    """Passes in a step."""
+    """Passes in a step, at most."""
     precision: Annotated[str | None, one_of(*DTYPES)] = None
     """The type of the drafter's matrix products. Its weights stay float32."""
     remat: Annotated[bool | None, SWITCH] = None
@@ -160,7 +160,7 @@ class MethodOptions:
     """Each applies to one kind of drafter: MFD, UBTree or MTP."""
 
     modes: Annotated[int | None, whole(1, MAX_MODES)] = None
-    """The number of MFD's futures (default: 8)."""
+    """The number of MFD's futures (default: 8, or 4 on a CPU)."""
     mode_layer: Annotated[int | None, whole(0, 63)] = None
     """The layer from which each mode has its own copy of the block (default: 0)."""
     default_path: Annotated[bool | None, SWITCH] = None
@@ -269,8 +269,7 @@ def without_effect(values: Mapping[str, Any]) -> dict[str, str]:
     # A selector learns the target's distribution, whatever the proposer's labels are.
     is_all_joint = values.get("proposer_share", 0 if is_warm else None) == 0
     has_labels = kind and "support" not in kind.own_settings
-    is_hard = kind and {**kind.defaults, **values}.get("labels") == "hard"
-    is_hard = is_hard and has_labels and (is_all_joint or "labels" in values)
+    is_hard = has_labels and values.get("labels") == "hard"
     weights = values.get("position_weights"), values.get("selector_weights")
     cases = (
         (SHAPE, is_warm, "the drafter of init decides it"),

@@ -33,7 +33,6 @@ from specjax.training.outputs.checkpoints import Checkpoints, Position
 from specjax.training.outputs.curves import plot_curves
 from specjax.training.outputs.folder import Record
 from specjax.training.outputs.metrics import Metrics
-from specjax.training.plan import ANSWER_SHARE
 from specjax.training.recipe import SAMPLING, check_recipe
 from specjax.training.state import Initializer
 from specjax.training.step import TrainState
@@ -295,7 +294,7 @@ class _Run:
         record, seconds = self.record, None
         is_open = record.examples is None
         if is_open and self.plan.minutes:
-            seconds = ANSWER_SHARE * 60 * self.plan.minutes
+            seconds = self.plan.answer_share * 60 * self.plan.minutes
             seconds -= min(self.writing_seconds, seconds / 2)
 
         def report(share: float) -> None:

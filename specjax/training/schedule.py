@@ -24,8 +24,7 @@ def phase_at(progress: float, plan: Plan, objective: Objective) -> Phase:
         rate = rate_at(progress, plan.warmup)
         return Phase(objective, (rate, rate))
     if progress < plan.proposer_share:
-        labels = plan.proposer_labels or plan.labels
-        alone = dataclasses.replace(objective, has_modes=False, labels=labels)
+        alone = dataclasses.replace(objective, has_modes=False)
         return Phase(alone, (rate_at(progress / plan.proposer_share, plan.warmup), 0.0))
     rate = rate_at((progress - plan.proposer_share) / (1 - plan.proposer_share), plan.warmup)
     weights = plan.selector_weights or plan.position_weights

@@ -46,7 +46,7 @@ class Initializer:
         }
 
     def state(self) -> TrainState:
-        vocabulary, taps = self._vocabulary(), self._corpus.sample_taps(self._rows)
+        vocabulary, corpus = self._vocabulary(), self._corpus
         config, seed = self._setup.config, self._plan.seed
         fixed, held = {}, self._init.first_tensors() if self._init else {}
         held = {
@@ -57,11 +57,13 @@ class Initializer:
         missing = {name: shape for name, shape in self._shapes.items() if name not in held}
         if self._init:
             fixed = {name: held.pop(name).astype(x.dtype) for name, x in self._fixed.items()}
-            start = warm_start(held, taps)
+            start = warm_start(held, corpus.sample_taps(self._rows))
         elif isinstance(config, DFlashConfig):
+            taps = corpus.sample_taps(self._rows)
             start = fresh_start(config, self._shapes, self._target, vocabulary, taps, seed)
         else:
-            start = fresh_head(config, self._shapes, self._target, vocabulary, taps, seed)
+            steps = corpus.sample_steps(self._rows)
+            start = fresh_head(self._shapes, self._target, vocabulary, steps, seed)
         added = added_start(config, missing, self._target, seed)
         start = Start(start.parameters | added.parameters, start.scales | added.scales | fixed)
         mesh = self._target.precision.mesh

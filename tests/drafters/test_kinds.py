@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, softmax, xlogy
 
 from pallas_kernels import Backend
 from specjax import SpecjaxError, core
 from specjax.checkpoints.stored import StoredWeights
 from specjax.core.interfaces import Cache
+from specjax.drafters.block.election import draw_tickets, elect
 from specjax.drafters.checkpoint import DrafterFiles, draft_head
 from specjax.drafters.kinds import KINDS
 from specjax.drafters.losses import Batch, Objective
@@ -131,38 +132,46 @@ def direct_loss(direct, objective):
     teacher = (teacher @ direct.head.T)[:, DRAFTED] / objective.label_temperature
     total, wins = 0.0, np.zeros(len(direct.modes))
 
-    def block(anchor, hidden):
+    def block(anchor, hidden, tilt=np.zeros((3, 1))):  # noqa: B008
         losses, chances = [], []
         for i, label in enumerate(TEXT[anchor + 1 : anchor + 4]):
-            logits = (direct.head @ hidden[i + 1])[DRAFTED]
-            loss, chance = (
-                -log_softmax(logits) @ (label == DRAFTED),
-                softmax(logits) @ (label == DRAFTED),
-            )
+            logits, taught = (direct.head @ hidden[i + 1])[DRAFTED], teacher[anchor + i] + tilt[i]
+            wanted = softmax(taught) if objective.labels == "soft" else label == DRAFTED
+            loss, chance = -log_softmax(logits) @ wanted, softmax(logits) @ (label == DRAFTED)
             if objective.selects:
                 support = np.argsort(-logits)[: objective.support]
-                p = softmax(teacher[anchor + i, support])
+                p = softmax(taught[support])
                 q = softmax(direct.pair_scores(hidden, i, TEXT[anchor + i])[DRAFTED][support])
-                loss, chance = p @ np.log(p / q) + 0.1 * loss, q @ (DRAFTED[support] == label)
+                loss, chance = xlogy(p, p / q).sum() + 0.1 * loss, q @ (DRAFTED[support] == label)
             losses.append(loss)
             chances.append(chance)
         reached = np.cumprod(0.5 * np.array(chances) + 0.5)
         weights = np.cumsum(reached[::-1])[::-1] if objective.position_weights == "dpace" else 1
-        return np.sum(weights * np.array(losses)), np.cumprod(chances).sum()
+        return np.sum(weights * np.array(losses))
 
     for anchor in ANCHORS:
         hiddens = [direct.hidden(TAPS[:anchor], TEXT[anchor], mode) for mode in direct.modes]
-        losses, coverages = np.transpose([block(anchor, hidden) for hidden in hiddens])
-        if len(hiddens) == 1 or not coverages.any():
-            total += losses.mean()
-            wins += len(hiddens) == 1
-        else:
-            winner = coverages.argmax()
-            total += 0.9 * losses[winner] + 0.1 / 2 * (losses.sum() - losses[winner])
-            total -= 0.1 * log_softmax(direct.gate(hiddens))[winner]
+        if len(hiddens) == 1:
+            total, wins = total + block(anchor, hiddens[0]), wins + 1
+            continue
+        slots = objective.election_slots or 4
+        short = [direct.hidden(TAPS[:anchor], TEXT[anchor], mode, slots) for mode in direct.modes]
+        q = softmax((np.array(short)[:, 1:] @ direct.head.T)[..., DRAFTED], axis=-1)
+        tilts, so_far, reached, coverages = np.zeros((3, 3, len(DRAFTED))), np.ones(3), 1, 0
+        for i, label in enumerate(TEXT[anchor + 1 : anchor + slots]):
+            tilts[:, i] = log_softmax(3 * np.log(so_far[:, None] * q[:, i]), axis=0)
+            chances = q[:, i] @ (label == DRAFTED)
+            so_far, reached = so_far * (chances if label in DRAFTED else 1), reached * chances
+            coverages = coverages + reached
+        ticket = int(draw_tickets(jnp.array([anchor]), jnp.array([TEXT[anchor]]))[0])
+        trained, winner = ticket % 3, coverages.argmax()
+        if coverages.any():
+            trained = winner if ticket > 100 else (winner + 1 + ticket % 2) % 3
+            total -= 0.1 * log_softmax(direct.gate(short))[winner]
             wins[winner] += 1
+        total += block(anchor, hiddens[trained], tilts[trained])
         if "mode_switch" in direct.config["dflash_config"]:
-            total += block(anchor, direct.hidden(TAPS[:anchor], TEXT[anchor], 0))[0]
+            total += block(anchor, direct.hidden(TAPS[:anchor], TEXT[anchor], 0))
     return total, wins
 
 
@@ -187,7 +196,11 @@ UBTREE = dataclasses.replace(MFD, position_weights="uniform", support=20, select
     ("modes", "selector", "objective"),
     [
         (None, SELECTOR, UBTREE),
-        (MODES | {"mode_switch": 3}, None, MFD),
+        (
+            MODES | {"mode_switch": 3},
+            None,
+            dataclasses.replace(MFD, labels="soft", election_slots=3),
+        ),
         (MODES, SELECTOR, dataclasses.replace(MFD, support=150, selects=True, chunk_logits=6000)),
     ],
     ids=["ubtree", "mfd-d", "both in chunks"],
@@ -199,6 +212,15 @@ def test_each_loss_is_its_formula(plain, tiny_folder, tmp_path, modes, selector,
     total, wins = direct_loss(direct, objective)
     assert float(loss.total) == pytest.approx(total, rel=1e-4)
     assert loss.wins.tolist() == wins.tolist() and (not modes or np.count_nonzero(wins) > 1)
+
+
+def test_the_winner_is_trained_on_nine_blocks_in_ten_and_the_others_share_the_rest():
+    tickets = draw_tickets(jnp.arange(3000) % 150, jnp.asarray(RANDOM.zipf(1.3, 3000) % 49152))
+    logits = jnp.zeros((3000, 3, 1, 2)).at[:, 1, 0, 0].set(1)
+    right = jnp.zeros((3000, 1), int)
+    found = elect(lambda x: x, logits, right, right == 0, tickets, 700)
+    assert found.wins.sum(axis=0).tolist() == [0, 3000, 0]
+    assert np.bincount(found.trained) / 3000 == pytest.approx([0.05, 0.9, 0.05], abs=0.015)
 
 
 def test_training_has_the_pair_scores_of_decoding(plain, tmp_path):

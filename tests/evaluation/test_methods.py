@@ -79,7 +79,7 @@ def test_one_command_makes_the_table_and_redoes_only_what_changed(
     )
     assert timing["same_text"] == timing["same_rounds"] == timing["prompts"] > 0
     assert "+0.0% [+0.0%, +0.0%] over A" in table
-    assert "differ" not in table
+    assert "differ" not in table and "B over A" in (tmp_path / "gains.svg").read_text()
     assert run() == (cells, table, run("--only", "rounds")[2])
 
     def negate(tensors):

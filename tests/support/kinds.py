@@ -61,9 +61,9 @@ class Direct:
         self.embeddings, self.head = target["model.embed_tokens.weight"], target["lm_head.weight"]
         self.modes = list(self.tensors.get("mode_embed", [0]))
 
-    def hidden(self, taps, anchor, mode):
+    def hidden(self, taps, anchor, mode, slots=4):
         added = {self.config["dflash_config"].get("mode_layer", 0): mode}
-        block, nothing = self.embeddings[[anchor, 259, 259, 259]], [None, None]
+        block, nothing = self.embeddings[[anchor] + [259] * (slots - 1)], [None, None]
         return slow.dflash_hidden(self.tensors, self.config, taps, block, nothing, nothing, added)
 
     def gate(self, hiddens):

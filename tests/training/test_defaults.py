@@ -13,6 +13,7 @@ from specjax import SpecjaxError
 from specjax.drafters import auto
 from specjax.training import budget, train, verdict
 from specjax.training.dataset import magpie
+from specjax.training.dataset.corpus import Corpus
 from specjax.training.job import TrainingJob
 from specjax.training.recipe import check_recipe
 from tests.support.checkpoints import END, edit_json, write_target
@@ -59,11 +60,13 @@ def prompts_of(job):
 
 def test_without_data_the_target_writes_prompts_less_junk_and_repeats(settings, written):
     job = TrainingJob(check_recipe(settings | {"steps": 1, "examples": 5, "held_out": 2}))
-    assert prompts_of(job) == QUESTIONS[:7] and job.description()["written_prompts"] == 7
+    found = prompts_of(job)
+    words = [text.removesuffix(end) for text, end in zip(found, QUESTIONS[:7], strict=True)]
+    assert set(words) == set(magpie.MIXED_TOPICS) and job.description()["written_prompts"] == 7
     assert written[0][0].endswith("user\n") and written[0][1] == 0.9
     written.clear()
     again = TrainingJob(check_recipe(settings | {"steps": 9, "examples": 5, "held_out": 2}))
-    assert prompts_of(again) == QUESTIONS[:7] and not written
+    assert prompts_of(again) == found and not written
 
 
 def test_small_data_is_topped_up_and_is_both_trained_on_and_held_out(settings, written, tmp_path):
@@ -105,6 +108,19 @@ def test_the_start_is_autos_drafter_unless_the_settings_rule_it_out(settings, kn
     settings["out"].mkdir()
     begun.folder.write(begun.record)
     assert start() == (None, "dflash")  # A run from scratch resumes so.
+
+
+def test_a_run_that_began_as_dflash_stays_so_when_its_minutes_are_short(settings, monkeypatch):
+    def job(**more):
+        return TrainingJob(check_recipe(settings | {"minutes": 0.001, "layers": None} | more))
+
+    first = job()
+    first.folder.path.mkdir()
+    first.folder.write(first.record)
+    monkeypatch.setattr("specjax.training.plan._TINY_TARGET", 1)
+    monkeypatch.setattr("specjax.training.short_run._MOST_TOKENS", 1e9)
+    assert job().record.plan == first.record.plan and not first.record.plan.unroll
+    assert job(out=settings["out"].with_name("new")).record.plan.unroll
 
 
 def test_a_start_that_training_harms_is_kept(settings, known, monkeypatch):
@@ -170,3 +186,11 @@ def test_a_whole_run_without_data_for_a_quantised_target(shared, tmp_path):
     assert str(tmp_path) not in json.dumps(result)
     with pytest.raises(SpecjaxError, match="quantize"):
         train(**given, **sizes, steps=2, layers=1, block_size=4, nodes=3)
+
+
+def test_a_rare_token_must_recur_to_take_the_place_of_a_common_one():
+    counts = np.zeros((2, 50_000))
+    counts[0, [40_000, 45_000]] = 1, 3
+    corpus = SimpleNamespace(_counts=lambda rows: counts)
+    tokens, share = Corpus.commonest_tokens(corpus, 1, 4000)
+    assert (tokens.tolist(), share) == ([*range(3999), 45_000], 0.75)

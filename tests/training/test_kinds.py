@@ -74,7 +74,7 @@ def test_defaults_are_the_papers():
     objective = Objective(plan.labels, 1.0, "dpace", 7.0, 2**20, False)
     first, second = (phase_at(at, plan, objective) for at in (0.1, 0.9))
     assert (first.objective.has_modes, first.objective.labels, first.rates[1]) == (False, "soft", 0)
-    assert (second.objective.has_modes, second.objective.labels) == (True, "hard")
+    assert (second.objective.has_modes, second.objective.labels) == (True, "soft")
     assert plan.proposer_anchors == 512
 
 

@@ -13,13 +13,18 @@ from safetensors.numpy import load_file
 import specjax
 from specjax import SpecjaxError, core
 from specjax.checkpoints.stored import StoredWeights
+from specjax.checkpoints.weights import GivenWeights
+from specjax.core.interfaces import Cache
 from specjax.drafters.checkpoint import open_drafter
+from specjax.drafters.kinds import tensor_shapes
 from specjax.drafters.search import Search
 from specjax.drafters.stepwise.mtp import MTP
 from specjax.evaluation.replay import Replayer, record
 from specjax.training import acceptance, train
+from specjax.training.initial import Steps, fresh_head
 from specjax.training.plan import make_plan
 from specjax.training.recipe import check_recipe
+from specjax.training.step import scaled
 from tests.drafters.test_losses import ANCHORS, TEXTS, XLA, batch_of
 from tests.support.core import padded, prefilled
 from tests.support.thorough import THOROUGH
@@ -54,6 +59,24 @@ def test_eight_rows_are_learnt_by_heart(plain, learnt):
         rounds, passes = Replayer(engine, recording).rounds_and_passes(index)
         assert rounds == reply.rounds
         assert all(emitted - 1 <= count <= 7 for emitted, count in zip(rounds, passes, strict=True))
+
+
+def test_a_new_head_starts_from_the_fit_of_the_next_state(plain):
+    """On states that follow from the token before, it knows the next one untrained."""
+    target, random = plain.target, np.random.default_rng(0)
+    recipe = check_recipe(NEEDED | {"kind": "mtp", "steps": 1})
+    config, tokens = make_plan(recipe, target.config, None).drafter(target.config), np.arange(256)
+    embedded = np.asarray(target.embed(tokens[None]))[0]
+    states, sample = embedded @ random.normal(size=(48, 48)).astype("f4"), np.tile(tokens, 20)
+    steps = Steps(sample, random.normal(size=(len(sample), 48)).astype("f4"), states[sample])
+    start = fresh_head(tensor_shapes(config), target, tokens, steps, 0)
+    head = MTP(GivenWeights(XLA, jax.tree.map(jnp.asarray, scaled(*start))), config, Search(4))
+    head.tabulate(target, None)
+    state = head.init_state(256, 8)._replace(hidden=jnp.asarray(steps.before[-256:]))
+    cache = Cache((), jnp.ones(256, jnp.int32))
+    logits = head.draft_path(state, target, cache, jnp.asarray(tokens[:, None]))[0][:, 0]
+    expected = target.logits(jnp.asarray(states[None]))[0].argmax(axis=-1)
+    assert np.mean(logits.argmax(axis=-1) == expected) > 0.7
 
 
 def test_training_unrolls_the_passes_of_decoding(plain, learnt):

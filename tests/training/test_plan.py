@@ -61,12 +61,23 @@ def test_bad_settings_are_named(settings, message):
 
 
 def test_defaults_follow_the_budget_and_the_device():
-    short, long, cpu = planned(minutes=10), planned(minutes=20_000), planned("cpu", minutes=10)
+    short, long, cpu = planned(minutes=10), planned(minutes=20_000), planned("cpu", minutes=9000)
     assert short.config["num_hidden_layers"] < long.config["num_hidden_layers"] == 5
     assert cpu.examples < short.examples < long.examples
     assert cpu.config["block_size"] < short.config["block_size"] == 16
     assert (cpu.draft_vocabulary, short.draft_vocabulary) == (4096, 0)
     assert max(short.config["dflash_config"]["target_layer_ids"]) == 34
+
+
+def test_a_short_run_trains_a_small_head_unless_its_settings_ask_for_blocks():
+    def kind(platform="cpu", **settings):
+        return planned(platform, **settings).drafter(QWEN).kind
+
+    short, given = planned("cpu", minutes=10), planned("cpu", unroll=6, learning_rate=0.1)
+    assert (kind(minutes=10), short.unroll, short.answer_share) == ("mtp", 2, 0.55)
+    assert (given.drafter(QWEN).depth, given.unroll, given.learning_rate) == (6, 6, 0.1)
+    others = kind(steps=5), kind(layers=1), kind(kind="dflash"), kind("gpu", minutes=10)
+    assert set(others) == {"dflash"}
 
 
 def test_the_recipes_are_valid_and_the_papers_drafter_has_its_size():

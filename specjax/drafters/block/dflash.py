@@ -24,7 +24,7 @@ from specjax.drafters.base import Trained
 from specjax.drafters.block.config import DFlashConfig, read_block_fields
 from specjax.drafters.block.layouts import read_block_layout, translate_settings
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import MOST_SCORES, Batch, Criterion, Loss, Objective, block_loss
+from specjax.drafters.losses import Batch, Criterion, Loss, Objective, block_loss
 from specjax.drafters.noise import Noise, read_noise, with_noise
 from specjax.drafters.search import Candidates, Search, independent
 from specjax.layers.attention import commit_layers
@@ -131,27 +131,39 @@ class DFlash(Trained):
             found = found._replace(tokens=self.head.token(found.tokens))
         return self._mix(found, states)
 
-    def blocks(
+    def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
+        states = self._at_anchors(target, batch, self._rows(batch), None, objective)
+        criterion = self._criterion(target, batch, states, objective)
+        return self._loss_of(states, head, batch, objective, criterion)
+
+    def _rows(self, batch: Batch) -> Context:
+        return tuple(self._context(batch.features.taps, batch.steps, batch.length))
+
+    def _at_anchors(
         self,
         target: Target,
         batch: Batch,
-        *,
-        remat: bool = False,
-        has_modes: bool = True,
-        most_scores: int = MOST_SCORES,
+        rows: Context,
+        modes: Float[Array, "*blocks modes hidden"] | None,
+        objective: Objective,
+        slots: int | None = None,
     ) -> Float[Array, "batch anchors modes slots hidden"]:
-        """Run a block at every anchor at once. Each sees only the context before its anchor."""
-        rows = self._context(batch.features.taps, batch.steps, batch.length)
-        context = batch.shared(tuple(rows), most_scores)
+        """Run a block at every anchor at once. Each sees only the `rows` before its anchor."""
+        context = batch.shared(rows, objective.chunk_logits)
         length, anchor = (pick(x, batch.anchors).ravel() for x in (batch.steps, batch.tokens))
-        modes = self._modes(None) if has_modes else None
-        states = self._block(context, target, length, anchor, modes, remat=remat)
+        states = self._block(
+            context, target, length, anchor, modes, remat=objective.remat, slots=slots
+        )
         return states.reshape(*batch.anchors.shape, *states.shape[1:])
 
-    def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
-        remat, has_modes, most = objective.remat, objective.has_modes, objective.chunk_logits
-        states = self.blocks(target, batch, remat=remat, has_modes=has_modes, most_scores=most)
-        criterion = self._criterion(target, batch, states, objective)
+    def _loss_of(
+        self,
+        states: Float[Array, "batch anchors modes slots hidden"],
+        head: DraftHead,
+        batch: Batch,
+        objective: Objective,
+        criterion: Criterion,
+    ) -> Loss:
         hidden, eps = states[..., self.config.first_slot :, :], self.norm.eps
 
         def logits(shared: Mapping[str, Array], rows: Array) -> Array:
@@ -160,8 +172,8 @@ class DFlash(Trained):
         criterion = criterion._replace(logits=logits)
         return block_loss(hidden, self.norm.operand, head, batch, objective, criterion)
 
-    def _modes(self, batch: int | None) -> Float[Array, "modes hidden"] | None:
-        """Hook: the vector to add to each copy of the block. `batch` is None in training."""
+    def _modes(self, batch: int) -> Float[Array, "modes hidden"] | None:
+        """Hook: the vector to add to each copy of the block, in a batch of this size."""
         return None
 
     def _embed(
@@ -250,16 +262,17 @@ class DFlash(Trained):
         target: Target,
         length: Int[Array, " batch"],
         anchor: Int[Array, " batch"],
-        modes: Float[Array, "modes hidden"] | None,
+        modes: Float[Array, "*batch modes hidden"] | None,
         *,
         live: Bool[Array, " batch"] | bool = True,
         remat: bool = False,
+        slots: int | None = None,
     ) -> Float[Array, "batch modes slots hidden"]:
         """The last layer's output. The modes' copies are rows that share the one context.
 
         Kernels may skip the rows that are not `live`, as in a batch whose requests are ending.
         """
-        batch, slots = len(anchor), self.config.block_size
+        batch, slots = len(anchor), slots or self.config.block_size
         block = jnp.full((batch, slots), self.config.mask_token_id, jnp.int32).at[:, 0].set(anchor)
 
         @functools.cache

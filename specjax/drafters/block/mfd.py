@@ -1,26 +1,30 @@
 """Multi-Future Drafting (arXiv 2611.13017): copies of the block, each with its own future.
 
 A prefix scores what its best mode gives it, so the tree holds few splices of two futures. In
-training, each block's best mode takes most of the loss.
+training, each block's best mode takes most of the loss: see `election`.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Float
 
 from specjax.checkpoints.weights import Weights
 from specjax.core.interfaces import Target
+from specjax.core.tree import pick
 from specjax.drafters.block.config import DFlashConfig
-from specjax.drafters.block.dflash import DFlash
+from specjax.drafters.block.dflash import Context, DFlash
+from specjax.drafters.block.election import Election, draw_tickets, elect
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Criterion, Loss, Objective, Shares
+from specjax.drafters.losses import Batch, Labels, Loss, Objective, Terms
 from specjax.drafters.search import Candidates, Search, all_sources, best_source, merge
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
@@ -28,7 +32,7 @@ from specjax.targets import DecoderConfig
 
 MAX_MODES = 64
 _MODES, _MODE_SWITCH = 8, 3
-_LOSERS_SHARE, _GATE_WEIGHT = 0.1, 0.1
+_GATE_WEIGHT = 0.1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,8 +45,6 @@ class MFD(DFlash):
     draft_keys = ("num_modes", "mode_type", "mode_layer", "mode_switch")
     own_settings = ("modes", "mode_layer", "default_path", "proposer_share")
     second_stage = ("mode_",)
-    # Soft labels would teach every mode the same distribution at the position where futures part.
-    defaults: ClassVar[Mapping[str, Any]] = {"labels": "hard"}
 
     @classmethod
     def recognises(cls, config: Settings) -> bool:
@@ -73,10 +75,10 @@ class MFD(DFlash):
 
     @classmethod
     def first_sizes(cls, config: Any, embedding_size: float) -> dict[str, tuple[float, float]]:
-        # Equal modes would always elect the first, so each starts as a vector of a token's size.
-        # It has further to go than the weights around it, and takes longer steps.
+        # Equal modes would always elect the first, and modes of a token's size undo a trained
+        # start. So each begins at a sixth of that, and takes longer steps than other weights.
         length = embedding_size * math.sqrt(config.hidden_size)
-        own = {"mode_embed": (0.25, 4 * length), "mode_gate.weight": (0.0, 1.0)}
+        own = {"mode_embed": (0.04, 4 * length), "mode_gate.weight": (0.0, 1.0)}
         return super().first_sizes(config, embedding_size) | own
 
     def __init__(
@@ -96,16 +98,54 @@ class MFD(DFlash):
         return jax.nn.log_softmax(logits.reshape(first.shape[:-1]))
 
     def loss(self, target: Target, head: DraftHead, batch: Batch, objective: Objective) -> Loss:
-        loss = super().loss(target, head, batch, objective)
-        return loss if objective.has_modes else loss._replace(wins=jnp.zeros(self.config.modes))
+        if not objective.has_modes:
+            loss = super().loss(target, head, batch, objective)
+            return loss._replace(wins=jnp.zeros(self.config.modes))
+        rows = self._rows(batch)
+        fixed, fixed_rows = jax.tree.map(lax.stop_gradient, (self, rows))
+        every, election = fixed._compete(target, head, batch, fixed_rows, objective)
+        # MFD-D's pass without a mode is trained as a second copy.
+        spare = (0, int(bool(self.mode_switch)))
+        vectors = self.mode_embed.get_value()[election.trained][:, None]
+        vectors = jnp.pad(vectors, ((0, 0), spare, (0, 0)))
+        states = self._at_anchors(target, batch, rows, vectors, objective)
 
-    def _modes(self, batch: int | None) -> Float[Array, "modes hidden"] | None:
-        vectors = self.mode_embed.get_value()
-        if not self.mode_switch:
-            return vectors
-        if batch is None:  # The pass without a mode is trained as one more copy.
-            return jnp.pad(vectors, ((0, 1), (0, 0)))
-        return vectors if batch < self.mode_switch else None
+        criterion = self._criterion(target, batch, states, objective)
+        later = (0, self.config.depth - election.tilt.shape[1])
+        tilt = jnp.pad(election.tilt[:, None], ((0, 0), spare, later, (0, 0)))
+        criterion = criterion._replace(
+            rows={**criterion.rows, "tilt": tilt.reshape(*batch.anchors.shape, *tilt.shape[1:])},
+            terms=functools.partial(_with_tilt, criterion.terms),
+        )
+        loss = self._loss_of(states, head, batch, objective, criterion)
+        gate = -_GATE_WEIGHT * jnp.sum(election.wins * self.log_prior(every))
+        return loss._replace(total=loss.total + gate, wins=election.wins.sum(axis=0))
+
+    def _compete(
+        self, target: Target, head: DraftHead, batch: Batch, rows: Context, objective: Objective
+    ) -> tuple[Float[Array, "blocks modes slots hidden"], Election]:
+        """Run every mode at every anchor, and see which foresees the true tokens best."""
+        vectors, slots = self.mode_embed.get_value(), objective.election_slots
+        every = self._at_anchors(target, batch, rows, vectors, objective, slots)
+        every = every.reshape(-1, *every.shape[2:])
+        hidden = every[:, :, self.config.first_slot :]
+        depth = hidden.shape[2]
+        columns = head.column(batch.around(batch.tokens, np.arange(1, depth + 1)))
+        known = batch.labelled(depth).reshape(-1, depth) & (columns >= 0)
+        tickets = draw_tickets(
+            *(pick(x, batch.anchors).ravel() for x in (batch.steps, batch.tokens))
+        )
+        chunk = max(objective.chunk_logits // (len(vectors) * depth * head.size), 1)
+
+        def logits(states: Array) -> Array:
+            return self._scaled(head(states, self.norm.operand, capped=False))
+
+        return every, elect(logits, hidden, columns, known, tickets, chunk)
+
+    def _modes(self, batch: int) -> Float[Array, "modes hidden"] | None:
+        return (
+            None if self.mode_switch and batch >= self.mode_switch else self.mode_embed.get_value()
+        )
 
     def _mix(
         self, found: Candidates, states: Float[Array, "batch modes slots hidden"]
@@ -121,33 +161,16 @@ class MFD(DFlash):
         each = [Candidates(tokens[:, k], prefixes[:, k], scores[:, k]) for k in range(modes)]
         return merge(each, self.width, all_sources if self.search.calibrated else best_source)
 
-    def _criterion(
-        self,
-        target: Target,
-        batch: Batch,
-        states: Float[Array, "batch anchors modes slots hidden"],
-        objective: Objective,
-    ) -> Criterion:
-        criterion = super()._criterion(target, batch, states, objective)
-        if not objective.has_modes:
-            return criterion
-        rows = {**criterion.rows, "log_prior": self.log_prior(states[:, :, : self.config.modes])}
-        shares = functools.partial(_winner_takes_most, self.config.modes)
-        return criterion._replace(rows=rows, shares=shares)
 
-
-def _winner_takes_most(
-    modes: int,
+def _with_tilt(
+    terms: Callable[..., Terms],
+    shared: Mapping[str, Array],
     rows: Mapping[str, Array],
-    chance: Float[Array, "anchors copies depth"],
-    valid: Bool[Array, "anchors depth"],
-) -> Shares:
-    """The winner is the mode with the greatest expected accepted length. The gate learns it."""
-    coverage = jnp.sum(jnp.cumprod(chance[:, :modes], axis=-1) * valid[:, None], axis=-1)
-    # If every mode rules out the first label, as outside the draft vocabulary, none has won.
-    is_decided = coverage.max(axis=1, keepdims=True) > 0
-    wins = jax.nn.one_hot(jnp.argmax(coverage, axis=1), modes) * is_decided
-    shares = jnp.where(wins, 1 - _LOSERS_SHARE, _LOSERS_SHARE / (modes - 1)) if modes > 1 else wins
-    shares = jnp.where(is_decided, shares, 1 / modes)
-    shares = jnp.pad(shares, ((0, 0), (0, chance.shape[1] - modes)), constant_values=1)
-    return Shares(shares, wins, -_GATE_WEIGHT * jnp.sum(wins * rows["log_prior"]))
+    logits: Float[Array, "anchors copies depth columns"],
+    labels: Labels,
+    objective: Objective,
+) -> Terms:
+    def teacher(then: Callable[[Array], Array] = lambda logits: logits) -> Array:
+        return then(labels.teacher() + lax.stop_gradient(rows["tilt"]))
+
+    return terms(shared, rows, logits, labels._replace(teacher=teacher), objective)

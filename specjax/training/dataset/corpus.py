@@ -22,13 +22,15 @@ from specjax.training.dataset.answers import Rollout
 from specjax.training.dataset.batches import Batches, Layout, Placed, bucket
 from specjax.training.dataset.prefills import prefill_depth, prefilled
 from specjax.training.dataset.store import FeatureFile, Store, TokenRow, TokenTable
-from specjax.training.initial import SAMPLE
+from specjax.training.initial import SAMPLE, Steps
 from specjax.training.parallel import own_rows
 from specjax.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
 _COUNTED_ROWS = 50_000
+_STEPS, _STEP_ROWS = 2**15, 1024
+_PRIOR_COUNT, _COMMON_IDS = 2.5, 4096
 
 
 def split(store: Store, plan: Plan) -> tuple[int, list[list[int]]]:
@@ -111,9 +113,13 @@ class Corpus:
         return Batches(self._store.answers, rows, anchors or plan.anchors, plan.seed, source)
 
     def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
-        """In rising order, and their share of the answers. Prompts break ties, then low ids."""
+        """In rising order, and their share of the answers. Prompts break ties, then low ids.
+
+        Tokenizers number common tokens first, so a low id counts for more than a chance occurrence.
+        """
         answers, prompts = self._counts(rows)
-        tokens = np.sort(np.lexsort((-prompts, -answers))[:count]).astype(np.int32)
+        prior = _PRIOR_COUNT * _COMMON_IDS / np.maximum(np.arange(len(answers)), _COMMON_IDS)
+        tokens = np.sort(np.lexsort((-prompts, -answers - prior))[:count]).astype(np.int32)
         return tokens, answers[tokens].sum() / answers.sum()
 
     def recurring_tokens(self, rows: int, known: Int[np.ndarray, " _"]) -> Int[np.ndarray, " new"]:
@@ -140,9 +146,20 @@ class Corpus:
                 jnp.dtype(self._target.precision.dtype)
             )
             samples.append(taps[np.isfinite(taps).all(axis=1)].astype(np.float32))
-        if not sum(map(len, samples)):
-            raise SpecjaxError("The target's features are not finite. Check its weights.")
-        return np.concatenate(samples)
+        return _joined(samples)
+
+    def sample_steps(self, rows: int) -> Steps:
+        """The finite steps of the first answers."""
+        found, count, hidden = [], 0, self._target.config.hidden_size
+        for (tokens, start), bits in self._first_features(min(rows, _STEP_ROWS)):
+            states = bits[start - 1 : len(tokens) - 1, -hidden:]
+            states = states.view(jnp.dtype(self._target.precision.dtype)).astype(np.float32)
+            is_finite = np.isfinite(states).all(axis=1)
+            kept = is_finite[:-1] & is_finite[1:]
+            found.append((tokens[start:-1][kept], states[:-1][kept], states[1:][kept]))
+            if (count := count + kept.sum()) >= _STEPS:
+                break
+        return Steps(*map(_joined, zip(*found, strict=True)))
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[bool]:
@@ -216,3 +233,9 @@ class Corpus:
                 for number, text, start in rows[row]:
                     bits[row, start : start + len(text.tokens)] = self._cache[number]
             yield bits
+
+
+def _joined(samples: Sequence[np.ndarray]) -> np.ndarray:
+    if not sum(map(len, samples)):
+        raise SpecjaxError("The target's features are not finite. Check its weights.")
+    return np.concatenate(samples)

@@ -5,7 +5,7 @@ Given its chat template up to where a user's message begins, a chat model goes o
 
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +25,14 @@ _LONGEST, _SHORTEST = 96, 5  # tokens of a message
 _TRIES = 5  # for each prompt that is wanted
 _BATCHES = 32  # that are asked for at once
 _COMPARED = 80  # Messages that begin with the same letters and digits count as one.
+# A model seldom asks for code or mathematics by itself, so some messages get their first words.
+MIXED_TOPICS = ("", "Write a function", "", "Solve this math problem:", "")
 
 
-def opening(tokenizer: Tokenizer, template_kwargs: Mapping[str, Any]) -> list[int] | None:
-    """The tokens before a user's first message, or None if no template frames one."""
+def opening(
+    tokenizer: Tokenizer, template_kwargs: Mapping[str, Any], words: str = ""
+) -> list[int] | None:
+    """The tokens of a chat up to the user's first `words`, or None if no template frames them."""
     template = Template(tokenizer, 2**20, template_kwargs)
     if not (tokenizer.present and template.present and template.marks.handover):
         return None
@@ -37,7 +41,7 @@ def opening(tokenizer: Tokenizer, template_kwargs: Mapping[str, Any]) -> list[in
     except SpecjaxError:  # It insists on a system's turn, which only the user's data can give.
         return None
     # A space belongs to the word after it.
-    return tokenizer.tokenize(text.partition(ASKED)[0].rstrip(" ")) or None
+    return tokenizer.tokenize((text.partition(ASKED)[0] + words).rstrip(" ")) or None
 
 
 def write_prompts(
@@ -45,6 +49,7 @@ def write_prompts(
     template_kwargs: Mapping[str, Any],
     count: int,
     *,
+    first_words: Sequence[str],
     first_seed: int,
     max_prompt_tokens: int,
     batch: int,
@@ -52,25 +57,29 @@ def write_prompts(
 ) -> list[TokenRow]:
     """`count` different prompts under the template, or fewer if most that are written are junk.
 
-    After each, `goes_on` is told their number, and may end the work.
+    The messages begin with each of `first_words` in turn. After each prompt, `goes_on` is told
+    their number, and may end the work.
     """
     tokenizer = engine.model.tokenizer
     template = Template(tokenizer, max_prompt_tokens, template_kwargs)
-    start = opening(tokenizer, template_kwargs) or []
+    starts = [opening(tokenizer, template_kwargs, words) or [] for words in first_words]
     ends = tokenizer.added_ids(TAG.findall(template.marks.handover)[:1])
     options = _SAMPLING | {
         "eos_token_id": sorted({*ends, *engine.model.defaults.options.eos_token_id}),
-        "max_new_tokens": max(min(_LONGEST, max_prompt_tokens - len(start)), 1),
+        "max_new_tokens": max(min(_LONGEST, max_prompt_tokens - max(map(len, starts))), 1),
         "ignore_settings": tuple(NOT_IMPLEMENTED),
     }
     found: dict[str, TokenRow] = {}
     tried = 0
 
     def messages(wanted: int) -> Iterator[str]:
-        prompts, seed = [start] * wanted, first_seed + tried
-        for reply in engine.generate_each(prompts, batch_size=batch, seed=seed, **options):
+        turns = [(tried + number) % len(starts) for number in range(wanted)]
+        prompts, seed = [starts[turn] for turn in turns], first_seed + tried
+        replies = engine.generate_each(prompts, batch_size=batch, seed=seed, **options)
+        for turn, reply in zip(turns, replies, strict=True):
+            tokens = [*tokenizer.tokenize(first_words[turn]), *reply.tokens[:-1]]
             is_whole = reply.finish_reason != "length" and len(reply.tokens) > _SHORTEST
-            if is_whole and not is_junk(text := tokenizer.spell(reply.tokens[:-1]).strip()):
+            if is_whole and not is_junk(text := tokenizer.spell(tokens).strip()):
                 yield text
 
     has_time = True

@@ -115,6 +115,7 @@ class Supply:
             self.engine(),
             self.options.chat_template_kwargs,
             self.lacking,
+            first_words=("",) if given else magpie.MIXED_TOPICS,
             first_seed=_SEEDS_APART * (self.recipe.skip_examples or 0),
             max_prompt_tokens=plan.max_prompt_tokens,
             batch=plan.answer_batch,

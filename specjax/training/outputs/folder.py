@@ -64,11 +64,13 @@ class RunFolder:
                         "overwritten: name a new or empty folder as out."
                     )
 
-    def began_bare(self) -> bool:
-        """Whether it holds a run that started from scratch."""
+    def bare_kind(self) -> Any:
+        """The kind of its run, if it holds one that started from scratch."""
         path = self.path / _RECORD
         identity = read_versioned(path, FORMAT).get("identity") if path.exists() else None
-        return isinstance(identity, dict) and "init" not in identity
+        return (
+            identity.get("kind") if isinstance(identity, dict) and "init" not in identity else None
+        )
 
     def read(self, identity: Mapping[str, Any], recipe: Recipe) -> Record | None:
         """This run's record, if it has begun. It keeps its plan, whatever the defaults are now."""
