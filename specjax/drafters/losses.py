@@ -156,11 +156,12 @@ class Criterion(NamedTuple):
 
     The functions get gradients only through `shared` and `rows`, whose arrays begin with the axes
     `[batch, anchors]` and reach them a chunk of anchors at a time. A drafter with a head of its own
-    gives its `logits`, of `shared` and the hidden states.
+    gives its `logits`, of `shared` and the hidden states. A `tilt` is added to the target's logits.
     """
 
     shared: Mapping[str, Any] = {}
     rows: Mapping[str, Any] = {}
+    tilt: Float[Array, "blocks modes depth columns"] | None = None
     terms: Callable[..., Terms] = cross_entropy
     logits: Callable[[Mapping[str, Array], Array], Array] | None = None
 
@@ -190,14 +191,19 @@ def block_loss(
     chunk = max(objective.chunk_logits // (copies * depth * head.size), 1)
     is_tabulated = rows * anchors <= chunk and len(target_states) < valid.size
 
-    def total_of(shared: Any, own: Any, given: tuple[Array, ...]) -> tuple[Array, Any]:
-        columns, valid, sources = given
+    def total_of(shared: Any, own: Any, given: tuple[Any, ...]) -> tuple[Array, Any]:
+        columns, valid, sources, tilt = given
 
         @functools.cache
         def at_sources() -> Array:
             return head(target_states.at[sources].get(mode="clip")) / objective.label_temperature
 
         def teacher(then: Callable[[Array], Array] = lambda logits: logits) -> Array:
+            if tilt is not None:
+                return then(plain_teacher(lambda logits: logits) + tilt)
+            return plain_teacher(then)
+
+        def plain_teacher(then: Callable[[Array], Array]) -> Array:
             if is_tabulated:
                 return then(taught()).at[sources].get(mode="clip")[:, None]
             return then(at_sources())[:, None]
@@ -219,7 +225,7 @@ def block_loss(
         total_of,
         {**criterion.shared, "norm": norm.weight},
         jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), {**criterion.rows, "hidden": hidden}),
-        (columns, valid.reshape(-1, depth), sources.reshape(-1, depth)),
+        (columns, valid.reshape(-1, depth), sources.reshape(-1, depth), criterion.tilt),
         chunk,
     )
     is_anchor = jnp.arange(anchors) < batch.anchor_count[:, None]

@@ -43,7 +43,9 @@ def memory_needs(
     drafter, word = plan.drafter(target), jnp.dtype(dtype).itemsize
     block, length = drafter.layers[0], plan.max_prompt_tokens + plan.max_new_tokens
     vocabulary = plan.draft_vocabulary or target.vocab_size
-    slots = batch * plan.anchors * (plan.unroll or drafter.block_size) * drafter.modes
+    slots = batch * plan.anchors * (plan.unroll or drafter.block_size)
+    tilt = 8 * slots * vocabulary * (drafter.modes > 1 and plan.labels == "soft")
+    slots *= -(-drafter.modes // 3)  # Modes compete without a gradient.
     room, depth = row_room(plan.anchors, length).tokens, prefill_depth(plan, devices)
     # The MLP and any attention scores that exist whole, each with its gradient and a copy.
     width = block.mlp.width * getattr(block.mlp, "count", 1)  # Every expert sees every row.
@@ -62,6 +64,7 @@ def memory_needs(
         + vocabulary * target.hidden_size * jnp.dtype(plan.precision).itemsize,
         "a training pass": layer * (1 if plan.remat else len(drafter.layers))
         + 12 * min(plan.chunk_logits, slots * vocabulary)
+        + tilt
         + batch * (2 + SORTED_PREFILLS * depth * group) * room * features
         + batch * depth * (group * length * features + cached),
         "writing answers": math.ceil(plan.answer_batch / replicas)

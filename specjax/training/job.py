@@ -20,6 +20,7 @@ from specjax.data.sources import check_apart
 from specjax.drafters import DFlash, Plain, sidecars
 from specjax.drafters.block.config import with_target_scales
 from specjax.drafters.checkpoint import BUILT_IN, DrafterFiles
+from specjax.drafters.stepwise.mtp import MTP
 from specjax.engine import Engine, Model
 from specjax.errors import SpecjaxError
 from specjax.serving.model import TargetFiles
@@ -48,6 +49,7 @@ from specjax.training.start import choose_start
 logger = logging.getLogger(__name__)
 
 _WRITTEN_LENGTH = 128  # the most tokens of a written prompt, about
+_DEFAULT_KINDS = (DFlash.kind, MTP.kind)
 
 
 class TrainingJob:
@@ -64,8 +66,8 @@ class TrainingJob:
                 files.check_memory(recipe.dtype or "auto", mesh)
             began = self.folder.bare_kind()
             self.init = choose_start(recipe, files, bool(began))
-            # A run that began as DFlash stays so, even if its minutes now count as short.
-            kind = recipe.kind or (DFlash.kind if began == DFlash.kind else None)
+            # A run keeps the default that it began with, whether or not it would now be short.
+            kind = recipe.kind or (began if began in _DEFAULT_KINDS and not self.init else None)
             plan = make_plan(dataclasses.replace(recipe, kind=kind), files.config, self.init)
             if states_needs:
                 self._state_memory(plan)

@@ -144,7 +144,9 @@ def make_plan(
         designs = [new_head_config(recipe, target, length, on_cpu, small_machine)]
     else:
         designs = [new_config(recipe, target, n, length, on_cpu, small_machine) for n in layers]
-    new_modes = {"modes": _CPU_MODES} if on_cpu and not (init and init.config.modes > 1) else {}
+    new_modes = (
+        {"modes": _CPU_MODES} if on_cpu and not (init and issubclass(init.kind, MFD)) else {}
+    )
     choices = [kind.configure(config, new_modes | recipe.given()) for config in designs]
     shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
     unroll = (recipe.unroll or min(_UNROLL, shape.depth)) if is_stepwise else None

@@ -33,7 +33,7 @@ def with_small_head(recipe: Recipe, target: DecoderConfig) -> Recipe:
         "mlp_width": 64 * -(-target.hidden_size // 128),
         "draft_vocabulary": _VOCABULARY if target.vocab_size > 2 * _VOCABULARY else 0,
         # Sharper labels make a head too sure of itself on text that is unlike its few answers.
-        "label_temperature": 1.0,
+        "label_temperature": None if recipe.labels == "hard" else 1.0,
         "learning_rate": None if recipe.optimizer == "adamw" else _MUON_RATE,
     }
     return dataclasses.replace(recipe, **settings | recipe.given())

@@ -35,7 +35,11 @@ SOFT = Objective("soft", 0.7, "dpace", 4.0, 2**30, False)
 RANDOM = np.random.default_rng(0)
 TEXTS = [RANDOM.integers(0, 256, length) for length in (45, 37)]
 ANCHORS = [[5, 20, 43], [30, 35]]
-blocks = jax.jit(DFlash.blocks)
+
+
+@jax.jit
+def blocks(drafter, target, batch):
+    return drafter._at_anchors(target, batch, drafter._rows(batch), None, SOFT)
 
 
 def batch_of(target, taps, texts=TEXTS):

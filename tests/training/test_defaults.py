@@ -58,11 +58,14 @@ def prompts_of(job):
     return [text.split("user\n")[1].split("<|")[0] for text in texts]
 
 
-def test_without_data_the_target_writes_prompts_less_junk_and_repeats(settings, written):
+def test_without_data_the_target_writes_prompts_less_junk_and_repeats(
+    settings, written, monkeypatch
+):
+    monkeypatch.setattr(magpie, "MIXED_TOPICS", ("",) * 8 + ("Say: ",))
     job = TrainingJob(check_recipe(settings | {"steps": 1, "examples": 5, "held_out": 2}))
     found = prompts_of(job)
-    words = [text.removesuffix(end) for text, end in zip(found, QUESTIONS[:7], strict=True)]
-    assert set(words) == set(magpie.MIXED_TOPICS) and job.description()["written_prompts"] == 7
+    assert [text.removeprefix("Say: ") for text in found] == QUESTIONS[:7] != found
+    assert job.description()["written_prompts"] == 7
     assert written[0][0].endswith("user\n") and written[0][1] == 0.9
     written.clear()
     again = TrainingJob(check_recipe(settings | {"steps": 9, "examples": 5, "held_out": 2}))
@@ -110,17 +113,19 @@ def test_the_start_is_autos_drafter_unless_the_settings_rule_it_out(settings, kn
     assert start() == (None, "dflash")  # A run from scratch resumes so.
 
 
-def test_a_run_that_began_as_dflash_stays_so_when_its_minutes_are_short(settings, monkeypatch):
-    def job(**more):
+@pytest.mark.parametrize("limits", [(0, 1e9), (1e9, 0)])
+def test_a_run_keeps_its_kind_whether_or_not_it_is_now_short(settings, monkeypatch, limits):
+    def job(most_tokens, **more):
+        monkeypatch.setattr("specjax.training.short_run._MOST_TOKENS", most_tokens)
         return TrainingJob(check_recipe(settings | {"minutes": 0.001, "layers": None} | more))
 
-    first = job()
+    monkeypatch.setattr("specjax.training.plan._TINY_TARGET", 1)
+    first = job(limits[0])
     first.folder.path.mkdir()
     first.folder.write(first.record)
-    monkeypatch.setattr("specjax.training.plan._TINY_TARGET", 1)
-    monkeypatch.setattr("specjax.training.short_run._MOST_TOKENS", 1e9)
-    assert job().record.plan == first.record.plan and not first.record.plan.unroll
-    assert job(out=settings["out"].with_name("new")).record.plan.unroll
+    assert job(limits[1]).record.plan == first.record.plan
+    anew = job(limits[1], out=settings["out"].with_name("new"))
+    assert anew.record.plan.unroll != first.record.plan.unroll
 
 
 def test_a_start_that_training_harms_is_kept(settings, known, monkeypatch):

@@ -66,7 +66,7 @@ def test_a_new_head_starts_from_the_fit_of_the_next_state(plain):
     target, random = plain.target, np.random.default_rng(0)
     recipe = check_recipe(NEEDED | {"kind": "mtp", "steps": 1})
     config, tokens = make_plan(recipe, target.config, None).drafter(target.config), np.arange(256)
-    embedded = np.asarray(target.embed(tokens[None]))[0]
+    embedded = np.asarray(target.embed(jnp.asarray(tokens[None])))[0]
     states, sample = embedded @ random.normal(size=(48, 48)).astype("f4"), np.tile(tokens, 20)
     steps = Steps(sample, random.normal(size=(len(sample), 48)).astype("f4"), states[sample])
     start = fresh_head(tensor_shapes(config), target, tokens, steps, 0)

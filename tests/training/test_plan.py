@@ -61,7 +61,11 @@ def test_bad_settings_are_named(settings, message):
 
 
 def test_defaults_follow_the_budget_and_the_device():
-    short, long, cpu = planned(minutes=10), planned(minutes=20_000), planned("cpu", minutes=9000)
+    short, long, cpu = (
+        planned(minutes=10),
+        planned(minutes=20_000),
+        planned("cpu", minutes=10, kind="dflash"),
+    )
     assert short.config["num_hidden_layers"] < long.config["num_hidden_layers"] == 5
     assert cpu.examples < short.examples < long.examples
     assert cpu.config["block_size"] < short.config["block_size"] == 16
@@ -76,6 +80,7 @@ def test_a_short_run_trains_a_small_head_unless_its_settings_ask_for_blocks():
     short, given = planned("cpu", minutes=10), planned("cpu", unroll=6, learning_rate=0.1)
     assert (kind(minutes=10), short.unroll, short.answer_share) == ("mtp", 2, 0.55)
     assert (given.drafter(QWEN).depth, given.unroll, given.learning_rate) == (6, 6, 0.1)
+    assert kind(labels="hard") == "mtp"
     others = kind(steps=5), kind(layers=1), kind(kind="dflash"), kind("gpu", minutes=10)
     assert set(others) == {"dflash"}
 

@@ -5,9 +5,8 @@ training, each block's best mode takes most of the loss: see `election`.
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,7 +23,7 @@ from specjax.drafters.block.config import DFlashConfig
 from specjax.drafters.block.dflash import Context, DFlash
 from specjax.drafters.block.election import Election, draw_tickets, elect
 from specjax.drafters.head import DraftHead
-from specjax.drafters.losses import Batch, Labels, Loss, Objective, Terms
+from specjax.drafters.losses import Batch, Loss, Objective
 from specjax.drafters.search import Candidates, Search, all_sources, best_source, merge
 from specjax.layers.basic import Linear
 from specjax.settings import Settings
@@ -113,11 +112,7 @@ class MFD(DFlash):
         criterion = self._criterion(target, batch, states, objective)
         later = (0, self.config.depth - election.tilt.shape[1])
         tilt = jnp.pad(election.tilt[:, None], ((0, 0), spare, later, (0, 0)))
-        criterion = criterion._replace(
-            rows={**criterion.rows, "tilt": tilt.reshape(*batch.anchors.shape, *tilt.shape[1:])},
-            terms=functools.partial(_with_tilt, criterion.terms),
-        )
-        loss = self._loss_of(states, head, batch, objective, criterion)
+        loss = self._loss_of(states, head, batch, objective, criterion._replace(tilt=tilt))
         gate = -_GATE_WEIGHT * jnp.sum(election.wins * self.log_prior(every))
         return loss._replace(total=loss.total + gate, wins=election.wins.sum(axis=0))
 
@@ -160,17 +155,3 @@ class MFD(DFlash):
             scores -= math.log(modes)
         each = [Candidates(tokens[:, k], prefixes[:, k], scores[:, k]) for k in range(modes)]
         return merge(each, self.width, all_sources if self.search.calibrated else best_source)
-
-
-def _with_tilt(
-    terms: Callable[..., Terms],
-    shared: Mapping[str, Array],
-    rows: Mapping[str, Array],
-    logits: Float[Array, "anchors copies depth columns"],
-    labels: Labels,
-    objective: Objective,
-) -> Terms:
-    def teacher(then: Callable[[Array], Array] = lambda logits: logits) -> Array:
-        return then(labels.teacher() + lax.stop_gradient(rows["tilt"]))
-
-    return terms(shared, rows, logits, labels._replace(teacher=teacher), objective)

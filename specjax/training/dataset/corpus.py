@@ -113,7 +113,7 @@ class Corpus:
         return Batches(self._store.answers, rows, anchors or plan.anchors, plan.seed, source)
 
     def commonest_tokens(self, rows: int, count: int) -> tuple[Int[np.ndarray, " count"], float]:
-        """In rising order, and their share of the answers. Prompts break ties, then low ids.
+        """In rising order, and their share of the answers.
 
         Tokenizers number common tokens first, so a low id counts for more than a chance occurrence.
         """
