@@ -94,7 +94,7 @@ def write_prompts(
                 continue
             key = re.sub(r"\W+", "", text.casefold())[:_COMPARED]
             found.setdefault(key, TokenRow(np.array(ids), len(ids)))
-            if not (has_time := goes_on(len(found))):
+            if not (has_time := goes_on(len(found))) or len(found) == count:
                 break
         tried += wanted
     logger.info("The target wrote %d prompts that are new and usable", min(len(found), count))
