@@ -36,6 +36,7 @@ _CPU_MODES, _LEAST_ELECTION = 4, 6
 _VERDICT_PROMPTS = 12
 _AHEAD = 1.5  # the prompts that are written, over those that the nominal speed answers
 _LONG_RUN = 2e6  # anchors
+_BRIEF_TUNING = 5  # minutes, of which compiling and measuring the start take a large part
 _INHERITED = ("temperature", "label_temperature")
 _PUBLISHED_GAMMAS = {16: 7.0, 10: 5.0, 8: 4.0}
 
@@ -293,6 +294,7 @@ def _for_known_start(plan: Plan, init: DrafterFiles, kind: type[Trained], anchor
         measured_prompts=plan.measured_prompts and max(plan.measured_prompts, 8),
         vocabulary_growth=0.25,
         keeps_start=is_same,
+        answer_share=plan.answer_share / (2 if (plan.minutes or math.inf) < _BRIEF_TUNING else 1),
     )
 
 
