@@ -154,7 +154,7 @@ class Corpus:
         for (tokens, start), bits in self._first_features(min(rows, _STEP_ROWS)):
             states = bits[start - 1 : len(tokens) - 1, -hidden:]
             states = states.view(jnp.dtype(self._target.precision.dtype)).astype(np.float32)
-            is_finite = np.isfinite(states).all(axis=1)
+            is_finite = np.isfinite(states).min(axis=1)
             kept = is_finite[:-1] & is_finite[1:]
             found.append((tokens[start:-1][kept], states[:-1][kept], states[1:][kept]))
             if (count := count + kept.sum()) >= _STEPS:
