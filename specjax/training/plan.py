@@ -145,9 +145,8 @@ def make_plan(
         designs = [new_head_config(recipe, target, length, on_cpu, small_machine)]
     else:
         designs = [new_config(recipe, target, n, length, on_cpu, small_machine) for n in layers]
-    new_modes = (
-        {"modes": _CPU_MODES} if on_cpu and not (init and issubclass(init.kind, MFD)) else {}
-    )
+    has_modes = init and issubclass(init.kind, MFD)
+    new_modes = {"modes": _CPU_MODES} if on_cpu and not has_modes else {}
     choices = [kind.configure(config, new_modes | recipe.given()) for config in designs]
     shape = drafter_config(Settings(choices[-1], "The drafter's settings"), target)
     unroll = (recipe.unroll or min(_UNROLL, shape.depth)) if is_stepwise else None
@@ -254,11 +253,11 @@ def make_plan(
             proposer_learning_rate=rate / 3 if is_new else rate,
         )
     if issubclass(kind, MFD):  # The whole drafter has to learn what the modes mean.
+        tuning_rate = init and kind is MFD and defaults.proposer_learning_rate
         defaults = dataclasses.replace(
             defaults,
             proposer_share=0.0 if init else _MODELESS_SHARE,
-            learning_rate=(defaults.proposer_learning_rate if init and kind is MFD else None)
-            or defaults.learning_rate,
+            learning_rate=tuning_rate or defaults.learning_rate,
             proposer_learning_rate=defaults.proposer_learning_rate if kind is not MFD else None,
             election_slots=min(max(slots // 2, _LEAST_ELECTION), slots) if on_cpu else None,
             proposer_anchors=recipe.anchors or min(blocks, max_new - 1),

@@ -1,7 +1,7 @@
 """A run from scratch whose minutes buy few answers, as on a CPU.
 
-A block drafter learns next to nothing from them. An MTP head starts from a fit in closed form, so
-the run trains a small one of those, gently, and spends most of its time on answers.
+A block drafter must learn everything by steps, where an MTP head starts from a fit in closed form.
+So the run trains a small head, gently, and spends most of its time on answers.
 """
 
 import dataclasses
@@ -32,7 +32,7 @@ def with_small_head(recipe: Recipe, target: DecoderConfig) -> Recipe:
         "unroll": min(_UNROLL, block_size - 1),
         "mlp_width": 64 * -(-target.hidden_size // 128),
         "draft_vocabulary": _VOCABULARY if target.vocab_size > 2 * _VOCABULARY else 0,
-        # Sharper labels make a head too sure of itself on text that is unlike its few answers.
+        # Sharper labels risk a head that is too sure of text unlike its few answers.
         "label_temperature": None if recipe.labels == "hard" else 1.0,
         "learning_rate": None if recipe.optimizer == "adamw" else _MUON_RATE,
     }
